@@ -1,0 +1,55 @@
+"""Build, prove and ship the engine."""
+
+import argparse
+import importlib
+import logging
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from build_tools import commands
+from build_tools.errors import ToolError
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m build_tools", description=__doc__)
+    subparsers = parser.add_subparsers(metavar="VERB", required=True)
+    verbs = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    # Only the chosen verb is imported, so it runs without the libraries of the others.
+    for verb in [argv[0]] if argv and argv[0] in verbs else verbs:
+        try:
+            module = importlib.import_module(f"{commands.__name__}.{verb}")
+        except ModuleNotFoundError as error:
+            cure = f"needs the package {error.name}, which is not installed. Run it as `nox -s {verb}`."
+            if argv and argv[0] == verb:
+                raise ToolError(f"{verb} {cure}") from None
+            subparsers.add_parser(verb, help=cure)
+            continue
+        description = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            verb, help=description.partition("\n")[0], description=description, allow_abbrev=False
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("build_tools").setLevel(logging.INFO)
+    try:
+        args = _parser(argv).parse_args(argv)
+        status: int = args.run(args)
+    except ToolError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

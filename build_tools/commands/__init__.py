@@ -1,0 +1,4 @@
+"""One module a verb of `python -m build_tools`.
+
+A module's docstring is its help. It defines `add_arguments(parser)` and `run(args)`, which returns the exit status.
+"""

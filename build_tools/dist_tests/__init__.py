@@ -1,0 +1,1 @@
+"""Runs tests/distributed against the installed wheel, one model at a time."""

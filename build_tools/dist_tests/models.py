@@ -1,0 +1,74 @@
+"""The list of models in tests/distributed/models.toml, and the choice among them."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from build_tools.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MODEL_LIST = Path(__file__).resolve().parents[2] / "tests" / "distributed" / "models.toml"
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A hub id or a folder. `stand_in` is a transformers config, and only listed models have one."""
+
+    id: str
+    large: bool = False
+    stand_in: dict[str, Any] | None = None
+
+
+def listed_models(path: Path = MODEL_LIST) -> list[Model]:
+    """Every listed model, in the file's order."""
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the model list {path}: {error}") from None
+    return [_parse(model_id, table, path) for model_id, table in tables.items()]
+
+
+def _parse(model_id: str, table: object, path: Path) -> Model:
+    match table:
+        case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
+            if unknown:
+                raise UsageError(f"{path}: {model_id} has unknown keys {sorted(unknown)}. Use size and stand_in.")
+            if not _HUB_ID.fullmatch(model_id):
+                raise UsageError(f'{path}: {model_id!r} is not a hub id. Write it as ["owner/name"].')
+            return Model(model_id, size == "large", dict(stand_in))
+    raise UsageError(
+        f'{path}: {model_id} needs size = "small" or "large", and a stand_in with a model_type. '
+        'Its heading must be in quotes, as in ["owner/name"].'
+    )
+
+
+def select_models(selection: str | None, listed: list[Model]) -> list[Model]:
+    """The models that a value of TEST_DIST_MODEL names; the small listed ones if it is unset or blank."""
+    if not selection or not selection.strip():
+        models = [model for model in listed if not model.large]
+    else:
+        models = [_find(name, listed) for word in selection.split(",") if (name := word.strip())]
+    if not models:
+        raise UsageError("no model is selected. Set TEST_DIST_MODEL to hub ids or folders, separated by commas.")
+    return list({model.id: model for model in models}.values())
+
+
+def _find(name: str, listed: list[Model]) -> Model:
+    # os.path answers False where pathlib raises: for an unknown ~user, or a name too long for a path.
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        if not Path(folder, "config.json").is_file():
+            raise UsageError(f"TEST_DIST_MODEL: {name} has no config.json. Name the folder of a checkpoint.")
+        return Model(str(Path(folder).resolve()))
+    if not _HUB_ID.fullmatch(name):
+        raise UsageError(f"TEST_DIST_MODEL: {name!r} is neither a folder nor a hub id such as owner/name.")
+    return next((model for model in listed if model.id.lower() == name.lower()), Model(name))

@@ -1,0 +1,85 @@
+// What the kernels of both devices receive: checked arguments, free of torch.
+//
+// Plain data only. Files compiled for different instruction sets share this header, and the linker
+// would keep one copy of any inline function in it, possibly one that this CPU cannot run.
+#pragma once
+
+#include <cstdint>
+
+namespace pinion {
+
+constexpr int kMaxHeadSize = 512;
+
+enum class DType { Float32, Float16, BFloat16 };
+
+// In the order of ACTIVATIONS in engine/native/ops.py.
+enum class Activation { Silu, Gelu, GeluTanh };
+
+// A tensor that is dense but for its first dimension, whose stride is in elements.
+struct Rows {
+  void* data;
+  int64_t stride;
+};
+
+// Both caches are [blocks, 1 << block_shift, kv_heads, head_size].
+struct Cache {
+  Rows keys, values;
+  int64_t blocks;
+  int block_shift;
+};
+
+struct AttentionArgs {
+  DType dtype;
+  Rows out, q;
+  Cache cache;
+  const int32_t* block_table;
+  const int32_t* query_start;
+  const int32_t* seq_lens;
+  int64_t table_stride;
+  int tokens, heads, kv_heads, head_size;
+  int seqs, max_blocks, num_decodes, max_query_len;
+  int window;  // Never 0: a window longer than any sequence stands for none.
+  float scale, soft_cap;
+};
+
+// Serves three operators: `heads` is 0 without q, `kv_heads` is 0 without k and v, and `cos_sin` is
+// null when nothing is rotated.
+struct RopeCacheArgs {
+  DType dtype;
+  Rows q, k, v;
+  Cache cache;
+  const int32_t* positions;
+  const float* cos_sin;
+  const int32_t* slots;
+  int tokens, heads, kv_heads, head_size, max_positions;
+};
+
+// Sizes and strides are in bytes.
+struct CopyArgs {
+  char* pool;
+  const int32_t* pairs;
+  int64_t slab_stride, block_stride, block_bytes;
+  int slabs, blocks, count;
+};
+
+// Normalises `tokens * heads` rows of `size` elements. `residual.data`, `weight` and `bias` may be null.
+struct NormArgs {
+  DType dtype;
+  void* out;
+  Rows x, residual;
+  const void* weight;
+  const void* bias;
+  int tokens, heads, size;
+  float eps, offset;
+  bool subtract_mean;
+};
+
+struct ActivationArgs {
+  DType dtype;
+  Activation kind;
+  void* out;
+  Rows x;
+  int tokens, size;
+};
+
+}  // namespace pinion

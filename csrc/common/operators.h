@@ -1,0 +1,178 @@
+// The operators' front ends, shared by both libraries. Their schemas are in cpu/library.cpp.
+//
+// `Device` is built from a call's first tensor and has a `run` for each kind of arguments. It is never
+// handed an empty job.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+
+#include "common/checks.h"
+
+namespace pinion {
+
+using OptionalTensor = std::optional<Tensor>;
+
+template <class Device>
+void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
+                     const Tensor& query_start, const Tensor& seq_lens, int64_t num_decodes, int64_t max_query_len,
+                     double scale, int64_t window, double soft_cap, const Tensor& out) {
+  const Checker check("paged_attention", q);
+  AttentionArgs a{};
+  a.dtype = check.dtype();
+  a.q = check.rows("q", q, {kAny, kAny, kAny});
+  a.tokens = q.size(0), a.heads = q.size(1), a.head_size = q.size(2);
+  a.out = check.rows("out", out, {a.tokens, a.heads, a.head_size});
+  a.cache = check.cache(k_cache, v_cache, kAny, a.head_size);
+  a.kv_heads = k_cache.size(2);
+  a.block_table = check.indices("block_table", block_table, {kAny, kAny}, 1);
+  a.seqs = block_table.size(0), a.max_blocks = block_table.size(1), a.table_stride = block_table.stride(0);
+  a.query_start = check.indices("query_start", query_start, {a.seqs + 1});
+  a.seq_lens = check.indices("seq_lens", seq_lens, {a.seqs});
+
+  constexpr int64_t kLongest = INT_MAX / 2;
+  check.require(a.head_size > 0 && a.head_size % 8 == 0 && a.head_size <= kMaxHeadSize,
+                "the head size must be a multiple of 8 up to ", kMaxHeadSize, ", not ", a.head_size);
+  check.require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0, "the ", a.heads,
+                " query heads must be a multiple of the ", a.kv_heads, " KV heads");
+  check.require(int64_t{a.tokens} * a.heads <= kLongest && int64_t{a.max_blocks} << a.cache.block_shift <= kLongest,
+                "the batch is too large: tokens times heads, and the longest sequence, must stay under 2^30");
+  check.require(num_decodes >= 0 && num_decodes <= a.seqs && num_decodes <= a.tokens, "num_decodes is ", num_decodes,
+                " for ", a.seqs, " sequences and ", a.tokens, " tokens");
+  check.require(max_query_len >= (num_decodes < a.seqs ? 1 : 0), "max_query_len must be positive, not ", max_query_len);
+  check.require(window >= 0, "window must be positive, or 0 for none, not ", window);
+  a.num_decodes = num_decodes;
+  a.max_query_len = std::min<int64_t>(max_query_len, a.tokens);
+  a.window = window == 0 ? kLongest : std::min(window, kLongest);
+  a.scale = scale, a.soft_cap = soft_cap;
+  check.require(std::isfinite(a.scale) && a.scale > 0, "scale must be positive and finite, not ", scale);
+  check.require(std::isfinite(a.soft_cap) && a.soft_cap >= 0, "soft_cap must be positive, or 0 for none, not ", soft_cap);
+  if (a.tokens > 0 && a.seqs > 0) Device(q).run(a);
+}
+
+inline void add_rotation(RopeCacheArgs& a, const Checker& check, const char* name, const Tensor& q,
+                         const Tensor& positions, const Tensor& cos_sin) {
+  a.dtype = check.dtype();
+  a.q = check.rows(name, q, {kAny, kAny, kAny});
+  a.tokens = q.size(0), a.heads = q.size(1), a.head_size = q.size(2);
+  check.require(a.head_size % 2 == 0, "the head size must be even, not ", a.head_size);
+  a.positions = check.indices("positions", positions, {a.tokens});
+  a.cos_sin = static_cast<const float*>(check.data("cos_sin", cos_sin, {kAny, a.head_size}, ScalarType::Float, 0));
+  a.max_positions = cos_sin.size(0);
+  check.require(a.max_positions > 0, "cos_sin has no rows");
+}
+
+inline void add_write(RopeCacheArgs& a, const Checker& check, const Tensor& k, const Tensor& v, const Tensor& k_cache,
+                      const Tensor& v_cache, const Tensor& slots) {
+  a.dtype = check.dtype();
+  a.k = check.rows("k", k, {a.tokens, kAny, a.head_size});
+  a.tokens = k.size(0), a.kv_heads = k.size(1), a.head_size = k.size(2);
+  a.v = check.rows("v", v, {a.tokens, a.kv_heads, a.head_size});
+  a.cache = check.cache(k_cache, v_cache, a.kv_heads, a.head_size);
+  a.slots = check.indices("slots", slots, {a.tokens});
+}
+
+template <class Device>
+void rope(const Tensor& x, const Tensor& positions, const Tensor& cos_sin) {
+  RopeCacheArgs a{};
+  add_rotation(a, Checker("rope", x), "x", x, positions, cos_sin);
+  if (x.numel() > 0) Device(x).run(a);
+}
+
+template <class Device>
+void write_kv(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots) {
+  RopeCacheArgs a{};
+  a.tokens = a.head_size = kAny;
+  add_write(a, Checker("write_kv", k), k, v, k_cache, v_cache, slots);
+  if (k.numel() > 0) Device(k).run(a);
+}
+
+template <class Device>
+void rope_write_kv(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& positions, const Tensor& cos_sin,
+                   const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots) {
+  const Checker check("rope_write_kv", q);
+  RopeCacheArgs a{};
+  add_rotation(a, check, "q", q, positions, cos_sin);
+  add_write(a, check, k, v, k_cache, v_cache, slots);
+  if (q.numel() + k.numel() > 0) Device(q).run(a);
+}
+
+template <class Device>
+void copy_blocks(const Tensor& pool, const Tensor& pairs) {
+  const Checker check("copy_blocks", pool);
+  CopyArgs a{};
+  a.pool = static_cast<char*>(check.data("pool", pool, {kAny, kAny, kAny}, pool.scalar_type(), 2));
+  a.pairs = check.indices("pairs", pairs, {kAny, 2});
+  const int64_t bytes = pool.element_size();
+  a.slab_stride = pool.stride(0) * bytes, a.block_stride = pool.stride(1) * bytes, a.block_bytes = pool.size(2) * bytes;
+  a.slabs = pool.size(0), a.blocks = pool.size(1), a.count = pairs.size(0);
+  if (a.count > 0 && a.slabs > 0 && a.block_bytes > 0) Device(pool).run(a);
+}
+
+template <class Device>
+Tensor norm(const char* op, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+            double offset, const OptionalTensor& residual, bool subtract_mean) {
+  const Checker check(op, x);
+  const bool has_heads = x.dim() == 3;
+  NormArgs a{};
+  a.dtype = check.dtype();
+  a.x = has_heads ? check.rows("x", x, {kAny, kAny, kAny}) : check.rows("x", x, {kAny, kAny});
+  a.tokens = x.size(0), a.heads = has_heads ? x.size(1) : 1, a.size = x.size(x.dim() - 1);
+  if (residual) {
+    a.residual = has_heads ? check.rows("residual", *residual, {a.tokens, a.heads, a.size})
+                           : check.rows("residual", *residual, {a.tokens, a.size});
+  }
+  a.weight = check.optional_vector("weight", weight, a.size);
+  a.bias = check.optional_vector("bias", bias, a.size);
+  check.require(int64_t{a.tokens} * a.heads <= INT_MAX / 2, "x is too large: it must have under 2^30 rows");
+  check.require(eps >= 0, "eps must not be negative, but is ", eps);
+  check.require(weight || offset == 0, "offset is added to weight, so it needs one");
+  a.eps = eps, a.offset = offset, a.subtract_mean = subtract_mean;
+  Tensor out = allocate(x, x.sizes());
+  a.out = out.data_ptr();
+  if (x.numel() > 0) Device(x).run(a);
+  return out;
+}
+
+template <class Device>
+Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double offset,
+                const OptionalTensor& residual) {
+  return norm<Device>("rms_norm", x, weight, std::nullopt, eps, offset, residual, false);
+}
+
+template <class Device>
+Tensor layer_norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                  const OptionalTensor& residual) {
+  return norm<Device>("layer_norm", x, weight, bias, eps, 0, residual, true);
+}
+
+template <class Device>
+Tensor gated_activation(const Tensor& x, int64_t kind) {
+  const Checker check("gated_activation", x);
+  ActivationArgs a{};
+  a.dtype = check.dtype();
+  a.x = check.rows("x", x, {kAny, kAny});
+  check.require(x.size(1) % 2 == 0, "x must have an even number of columns, not ", x.size(1));
+  check.require(kind >= 0 && kind <= static_cast<int>(Activation::GeluTanh), "there is no activation number ", kind);
+  a.kind = static_cast<Activation>(kind);
+  a.tokens = x.size(0), a.size = x.size(1) / 2;
+  Tensor out = allocate(x, {a.tokens, a.size});
+  a.out = out.data_ptr();
+  if (x.numel() > 0) Device(x).run(a);
+  return out;
+}
+
+template <class Device, class Library>
+void register_operators(Library& library) {
+  library.impl("paged_attention", TORCH_BOX(&paged_attention<Device>));
+  library.impl("rope", TORCH_BOX(&rope<Device>));
+  library.impl("write_kv", TORCH_BOX(&write_kv<Device>));
+  library.impl("rope_write_kv", TORCH_BOX(&rope_write_kv<Device>));
+  library.impl("copy_blocks", TORCH_BOX(&copy_blocks<Device>));
+  library.impl("rms_norm", TORCH_BOX(&rms_norm<Device>));
+  library.impl("layer_norm", TORCH_BOX(&layer_norm<Device>));
+  library.impl("gated_activation", TORCH_BOX(&gated_activation<Device>));
+}
+
+}  // namespace pinion

@@ -1,0 +1,228 @@
+// Paged attention with an online softmax.
+//
+// The query heads that share a KV head are laid out as rows, token by token, and one task takes a tile of
+// rows through the keys. A full tile has one row in each vector lane, so it needs neither transposed keys nor
+// sums across lanes. A decode has too few rows for that, and puts the head dimension in the lanes.
+#pragma once
+
+#include "cpu/vec.h"
+
+namespace pinion::cpu::PINION_ISA {
+
+// 4 x 3 accumulators, 3 operands and a broadcast fill the 16 registers of AVX2.
+constexpr int kUnroll = 4;
+constexpr int kTileVectors = 3;
+constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kTileKeys = 32;
+constexpr int kDecodeRows = 8;
+
+using Column = Vec[kTileVectors];
+
+template <class T>
+class AttentionTile {
+ public:
+  AttentionTile(const AttentionArgs& a, int seq, int kv_head, int first_row, int rows)
+      : a_(a),
+        table_(a.block_table + seq * a.table_stride),
+        group_(a.heads / a.kv_heads),
+        kv_head_(kv_head),
+        first_row_(first_row),
+        rows_(rows),
+        first_token_(a.query_start[seq]),
+        context_(a.seq_lens[seq] - (a.query_start[seq + 1] - first_token_)),
+        pitch_((a.head_size + kLanes - 1) / kLanes * kLanes) {}
+
+  void write_zeros() const {
+    for (int r = 0; r < rows_; ++r) __builtin_memset(head(a_.out, r), 0, a_.head_size * sizeof(T));
+  }
+
+  // All rows must belong to one token.
+  void attend_decode() {
+    Vec q[kDecodeRows][kMaxHeadSize / kLanes], out[kDecodeRows][kMaxHeadSize / kLanes], totals[kDecodeRows];
+    float weights[kDecodeRows][kTileKeys] = {}, peaks[kDecodeRows];
+    for (int r = 0; r < rows_; ++r) {
+      const T* query = head(a_.q, r);
+      for_vectors(a_.head_size, [&](int i, int n) {
+        q[r][i / kLanes] = load(query + i, n) * a_.scale;
+        out[r][i / kLanes] = Vec{};
+      });
+      totals[r] = Vec{}, peaks[r] = -kInfinity;
+    }
+    for (int key = first_key(), end = position(0) + 1; key < end; key += kTileKeys) {
+      const int keys = min(kTileKeys, end - key), padded = stage(a_.cache.keys, key, keys);
+      for (int r = 0; r < rows_; ++r) {
+        dot_keys(q[r], padded, weights[r]);
+        const float decay = softmax_across(weights[r], keys, peaks[r], totals[r]);
+        for (int i = 0; i < pitch_ / kLanes; ++i) out[r][i] *= decay;
+      }
+      stage(a_.cache.values, key, keys);
+      for (int r = 0; r < rows_; ++r) add_values(weights[r], padded, out[r]);
+    }
+    for (int r = 0; r < rows_; ++r) {
+      T* result = head(a_.out, r);
+      const float inverse = 1 / sum(totals[r]);
+      for_vectors(a_.head_size, [&](int i, int n) { store(result + i, out[r][i / kLanes] * inverse, n); });
+    }
+  }
+
+  void attend_prefill() {
+    Column q[kMaxHeadSize], out[kMaxHeadSize], weights[kTileKeys], peaks, totals = {};
+    Ints positions[kTileVectors];
+    for (int r = 0; r < kTileRows; ++r) {
+      const int source = min(r, rows_ - 1);  // Spare lanes repeat the last row.
+      const T* query = head(a_.q, source);
+      for_vectors(a_.head_size, [&](int i, int n) { store(staged_ + i, load(query + i, n) * a_.scale); });
+      for (int d = 0; d < a_.head_size; ++d) q[d][r / kLanes][r % kLanes] = staged_[d];
+      positions[r / kLanes][r % kLanes] = position(source);
+    }
+    // Finite, so that a row whose window has not begun yet gets weights of 0 and not NaN.
+    for (Vec& peak : peaks) peak = splat(-__FLT_MAX__);
+    __builtin_memset(out, 0, a_.head_size * sizeof(Column));
+
+    for (int key = first_key(), end = position(rows_ - 1) + 1; key < end; key += kTileKeys) {
+      const int keys = min(kTileKeys, end - key), padded = stage(a_.cache.keys, key, keys);
+      for (int j = 0; j < padded; j += kUnroll) {
+        multiply(staged_ + j * pitch_, pitch_, 1, q, a_.head_size, nullptr, weights + j);
+      }
+      const bool masked = key + keys - 1 > position(0) || key <= end - 1 - a_.window;
+      Column decay;
+      for (int v = 0; v < kTileVectors; ++v) {
+        Vec peak = peaks[v];
+        for (int j = 0; j < keys; ++j) {
+          Vec score = cap(weights[j][v]);
+          const Ints distance = positions[v] - (key + j);
+          if (masked) score = (Words)distance < static_cast<uint32_t>(a_.window) ? score : splat(-kInfinity);
+          weights[j][v] = score, peak = max(peak, score);
+        }
+        Vec total{};
+        for (int j = 0; j < keys; ++j) total += weights[j][v] = exp(weights[j][v] - peak);
+        decay[v] = exp(peaks[v] - peak);
+        peaks[v] = peak, totals[v] = fma(totals[v], decay[v], total);
+      }
+      stage(a_.cache.values, key, keys);
+      for (int d = 0; d < a_.head_size; d += kUnroll) multiply(staged_ + d, 1, pitch_, weights, keys, decay, out + d);
+    }
+
+    for (int r = 0; r < rows_; ++r) {
+      T* result = head(a_.out, r);
+      const float inverse = 1 / totals[r / kLanes][r % kLanes];
+      for (int d = 0; d < a_.head_size; ++d) staged_[d] = out[d][r / kLanes][r % kLanes];
+      for_vectors(a_.head_size, [&](int i, int n) { store(result + i, load(staged_ + i) * inverse, n); });
+    }
+  }
+
+ private:
+  int position(int r) const { return context_ + (first_row_ + r) / group_; }
+  int first_key() const { return max(0, position(0) - a_.window + 1); }
+  Vec cap(Vec scores) const { return a_.soft_cap > 0 ? tanh(scores / a_.soft_cap) * a_.soft_cap : scores; }
+
+  T* head(const Rows& rows, int r) const {
+    const int index = first_row_ + r;
+    return row<T>(rows, first_token_ + index / group_) + (kv_head_ * group_ + index % group_) * a_.head_size;
+  }
+
+  // Widens `count` cache rows into `staged_`, adds zero rows up to a multiple of kUnroll, and returns that.
+  int stage(const Rows& cache, int first, int count) {
+    const int shift = a_.cache.block_shift, padded = (count + kUnroll - 1) / kUnroll * kUnroll;
+    for (int j = 0; j < count; ++j) {
+      const int key = first + j, offset = key & ((1 << shift) - 1);
+      const T* from = row<T>(cache, table_[key >> shift]) + (offset * a_.kv_heads + kv_head_) * a_.head_size;
+      float* to = staged_ + j * pitch_;
+      for_vectors(a_.head_size, [=](int i, int n) { store(to + i, load(from + i, n)); });
+    }
+    if (padded > count) __builtin_memset(staged_ + count * pitch_, 0, (padded - count) * pitch_ * sizeof(float));
+    return padded;
+  }
+
+  // c[m] = c[m] * decay + the sum over k of a[m * m_stride + k * k_stride] * b[k], for kUnroll values of m.
+  static void multiply(const float* a, int m_stride, int k_stride, const Column* b, int depth, const Vec* decay,
+                       Column* c) {
+    Column sums[kUnroll];
+    for (int m = 0; m < kUnroll; ++m) {
+      for (int v = 0; v < kTileVectors; ++v) sums[m][v] = decay ? c[m][v] * decay[v] : Vec{};
+    }
+    int k = 0;
+    do {
+      for (int m = 0; m < kUnroll; ++m) {
+        const Vec factor = splat(a[m * m_stride]);
+        for (int v = 0; v < kTileVectors; ++v) sums[m][v] = fma(factor, b[k][v], sums[m][v]);
+      }
+      a += k_stride;
+    } while (++k < depth);
+    for (int m = 0; m < kUnroll; ++m) {
+      for (int v = 0; v < kTileVectors; ++v) c[m][v] = sums[m][v];
+    }
+  }
+
+  void dot_keys(const Vec* q, int keys, float* scores) const {
+    for (int j = 0; j < keys; j += kUnroll) {
+      Vec sums[kUnroll] = {};
+      for (int i = 0; i < pitch_ / kLanes; ++i) {
+        for (int m = 0; m < kUnroll; ++m) sums[m] = fma(q[i], load(staged_ + (j + m) * pitch_ + i * kLanes), sums[m]);
+      }
+      for (int m = 0; m < kUnroll; ++m) scores[j + m] = sum(sums[m]);
+    }
+  }
+
+  // Turns one row's scores into weights, and returns the factor by which its earlier sums shrink.
+  float softmax_across(float* scores, int keys, float& peak, Vec& total) const {
+    Vec capped[kTileKeys / kLanes], peaks = splat(peak);
+    for (int v = 0; v < kTileKeys / kLanes; ++v) {
+      capped[v] = lane_numbers() < keys - v * kLanes ? cap(load(scores + v * kLanes)) : splat(-kInfinity);
+      peaks = max(peaks, capped[v]);
+    }
+    const float new_peak = largest(peaks), decay = exp(splat(peak - new_peak))[0];
+    peak = new_peak, total *= decay;
+    for (int v = 0; v < kTileKeys / kLanes; ++v) {
+      const Vec weights = exp(capped[v] - new_peak);
+      store(scores + v * kLanes, weights);
+      total += weights;
+    }
+    return decay;
+  }
+
+  void add_values(const float* weights, int keys, Vec* out) const {
+    for (int j = 0; j < keys; j += kUnroll) {
+      Vec factors[kUnroll];
+      for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[j + m]);
+      for (int i = 0; i < pitch_ / kLanes; ++i) {
+        Vec total = out[i];
+        for (int m = 0; m < kUnroll; ++m) total = fma(factors[m], load(staged_ + (j + m) * pitch_ + i * kLanes), total);
+        out[i] = total;
+      }
+    }
+  }
+
+  const AttentionArgs& a_;
+  const int32_t* const table_;
+  const int group_, kv_head_, first_row_, rows_, first_token_, context_, pitch_;
+  alignas(Vec) float staged_[kTileKeys * kMaxHeadSize];
+};
+
+template <class T>
+void attention(const AttentionArgs& a) {
+  const int group = a.heads / a.kv_heads;
+  // Numbering that leaves each sequence room for its tiles, and finds a tile's sequence by bisection.
+  const auto first_tile = [&](int seq) { return a.query_start[seq] * group / kTileRows + seq; };
+  int64_t cost = 0;
+  for (int seq = 0; seq < a.seqs; ++seq) {
+    cost += int64_t{a.query_start[seq + 1] - a.query_start[seq]} * min(a.seq_lens[seq], a.window);
+  }
+  const int tiles = first_tile(a.seqs);
+  parallel(int64_t{tiles} * a.kv_heads, min(cost, int64_t{1} << 30) * a.heads * a.head_size, [&](int64_t task) {
+    const int tile = tiles - 1 - task / a.kv_heads, kv_head = task % a.kv_heads;  // The longest rows come first.
+    int seq = 0;
+    for (int end = a.seqs; end - seq > 1;) {
+      const int middle = (seq + end) / 2;
+      (first_tile(middle) <= tile ? seq : end) = middle;
+    }
+    const int queries = a.query_start[seq + 1] - a.query_start[seq], first = (tile - first_tile(seq)) * kTileRows;
+    const int end = min(first + kTileRows, queries * group), step = queries == 1 ? kDecodeRows : kTileRows;
+    for (int r = first; r < end; r += step) {
+      AttentionTile<T> rows(a, seq, kv_head, r, min(step, end - r));
+      a.seq_lens[seq] == 0 ? rows.write_zeros() : queries == 1 ? rows.attend_decode() : rows.attend_prefill();
+    }
+  });
+}
+
+}  // namespace pinion::cpu::PINION_ISA

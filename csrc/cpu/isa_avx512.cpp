@@ -1,0 +1,17 @@
+#include <immintrin.h>
+
+#define PINION_ISA avx512
+#define PINION_LANES 16
+#include "cpu/kernels.h"
+
+namespace pinion::cpu::avx512 {
+
+// The masked forms compile to the same instructions, and spare GCC 12 its false "uninitialized" warnings.
+constexpr __mmask16 kAll = 0xffff;
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Words widen(Shorts x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
+inline Vec from_half(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)x); }
+inline Shorts to_half(Vec x) { return (Shorts)_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT); }
+
+}  // namespace pinion::cpu::avx512

@@ -1,0 +1,18 @@
+// Every vectorised kernel, for the instruction set of the isa_*.cpp file that includes this.
+#pragma once
+
+#include "cpu/activation.h"
+#include "cpu/attention.h"
+#include "cpu/norm.h"
+#include "cpu/rope_cache.h"
+
+namespace pinion::cpu::PINION_ISA {
+
+const Kernels kernels = {
+    [](const AttentionArgs& a) { with_type(a.dtype, [&](auto type) { attention<decltype(type)>(a); }); },
+    [](const RopeCacheArgs& a) { with_type(a.dtype, [&](auto type) { rope_cache<decltype(type)>(a); }); },
+    [](const NormArgs& a) { with_type(a.dtype, [&](auto type) { norm<decltype(type)>(a); }); },
+    [](const ActivationArgs& a) { with_type(a.dtype, [&](auto type) { gated_activation<decltype(type)>(a); }); },
+};
+
+}  // namespace pinion::cpu::PINION_ISA

@@ -1,0 +1,120 @@
+// The operator schemas, their CPU side, and the choice of instruction set.
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "common/operators.h"
+#include "cpu/runtime.h"
+
+namespace pinion::cpu {
+
+void run_tasks(int64_t count, int64_t cost, void (*task)(const void*, int64_t), const void* context) {
+  constexpr int64_t kCostPerThread = 1 << 14;
+  const int64_t threads = std::min({count, cost / kCostPerThread, int64_t{torch::stable::get_num_threads()}});
+  if (threads <= 1) {
+    for (int64_t i = 0; i < count; ++i) task(context, i);
+    return;
+  }
+  // Runs of tasks keep the counter's cache line quiet; many runs a thread keep the threads level.
+  const int64_t run = std::max<int64_t>(1, count / (threads * 32));
+  std::atomic<int64_t> next{0};
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
+    for (int64_t begin; (begin = next.fetch_add(run, std::memory_order_relaxed)) < count;) {
+      for (int64_t i = begin; i < std::min(begin + run, count); ++i) task(context, i);
+    }
+  });
+}
+
+struct Isa {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Best first.
+static std::vector<Isa> detect_isas() {
+  std::vector<Isa> isas;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // No CPU has AVX2 and FMA without F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      isas.push_back({"avx512", &avx512::kernels});
+    }
+    isas.push_back({"avx2", &avx2::kernels});
+  }
+#endif
+  isas.push_back({"portable", &portable::kernels});
+  return isas;
+}
+
+static const std::vector<Isa> supported = detect_isas();
+static std::atomic<const Isa*> selected{&supported.front()};
+
+static std::string cpu_isa() { return selected.load()->name; }
+
+static std::string supported_cpu_isas() {
+  std::string names;
+  for (const Isa& isa : supported) names += (names.empty() ? "" : " ") + std::string(isa.name);
+  return names;
+}
+
+static void select_cpu_isa(std::string name) {
+  const auto found = std::find_if(supported.begin(), supported.end(), [&](const Isa& isa) { return name == isa.name; });
+  STD_TORCH_CHECK(found != supported.end(), "this CPU has no path named '", name, "'; it has: ", supported_cpu_isas());
+  selected = &*found;
+}
+
+class Device {
+ public:
+  explicit Device(const Tensor&) : kernels_(*selected.load()->kernels) {}
+
+  void run(const AttentionArgs& a) const {
+    check_indices(a);
+    kernels_.attention(a);
+  }
+  void run(const RopeCacheArgs& a) const {
+    check_indices(a);
+    kernels_.rope_cache(a);
+  }
+  void run(const CopyArgs& a) const {
+    check_indices(a);
+    copy_blocks(a);
+  }
+  void run(const NormArgs& a) const { kernels_.norm(a); }
+  void run(const ActivationArgs& a) const { kernels_.activation(a); }
+
+ private:
+  const Kernels& kernels_;
+};
+
+STABLE_TORCH_LIBRARY(pinion, library) {
+  library.def(
+      "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
+      "Tensor seq_lens, int num_decodes, int max_query_len, float scale, int window, float soft_cap, "
+      "Tensor(a!) out) -> ()");
+  library.def("rope(Tensor(a!) x, Tensor positions, Tensor cos_sin) -> ()");
+  library.def("write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()");
+  library.def(
+      "rope_write_kv(Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
+      "Tensor(c!) v_cache, Tensor slots) -> ()");
+  library.def("copy_blocks(Tensor(a!) pool, Tensor pairs) -> ()");
+  library.def("rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual) -> Tensor");
+  library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? residual) -> Tensor");
+  library.def("gated_activation(Tensor x, int kind) -> Tensor");
+  library.def("cpu_isa() -> str");
+  library.def("supported_cpu_isas() -> str");
+  library.def("select_cpu_isa(str name) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) { register_operators<Device>(library); }
+
+STABLE_TORCH_LIBRARY_IMPL(pinion, CompositeExplicitAutograd, library) {
+  library.impl("cpu_isa", TORCH_BOX(&cpu_isa));
+  library.impl("supported_cpu_isas", TORCH_BOX(&supported_cpu_isas));
+  library.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));
+}
+
+}  // namespace pinion::cpu

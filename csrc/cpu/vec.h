@@ -1,0 +1,134 @@
+// The vector type that the CPU kernels are written over.
+//
+// Each isa_*.cpp file compiles all of this into a namespace of its own. Call no inline function from
+// outside that namespace, the standard library's included: the linker keeps one copy of each, and it
+// could be the one built with AVX-512.
+#pragma once
+
+#include "cpu/runtime.h"
+
+namespace pinion::cpu::PINION_ISA {
+
+constexpr int kLanes = PINION_LANES;
+constexpr float kInfinity = __builtin_inff();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+// What each instruction set defines.
+inline Vec fma(Vec a, Vec b, Vec c);
+inline Words widen(Shorts x);
+inline Vec from_half(Shorts x);
+inline Shorts to_half(Vec x);
+
+template <class T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+inline float sum(Vec x) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &x, sizeof x);
+  for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
+  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+inline float largest(Vec x) {
+  float result = x[0];
+  for (int i = 1; i < kLanes; ++i) result = max(result, x[i]);
+  return result;
+}
+
+// Loads and stores touch the first `count` lanes; the others load as zero.
+template <class V, class T>
+V load_bits(const T* from, int count) {
+  V bits{};
+  __builtin_memcpy(&bits, from, count * sizeof(T));
+  return bits;
+}
+
+template <class V, class T>
+void store_bits(T* to, V bits, int count) {
+  __builtin_memcpy(to, &bits, count * sizeof(T));
+}
+
+inline Vec load(const float* from, int count = kLanes) { return load_bits<Vec>(from, count); }
+inline Vec load(const Half* from, int count = kLanes) { return from_half(load_bits<Shorts>(from, count)); }
+inline Vec load(const BFloat* from, int count = kLanes) { return (Vec)(widen(load_bits<Shorts>(from, count)) << 16); }
+
+inline void store(float* to, Vec x, int count = kLanes) { store_bits(to, x, count); }
+inline void store(Half* to, Vec x, int count = kLanes) { store_bits(to, to_half(x), count); }
+inline void store(BFloat* to, Vec x, int count = kLanes) {
+  const Words bits = (Words)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store_bits(to, __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Shorts), count);
+}
+
+// Calls `body(index, count)` over `size` elements. Flattening makes `count` a constant for whole vectors.
+template <class Body>
+__attribute__((flatten)) void for_vectors(int size, const Body& body) {
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, size - i);
+}
+
+template <class... Rest>
+Vec polynomial(Vec x, float constant, Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return fma(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+// Exactly 0 below -87, so that masked keys weigh nothing; saturates above 88.
+inline Vec exp(Vec x) {
+  constexpr float kRound = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const Vec bounded = max(splat(-87.f), min(splat(88.f), x));
+  const Vec shifted = fma(bounded, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));  // ln 2 in two parts.
+  const Vec series = polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
+  return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
+}
+
+inline Vec tanh(Vec x) {
+  const Vec square = x * x;
+  // The second form cancels near zero.
+  const Vec series = x * polynomial(square, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+  return square < 0.09f ? series : 1.f - 2.f / (exp(x + x) + 1.f);
+}
+
+template <class T>
+T* row(const Rows& rows, int64_t index) {
+  return static_cast<T*>(rows.data) + index * rows.stride;
+}
+
+template <class Body>
+void with_type(DType dtype, const Body& body) {
+  dtype == DType::Float32 ? body(float{}) : dtype == DType::Float16 ? body(Half{}) : body(BFloat{});
+}
+
+template <class Task>
+void parallel(int64_t count, int64_t cost, const Task& task) {
+  run_tasks(count, cost, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
+}
+
+}  // namespace pinion::cpu::PINION_ISA

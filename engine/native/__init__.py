@@ -1,0 +1,1 @@
+"""The compiled kernels: `loader` opens the libraries and `ops` calls them."""

@@ -1,0 +1,71 @@
+"""Opens the kernel libraries, which register their operators with torch as they load."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from engine.errors import EngineError, InstallationError
+
+LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
+ISA_VARIABLE = "ENGINE_CPU_ISA"
+
+_REINSTALL = "Reinstall the pinion-engine wheel, or in a checkout run `pip install -e .`."
+_GET_CUDA_KERNELS = 'Install a wheel from `nox -s build_wheel` that has CUDA kernels, or use device="cpu".'
+
+
+def load(device_type: str) -> None:
+    """Make the operators available on "cpu" or "cuda". Later calls do nothing."""
+    if device_type not in ("cpu", "cuda"):
+        raise EngineError(f"There are no kernels for {device_type!r} devices. Use 'cpu' or 'cuda'.")
+    _load_cpu()
+    if device_type == "cuda":
+        _load_cuda()
+
+
+@functools.cache
+def _load_cpu() -> None:
+    _open(LIBRARY_DIR / "libpinion_cpu.so", _REINSTALL)
+    if forced := os.environ.get(ISA_VARIABLE):
+        supported = torch.ops.pinion.supported_cpu_isas().split()
+        if forced not in supported:
+            raise EngineError(
+                f"{ISA_VARIABLE}={forced!r} names no path that this CPU can run. "
+                f"Unset it, or choose one of: {', '.join(supported)}."
+            )
+        torch.ops.pinion.select_cpu_isa(forced)
+
+
+@functools.cache
+def _load_cuda() -> None:
+    if torch.version.cuda is None:
+        raise InstallationError(
+            f'torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, or use device="cpu".'
+        )
+    # Our library asks this one for the current stream, and torch keeps its symbols out of the global scope.
+    _open(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so", "Reinstall torch.", ctypes.RTLD_GLOBAL)
+    _open(LIBRARY_DIR / "libpinion_cuda.so", _GET_CUDA_KERNELS)
+
+
+def _open(path: Path, cure: str, mode: int = ctypes.RTLD_LOCAL) -> None:
+    if not path.is_file():
+        raise InstallationError(f"{path} is missing. {cure}")
+    try:
+        if _is_truncated(path):
+            raise InstallationError(f"{path} is truncated. {cure}")
+        ctypes.CDLL(str(path), mode)
+    except OSError as error:
+        raise InstallationError(f"{path} will not load with torch {torch.__version__} ({error}). {cure}") from error
+
+
+def _is_truncated(path: Path) -> bool:
+    """The dynamic loader maps a short file without complaint, and the process then dies of a bus error."""
+    with path.open("rb") as file:
+        header = file.read(64)
+    if not header.startswith(b"\x7fELF\x02\x01"):
+        return False
+    # The linker writes the section headers last.
+    offset, size, count = (int.from_bytes(header[i:j], "little") for i, j in ((40, 48), (58, 60), (60, 62)))
+    return path.stat().st_size < offset + size * count

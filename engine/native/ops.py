@@ -1,0 +1,127 @@
+"""The native operators, for float32, float16 and bfloat16 on the CPU and CUDA. All compute in float32.
+
+Row tensors may have any stride in their first dimension and are dense in the others. Caches are
+`[blocks, block_size, kv_heads, head_size]`, and index tensors are int32. Bad arguments raise RuntimeError,
+but on CUDA nothing checks the values in an index tensor. Call `loader.load("cuda")` before passing CUDA tensors.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from engine.native import loader
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+# In the order of `Activation` in csrc/common/arguments.h.
+ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+
+
+class _Overloads:
+    """Resolves each operator at its first use, so that importing this module loads no library."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        loader.load("cpu")
+        overload: Callable[..., Any] = getattr(torch.ops.pinion, name).default
+        setattr(self, name, overload)
+        return overload
+
+
+_native = _Overloads()
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    *,
+    num_decodes: int,
+    max_query_len: int,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of `q[tokens, heads, head_size]` over the cache, which already holds these tokens.
+
+    Sequence `s` owns rows `query_start[s]` to `query_start[s + 1]`, which are its last positions. The first
+    `num_decodes` sequences have one query each, and the others at most `max_query_len`. With a window, the query at
+    `p` sees the keys in `(p - window, p]`, and earlier table entries are not read. A sequence of length 0 is padding
+    and gets zeros. Rows from `query_start[-1]` on are not written.
+
+    The launch depends on shapes and scalars alone, so a CUDA graph can replay it with other lengths.
+    """
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    _native.paged_attention(
+        q, k_cache, v_cache, block_table, query_start, seq_lens,
+        num_decodes, max_query_len, scale, window, soft_cap, out,
+    )  # fmt: skip
+    return out
+
+
+def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """Store each token's k and v at its slot, `block * block_size + offset`. Negative slots are skipped."""
+    _native.write_kv(k, v, k_cache, v_cache, slots)
+
+
+def rope(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    """Rotate `x[tokens, heads, head_size]` in place, pairing element `i` with `i + head_size / 2`.
+
+    `cos_sin` is float32 `[max_positions, head_size]`, with cosines in the first half of a row and sines in the second.
+    """
+    _native.rope(x, positions, cos_sin)
+
+
+def rope_write_kv(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+) -> None:
+    """Rotate `q` in place, and store the rotated `k` and `v` in the cache. `k` itself is left as it was."""
+    _native.rope_write_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots)
+
+
+def copy_blocks(pool: Tensor, pairs: Tensor) -> None:
+    """In every slab of `pool[slabs, blocks, elements]`, copy each (source, destination) row of `pairs`.
+
+    The copies run at once, so a destination may appear nowhere else in `pairs`.
+    """
+    _native.copy_blocks(pool, pairs)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, residual: Tensor | None = None
+) -> Tensor:
+    """Normalise the last dimension of a 2-D or 3-D `x` and scale it by `offset + weight`.
+
+    With `residual`, first add `x` to it in place, and normalise that rounded sum instead.
+    """
+    out: Tensor = _native.rms_norm(x, weight, eps, offset, residual)
+    return out
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *, residual: Tensor | None = None
+) -> Tensor:
+    """Like `rms_norm`, but subtracts the mean first and adds `bias` last."""
+    out: Tensor = _native.layer_norm(x, weight, bias, eps, residual)
+    return out
+
+
+def gated_activation(x: Tensor, kind: Activation) -> Tensor:
+    """Return `activation(x[:, :n]) * x[:, n:]` for `x[tokens, 2 * n]`."""
+    if kind not in ACTIVATIONS:
+        raise RuntimeError(f"gated_activation: kind must be one of {', '.join(ACTIVATIONS)}, not {kind!r}")
+    out: Tensor = _native.gated_activation(x, ACTIVATIONS.index(kind))
+    return out
+
+
+def cpu_isa() -> str:
+    """The CPU path in use: "avx512", "avx2" or "portable"."""
+    return str(_native.cpu_isa())

@@ -1,0 +1,80 @@
+import functools
+import math
+
+import pytest
+import torch
+from attention_cases import CASES, MIXED, Case, error_ratio, make_problem
+
+from engine.native import loader, ops
+
+
+@functools.cache
+def solved(name, dtype):
+    problem = make_problem(CASES[name], dtype)
+    return problem, problem.reference()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_matches_the_reference(name, dtype, device):
+    problem, expected = solved(name, dtype)
+    tokens, heads, head_size = expected.shape
+    surround = torch.full((tokens + 1, heads + 1, head_size), math.nan, dtype=dtype, device=device)
+
+    out = ops.paged_attention(**problem.arguments(device), out=surround[:-1, :-1])
+
+    assert error_ratio(out, expected) <= 1
+    assert surround[-1].isnan().all()
+    assert surround[:, -1].isnan().all()
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.window or case.soft_cap])
+def test_the_cases_would_catch_a_lost_cap_or_a_window_off_by_one(name):
+    problem, expected = solved(name, torch.float16)
+    if problem.case.soft_cap:
+        assert error_ratio(problem.reference(soft_cap=0).half(), expected) > 10
+    if problem.case.window:
+        assert error_ratio(problem.reference(window=problem.case.window + 1).half(), expected) > 1
+
+
+def test_attention_allocates_a_dense_output(device):
+    problem, expected = solved("group-3", torch.float32)
+    out = ops.paged_attention(**problem.arguments(device))
+    assert out.is_contiguous()
+    assert error_ratio(out, expected) <= 1
+
+
+def test_attention_survives_scores_that_overflow_exp(dtype, device):
+    problem = make_problem(Case(**MIXED), dtype)
+    problem.fused *= 16
+    assert error_ratio(ops.paged_attention(**problem.arguments(device)), problem.reference()) <= 2
+
+
+def test_rows_after_the_last_sequence_are_left_alone(dtype, device):
+    problem, expected = solved("group-4", dtype)
+    arguments = problem.arguments(device)
+    arguments["q"] = torch.cat([arguments["q"], arguments["q"]])
+    out = ops.paged_attention(**arguments, out=torch.full_like(arguments["q"], math.nan))
+    assert error_ratio(out[: len(expected)], expected) <= 1
+    assert out[len(expected) :].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_captured_graph_replays_with_other_lengths(dtype):
+    loader.load("cuda")
+    short = Case(decodes=(1, 0, 0), prefills=((40, 40), (10, 10)), spare_blocks=200)
+    long = Case(decodes=(2000, 17, 300), prefills=((11, 500), (39, 60)))
+    captured = make_problem(short, dtype).arguments("cuda")
+    for name in ("k_cache", "v_cache"):
+        captured[name] = captured[name].new_zeros(200, *captured[name].shape[1:])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ops.paged_attention(**captured)
+
+    for case in (long, short):
+        problem = make_problem(case, dtype, seed=1)
+        for name, value in problem.arguments("cuda").items():
+            if isinstance(value, torch.Tensor):
+                captured[name][tuple(map(slice, value.shape))] = value
+        graph.replay()
+        assert error_ratio(out, problem.reference()) <= 1

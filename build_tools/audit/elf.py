@@ -19,8 +19,10 @@ from build_tools.errors import ToolError
 MAGIC = b"\x7fELF"
 MAX_TABLE_BYTES = 64 << 20
 MAX_ENTRIES = 4096  # of the dynamic section, and of the symbol versions needed
+MAX_UNDEFINED_SYMBOLS = 100_000
 MAX_NAME_BYTES = 4096
 
+_WEAK = 2
 _MACHINES = {
     "EM_X86_64": "x86_64",
     "EM_386": "i686",
@@ -98,15 +100,19 @@ class Elf:
                     raise DamagedLibraryError(f"it needs more than {MAX_ENTRIES} symbol versions")
         return pairs
 
-    def undefined_symbols(self) -> Iterator[str]:
-        """The symbols that other libraries must supply."""
+    def undefined_symbols(self) -> set[str]:
+        """The symbols that other libraries must supply, which leaves out weak ones."""
         table, names = self._table("SHT_DYNSYM")
-        # Only st_name and st_shndx. pyelftools takes seconds over the symbols of one large C++ library.
+        # Only st_name, st_info and st_shndx. pyelftools takes seconds over the symbols of one large C++ library.
         order = "<" if self._elf.little_endian else ">"
-        layout = struct.Struct(order + ("I2xH16x" if self._elf.elfclass == 64 else "I10xH"))
+        layout = struct.Struct(order + ("IBxH16x" if self._elf.elfclass == 64 else "I8xBxH"))
         if len(table) % layout.size:
             raise DamagedLibraryError("its symbol table ends in the middle of a symbol")
-        return (_string(names, name) for name, section in layout.iter_unpack(table) if name and not section)
+        symbols = layout.iter_unpack(table)
+        offsets = [name for name, info, section in symbols if name and not section and info >> 4 != _WEAK]
+        if len(offsets) > MAX_UNDEFINED_SYMBOLS:
+            raise DamagedLibraryError(f"it needs more than {MAX_UNDEFINED_SYMBOLS} symbols")
+        return {_string(names, offset) for offset in offsets}
 
     @cached_property
     def _dynamic(self) -> list[tuple[str, str]]:

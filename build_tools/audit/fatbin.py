@@ -19,7 +19,7 @@ MAX_RECORDS = 1_000_000  # fatbins and images in one library
 
 HEADER = struct.Struct("<IHHQ")  # magic, version, header size, size of the images
 MAGIC = 0xBA55ED50
-_IMAGE_HEADER = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, architecture, flags
+_IMAGE_HEADER = struct.Struct("<H2xIQ10xHI8xQ")  # kind, header size, payload size, ISA major, architecture, flags
 _KINDS = {1: "ptx", 2: "machine"}
 _SUFFIX_FLAGS = {0x100000: "a", 0x200000: "f"}
 
@@ -58,6 +58,7 @@ class Image:
 
     kind: str
     architecture: Architecture
+    isa_major: int
     offset: int
     size: int
 
@@ -92,6 +93,12 @@ def embedded(elf: Elf) -> dict[str, list[Architecture]]:
     return {kind: sorted(architecture for other, architecture in found if other == kind) for kind in _KINDS.values()}
 
 
+def cuda_major(elf: Elf) -> int | None:
+    """The CUDA release that wrote the library's PTX: ISA 7 came with CUDA 11, 8 with 12 and 9 with 13."""
+    images = (image for fatbin in fatbins(elf) for image in fatbin.images)
+    return next((image.isa_major + 4 for image in images if image.kind == "ptx" and image.isa_major >= 7), None)
+
+
 def capabilities(architectures: Iterable[Architecture]) -> list[str]:
     """Sorted, distinct names without suffixes, as the build record has them."""
     return list(dict.fromkeys(architecture.capability for architecture in sorted(architectures)))
@@ -113,14 +120,14 @@ def _read_fatbin(elf: Elf, start: int, section_end: int, budget: int) -> Fatbin:
         raise DamagedLibraryError(f"its GPU code has no valid fatbin at byte {start}")
     images: list[Image] = []
     while offset < end and len(images) < budget:
-        kind, header_size, size, number, flags = _IMAGE_HEADER.unpack(elf.read(offset, _IMAGE_HEADER.size))
+        kind, header_size, size, isa, number, flags = _IMAGE_HEADER.unpack(elf.read(offset, _IMAGE_HEADER.size))
         if header_size < _IMAGE_HEADER.size or offset + header_size + size > end or number >= 1000:
             raise DamagedLibraryError(f"its GPU code has no valid image at byte {offset}")
         if kind in _KINDS and not any(elf.read(offset + header_size, min(size, 64))):
             raise DamagedLibraryError(f"its GPU code lists an image for sm_{number} that has been blanked")
         suffix = next((suffix for flag, suffix in _SUFFIX_FLAGS.items() if flags & flag), "")
         architecture = Architecture(number // 10, number % 10, suffix)
-        images.append(Image(_KINDS.get(kind, "other"), architecture, offset, header_size + size))
+        images.append(Image(_KINDS.get(kind, "other"), architecture, isa, offset, header_size + size))
         offset += header_size + size
     if len(images) >= budget:
         raise DamagedLibraryError(f"its GPU code has more than {MAX_RECORDS} parts")

@@ -1,0 +1,191 @@
+"""A connection to Docker or podman through the Docker API."""
+
+import codecs
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import docker
+import requests
+from docker.errors import DockerException, ImageNotFound
+from docker.types import DeviceRequest
+
+from build_tools.errors import ToolError, UsageError
+
+ENGINE_VARIABLE = "ENGINE_CONTAINER_ENGINE"
+_API_TIMEOUT = 900  # Committing a layer that holds torch is silent for minutes.
+_START_TIMEOUT = 30
+_ALL_GPUS = {
+    "docker": DeviceRequest(count=-1, capabilities=[["gpu"]]),
+    "podman": DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"]),
+}
+
+
+class NoEngineError(ToolError):
+    """Neither Docker nor podman can be used."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`name` is the command that reaches the same engine as `client`."""
+
+    name: str
+    client: docker.DockerClient
+
+    def has_image(self, tag: str) -> bool:
+        """Whether the image is already on this machine."""
+        try:
+            self.client.images.get(tag)
+        except ImageNotFound:
+            return False
+        return True
+
+    def run(
+        self,
+        image: str,
+        command: Sequence[str],
+        *,
+        log: Callable[[str], None],
+        timeout: float,
+        environment: Mapping[str, str] | None = None,
+        mounts: Mapping[Path, str] | None = None,
+        gpus: bool = False,
+        network: bool = True,
+        entrypoint: Sequence[str] | None = None,
+        user: str | None = None,
+    ) -> int:
+        """Run a container, pass each line of its output to `log`, and return its exit status.
+
+        `mounts` maps a folder to "/target" or "/target:ro". Raises TimeoutError after `timeout` seconds.
+        The container is removed however this ends.
+        """
+        if not self.has_image(image):
+            raise UsageError(f"{self.name} has no image {image}. Build it with `nox -s image`, or pull it.")
+        container = self.client.containers.create(
+            image,
+            list(command),
+            entrypoint=None if entrypoint is None else list(entrypoint),
+            environment=dict(environment or {}),
+            volumes=[f"{folder.resolve()}:{target}" for folder, target in (mounts or {}).items()],
+            device_requests=[_ALL_GPUS[self.name]] if gpus else None,
+            # On the host's network, the user's proxy and mirror settings mean what they mean outside.
+            network_mode="host" if network else "none",
+            user=user,
+            shm_size="1g",  # NCCL and gloo outgrow the default of 64 MB.
+            detach=True,
+        )
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            subprocess.run([self.name, "kill", str(container.id)], capture_output=True, check=False)
+
+        timer = threading.Timer(timeout, expire)
+        try:
+            container.start()
+            timer.start()
+            for line in lines(container.logs(stream=True, follow=True)):
+                log(line)
+            status = container.wait()["StatusCode"]
+        finally:
+            timer.cancel()
+            container.remove(force=True, v=True)
+        if expired.is_set():
+            raise TimeoutError(f"The container of {image} was still running after {timeout:g} s.")
+        return int(status)
+
+
+@contextmanager
+def connect() -> Iterator[Engine]:
+    """Connect to a running Docker, or else to podman. An API error inside the block becomes a ToolError."""
+    connectors = {"docker": _docker, "podman": _podman}
+    if wanted := os.environ.get(ENGINE_VARIABLE):
+        if wanted not in connectors:
+            raise UsageError(f"{ENGINE_VARIABLE} is {wanted!r}. Set it to docker or podman, or unset it.")
+        connectors = {wanted: connectors[wanted]}
+    reasons = []
+    with ExitStack() as stack:
+        for name, connector in connectors.items():
+            try:
+                if shutil.which(name) is None:
+                    raise NoEngineError("not installed")
+                client = stack.enter_context(connector())
+                break
+            except (NoEngineError, DockerException) as error:
+                reasons.append(f"\n  {name}: {error}")
+        else:
+            raise NoEngineError(
+                f"No container engine can be used:{''.join(reasons)}\n"
+                "Install podman (`apt-get install podman` on Debian and Ubuntu), or install and start Docker."
+            )
+        try:
+            yield Engine(name, client)
+        except (DockerException, requests.ConnectionError) as error:
+            raise ToolError(f"{name} failed: {getattr(error, 'explanation', None) or error}") from None
+
+
+def why_unavailable() -> str | None:
+    """None if there is an engine, and otherwise the reason with its cure."""
+    try:
+        with connect():
+            return None
+    except NoEngineError as error:
+        return str(error)
+
+
+def available() -> bool:
+    """Whether there is an engine."""
+    return why_unavailable() is None
+
+
+def lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Whole lines, without their endings, from a stream that is cut anywhere."""
+    rest = ""
+    for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):
+        *complete, rest = (rest + text).split("\n")
+        yield from complete
+    if rest:
+        yield rest
+
+
+@contextmanager
+def _docker() -> Iterator[docker.DockerClient]:
+    # The command knows about contexts, and cibuildwheel will go through it too.
+    probe = subprocess.run(["docker", "version"], capture_output=True, text=True, check=False)
+    if probe.returncode:
+        raise NoEngineError(probe.stderr.strip())
+    if "Podman" in probe.stdout.partition("Server:")[0]:
+        raise NoEngineError("it is podman under another name")
+    with closing(docker.from_env(timeout=_API_TIMEOUT)) as client:
+        yield client
+
+
+@contextmanager
+def _podman() -> Iterator[docker.DockerClient]:
+    """podman has no daemon, so serve its API on a private socket for as long as it is needed."""
+    with tempfile.TemporaryDirectory(prefix="podman-") as folder, tempfile.TemporaryFile("w+") as errors:
+        address = f"unix://{folder}/api"
+        # It leaves by itself when idle, should we be killed. Its own session spares it a Ctrl-C, after which
+        # containers must still be removed.
+        command = ["podman", "system", "service", f"--time={4 * _API_TIMEOUT}", address]
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors, start_new_session=True
+        ) as service:
+            try:
+                deadline = time.monotonic() + _START_TIMEOUT
+                while not Path(folder, "api").exists():
+                    if service.poll() is not None or time.monotonic() > deadline:
+                        errors.seek(0)
+                        raise NoEngineError(f"its API service did not start. {errors.read().strip()}")
+                    time.sleep(0.02)
+                with closing(docker.DockerClient(address, timeout=_API_TIMEOUT)) as client:
+                    yield client
+            finally:
+                service.kill()

@@ -41,7 +41,7 @@ def _parse(model_id: str, table: object, path: Path) -> Model:
     match table:
         case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
             if unknown:
-                raise UsageError(f"{path}: {model_id} has unknown keys {sorted(unknown)}. Use size and stand_in.")
+                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use size and stand_in.")
             if not _HUB_ID.fullmatch(model_id):
                 raise UsageError(f'{path}: {model_id!r} is not a hub id. Write it as ["owner/name"].')
             return Model(model_id, size == "large", dict(stand_in))

@@ -71,7 +71,8 @@ def write_junit(suite: str, results: Sequence[Result], path: Path) -> None:
         if result.status is Status.NOT_RUN:
             ET.SubElement(case, "skipped", message=message)
         elif result.status.is_failure:
-            ET.SubElement(case, "failure", message=message).text = result.log and log_tail(result.log)
+            failure = ET.SubElement(case, "failure", type=result.status.value, message=message)
+            failure.text = log_tail(result.log) if result.log else None
         ET.SubElement(case, "system-out").text = "\n".join(result.notes)
     ET.indent(root)
     document = _NOT_XML.sub("\ufffd", ET.tostring(root, encoding="unicode"))

@@ -41,7 +41,7 @@ def exit_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def run_isolated(job: Job, log: Path, *, echo: bool = False) -> Result:
+def run_isolated(job: Job, log: Path, echo: bool = False) -> Result:
     """Run `job` with its output in `log`, and on standard error too if `echo` is set.
 
     Every descendant is gone when this returns or raises.
@@ -60,7 +60,7 @@ def run_isolated(job: Job, log: Path, *, echo: bool = False) -> Result:
             "grace": job.grace,
         }
         reply = _run_keeper(json.dumps(request), log, echo)
-        notes = [line for line in notes_file.read().splitlines() if line.strip()]
+        notes = [*job.notes, *filter(str.strip, notes_file.read().splitlines())]
     status, exit_code = Status.FAILED, None
     if reply:
         outcome = json.loads(reply)

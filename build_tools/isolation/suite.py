@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from build_tools.errors import UsageError
@@ -59,7 +59,7 @@ class Suite:
         """1 if any job failed, timed out or was interrupted, else 0."""
         return int(any(result.status.is_failure for result in self.results))
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, runner: Callable[[Job, Path, bool], Result] = run_isolated) -> Result:
         """Run a job. One that uses a GPU starts only when the memory of those before it is free again."""
         if job.uses_gpu and (held := self._gpu_memory_held()):
             note = f"not started: {held >> 20} MiB of GPU memory did not come back. nvidia-smi shows what holds it"
@@ -68,7 +68,7 @@ class Suite:
         logger.info("%s: running, log in %s", job.name, log)
         started = time.monotonic()
         try:
-            result = run_isolated(job, log, echo=self._echo)
+            result = runner(job, log, self._echo)
         except (KeyboardInterrupt, SystemExit):
             seconds = time.monotonic() - started
             self.record(Result(job.name, Status.INTERRUPTED, seconds, log=log if log.exists() else None))

@@ -1,0 +1,1 @@
+"""Finds the first release of a dependency under which a command fails."""

@@ -1,0 +1,61 @@
+"""Run the one wheel on the oldest and the newest supported Python and torch.
+
+Each pair gets a fresh environment from pip, then `engine doctor` and the distributed tests of the models in
+TEST_DIST_MODEL. --python or --torch runs a single pair instead.
+"""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from build_tools.compat.interpreters import find_python
+from build_tools.compat.matrix import NEWEST_PYTHON, choose_pairs, run_pair
+from build_tools.dist_tests.models import listed_models, select_models
+from build_tools.files import ROOT
+from build_tools.isolation import Suite
+from build_tools.pins.declared import read_pins
+from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--wheel", type=wheel_file, metavar="FILE", help=WHEEL_HELP)
+    parser.add_argument("--python", type=_python, metavar="X.Y", help=f"default with --torch: {NEWEST_PYTHON}")
+    parser.add_argument(
+        "--torch", type=_torch, metavar="VERSION", help="or oldest, or newest; default with --python: the pinned one"
+    )
+    parser.add_argument(
+        "--reports",
+        type=Path,
+        default=ROOT / "reports" / "compat",
+        metavar="DIR",
+        help="for the logs and junit.xml (default: reports/compat)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    models = select_models(os.environ.get("TEST_DIST_MODEL"), listed_models())
+    pairs = choose_pairs(read_pins(), args.python, args.torch)
+    # A missing Python is reported now, not after the first pair's gigabytes.
+    for pair in pairs:
+        find_python(pair.python)
+    with Suite("compat", args.reports) as suite:
+        wheel = chosen_wheel(args.wheel)
+        for pair in pairs:
+            run_pair(suite, pair, wheel, models)
+    return suite.exit_status
+
+
+def _python(text: str) -> str:
+    if not re.fullmatch(r"3\.[0-9]{1,2}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a Python version such as {NEWEST_PYTHON}")
+    return text
+
+
+def _torch(text: str) -> str:
+    try:
+        return text if text in ("oldest", "newest") else str(Version(text))
+    except InvalidVersion:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version, oldest or newest") from None

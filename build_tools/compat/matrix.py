@@ -1,0 +1,62 @@
+"""The pairs of Python and torch, and the run of one pair."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from build_tools.compat.interpreters import find_python
+from build_tools.compat.newest import newest_requirement, pip_install
+from build_tools.dist_tests.host import Host
+from build_tools.dist_tests.models import Model
+from build_tools.environments import create_environment
+from build_tools.isolation import Job, Suite
+from build_tools.pins.declared import Pins
+
+# The wheel sets no upper limit; this is the newest that the project vouches for.
+NEWEST_PYTHON = "3.13"
+
+_INSTALL_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`torch` is a version, or "newest"."""
+
+    python: str
+    torch: str
+
+    def __str__(self) -> str:
+        return f"Python {self.python}, torch {self.torch}"
+
+
+def choose_pairs(pins: Pins, python: str | None, torch: str | None) -> list[Pair]:
+    """The ends of both ranges, or the one pair asked for, whose other half is the newest Python or the pinned torch."""
+    if python or torch:
+        version = pins.torch_minimum if torch == "oldest" else torch or pins["torch"]
+        return [Pair(python or NEWEST_PYTHON, version)]
+    supported = SpecifierSet(pins.project["requires-python"])
+    oldest_python = next(supported.filter(f"3.{minor}" for minor in range(100)))
+    return [Pair(oldest_python, pins.torch_minimum), Pair(NEWEST_PYTHON, "newest")]
+
+
+def run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model]) -> None:
+    """Install the wheel as a user would, with unpinned dependencies, then run `engine doctor` and the models."""
+    with tempfile.TemporaryDirectory(prefix="pinion-") as folder:
+        environment = create_environment(Path(folder, "env"), python=find_python(pair.python))
+        variables = environment.variables()
+        torch, notes = f"torch=={pair.torch}", tuple[str, ...]()
+        if pair.torch == "newest":
+            torch, notes = newest_requirement("torch", environment.python)
+        # Byte-compiling every module of torch and transformers takes longer than the tests.
+        command = pip_install(environment.python, "--no-compile", wheel, torch, "pytest")
+        install = Job(f"{pair}: install", command, _INSTALL_SECONDS, env=variables | {"TMPDIR": folder}, notes=notes)
+        if suite.run(install).status.is_failure:
+            suite.skip(f"{pair}: tests", "the install failed")
+            return
+        host = Host(environment.python, variables)
+        host.run(suite, f"{pair}: doctor", [environment.python.with_name("engine"), "doctor"])
+        for model in models:
+            host.test(suite, model, prefix=f"{pair}: ")

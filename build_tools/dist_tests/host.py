@@ -1,0 +1,57 @@
+"""Runs the tests of one model in a process tree on this machine."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_tools.dist_tests.models import MODEL_LIST, Model
+from build_tools.isolation import Job, Result, Suite, gpu
+
+DEFAULT_TIMEOUT = 1800.0
+NCCL_VARIABLES = ("ENGINE_NCCL_SO_PATH", "VLLM_NCCL_SO_PATH")
+
+_TESTS = MODEL_LIST.parent
+
+
+@dataclass(frozen=True)
+class Host:
+    """A Python that has the wheel and pytest installed, and the environment variables to run it with."""
+
+    python: Path
+    variables: Mapping[str, str]
+    timeout: float = DEFAULT_TIMEOUT
+    require_weights: bool = False
+
+    def test(self, suite: Suite, model: Model, prefix: str = "") -> Result:
+        """Add the model to `suite`, under its id after `prefix`."""
+        command: list[str | Path] = [self.python, "-m", "pytest", _TESTS, f"--model={model.id}"]
+        if model.stand_in:
+            command.append(f"--stand-in={json.dumps(model.stand_in)}")
+        if self.require_weights:
+            command.append("--require-weights")
+        if gpu.used_memory():
+            command.append("--require-gpu")
+        return self.run(suite, prefix + model.id, command)
+
+    def run(self, suite: Suite, name: str, command: list[str | Path]) -> Result:
+        """Run a command in an empty folder, from where the source tree cannot be imported."""
+        with tempfile.TemporaryDirectory(prefix="pinion-") as folder:
+            # A killed job cannot remove its own temporary files, and a stand-in takes hundreds of MB.
+            env = self._job_variables() | {"TMPDIR": folder}
+            return suite.run(Job(name, command, self.timeout, env=env, cwd=Path(folder), uses_gpu=True))
+
+    def _job_variables(self) -> dict[str, str]:
+        # An inherited PYTEST_ADDOPTS could deselect the very tests that would fail.
+        env = {name: value for name, value in self.variables.items() if not name.startswith("PYTEST_")}
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        paths = [Path(path).resolve() for path in env.pop("PYTHONPATH", "").split(os.pathsep) if path]
+        if kept := [str(path) for path in paths if not (path / "build_tools").is_dir()]:
+            env["PYTHONPATH"] = os.pathsep.join(kept)
+        # These were written relative to the caller's folder.
+        for name in (*NCCL_VARIABLES, "HF_HOME", "HF_HUB_CACHE"):
+            if env.get(name) and Path(env[name]).exists():
+                env[name] = str(Path(env[name]).absolute())
+        return env

@@ -1,0 +1,199 @@
+"""Two ranks, one rank and eager transformers agree on one model, in float32."""
+
+import functools
+import gc
+import importlib.metadata
+import importlib.util
+import platform
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import hub_weights
+import psutil
+import pytest
+import torch
+import transformers
+from greedy_comparison import TOLERANCE, Completion, check_against_oracle, check_same
+from tiny_models import save_checkpoint
+
+import engine
+from engine import LLM, SamplingParams
+
+# Prompt and output lengths, on both sides of a block's edge, of a step's budget and of the stand-ins' window.
+LENGTHS = ((1, 12), (5, 3), (15, 16), (16, 8), (17, 1), (44, 16), (150, 10))
+TOKENS_A_STEP = 64
+TOP_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Run:
+    completions: list[Completion]
+    workers: list[psutil.Process]
+    nccl_logs: list[str]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _installed_wheel(add_note):
+    """What is tested must be what ships."""
+    add_note(f"Python {platform.python_version()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    origin = Path(engine.__file__).resolve()
+    wheels = importlib.metadata.distributions(name="pinion-engine")
+    installed = {Path(file.locate()).resolve() for wheel in wheels if wheel.read_text("WHEEL") for file in wheel.files}
+    if origin not in installed or importlib.util.find_spec("build_tools"):
+        pytest.fail(f"the source tree can be imported (engine is {origin}). Install the wheel itself.", pytrace=False)
+
+
+@pytest.fixture(scope="module")
+def device(pytestconfig):
+    if torch.cuda.is_available():
+        return "cuda"
+    if pytestconfig.getoption("require_gpu"):
+        cure = 'Install a CUDA build that suits the driver, or set CUDA_VISIBLE_DEVICES="" to test on the CPU'
+        pytest.fail(f"this machine has a GPU that torch {torch.__version__} cannot use. {cure}.", pytrace=False)
+    return "cpu"
+
+
+@pytest.fixture(scope="module")
+def checkpoint(pytestconfig, tmp_path_factory, add_note):
+    model, stand_in = pytestconfig.getoption("model"), pytestconfig.getoption("stand_in")
+    try:
+        folder = Path(model) if Path(model).is_absolute() else hub_weights.fetch(model)
+    except hub_weights.UnavailableError as error:
+        reason = str(error)
+    else:
+        add_note("weights from the folder" if Path(model).is_absolute() else "real weights")
+        return folder
+    if stand_in is None:
+        pytest.fail(f"{model} cannot be had ({reason}), and models.toml lists no stand-in for it", pytrace=False)
+    if pytestconfig.getoption("require_weights"):
+        pytest.fail(f"{model} cannot be had ({reason}), and --require-weights rules out its stand-in", pytrace=False)
+    add_note(f"stand-in weights, seeded and random ({reason})")
+    config = transformers.AutoConfig.for_model(**stand_in)
+    # Keeps activations near 1: smaller weights hide faults in attention, and larger ones amplify rounding.
+    config.initializer_range = config.init_std = config.hidden_size**-0.5
+    folder = tmp_path_factory.mktemp("stand-in")
+    save_checkpoint(config, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def config(checkpoint):
+    return transformers.AutoConfig.from_pretrained(checkpoint).get_text_config()
+
+
+@pytest.fixture(scope="module")
+def runs(checkpoint, config, device, tmp_path_factory):
+    """The batch on 2 ranks and on 1. Each engine is gone before the next loads, so one copy of the model must fit."""
+    rng = random.Random(0)
+    prompts = [[rng.randrange(config.vocab_size) for _ in range(length)] for length, _ in LENGTHS]
+    return {ranks: _generate(checkpoint, prompts, ranks, device, tmp_path_factory.mktemp("nccl")) for ranks in (2, 1)}
+
+
+def _generate(checkpoint, prompts, ranks, device, nccl_folder):
+    # Asking for prompt log-probabilities changes which rows the engine computes, so the batch holds both kinds.
+    params = [
+        SamplingParams(
+            temperature=0,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            logprobs=TOP_TOKENS,
+            prompt_logprobs=TOP_TOKENS if index % 2 else None,
+        )
+        for index, (_, max_tokens) in enumerate(LENGTHS)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cuda" and torch.cuda.device_count() < ranks:
+            patch.setenv("ENGINE_SHARE_GPU", "1")
+        patch.setenv("NCCL_DEBUG", "INFO")
+        patch.setenv("NCCL_DEBUG_SUBSYS", "INIT,COLL")
+        patch.setenv("NCCL_DEBUG_FILE", str(nccl_folder / "%p.log"))
+        try:
+            with LLM(
+                str(checkpoint),
+                tensor_parallel_size=ranks,
+                dtype="float32",
+                device=device,
+                skip_tokenizer_init=True,
+                max_model_len=max(map(sum, LENGTHS)),
+                max_num_seqs=len(LENGTHS),
+                max_num_batched_tokens=TOKENS_A_STEP,
+            ) as llm:
+                results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+                workers = [
+                    child for child in psutil.Process().children() if "engine.executor.worker" in child.cmdline()
+                ]
+        finally:
+            nccl_logs = [path.read_text(errors="replace") for path in nccl_folder.iterdir()]
+            print(*(line for log in nccl_logs for line in log.splitlines() if "NCCL WARN" in line), sep="\n")
+    del llm
+    gc.collect()
+    torch.cuda.empty_cache()
+    return Run([_completion(*case) for case in zip(prompts, params, results, strict=True)], workers, nccl_logs)
+
+
+def _completion(prompt, params, result):
+    output = result.outputs[0]
+    assert len(output.token_ids) == len(output.logprobs) == params.max_tokens
+    token_ids = (*prompt, *output.token_ids)
+    reported = dict(enumerate(output.logprobs, len(prompt)))
+    if params.prompt_logprobs:
+        assert len(result.prompt_logprobs) == len(prompt)
+        reported |= dict(enumerate(result.prompt_logprobs[1:], 1))
+    for position, entries in reported.items():
+        assert token_ids[position] in entries
+        assert len(entries) >= TOP_TOKENS
+    logprobs = {position: {token: entry.logprob for token, entry in row.items()} for position, row in reported.items()}
+    return Completion(len(prompt), token_ids, logprobs)
+
+
+@pytest.fixture(scope="module")
+def oracle(checkpoint, device, runs):
+    """Log-probabilities by transformers. It asks for `runs` so that it loads after the engines have gone."""
+    # Only the eager path applies every feature of a model; SDPA drops Gemma 2's attention cap.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager"
+    ).to(device)
+
+    @functools.cache
+    @torch.inference_mode()
+    def logprobs(token_ids):
+        rows = model(torch.tensor([token_ids[:-1]], device=device)).logits[0].log_softmax(-1).cpu()
+        assert rows.std(-1).min() > 10 * TOLERANCE, "this model's output is too flat to show a fault"
+        return rows
+
+    return logprobs
+
+
+def test_two_ranks_match_one(runs):
+    for two, one in zip(runs[2].completions, runs[1].completions, strict=True):
+        check_same(two, one)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ranks_match_transformers(ranks, runs, oracle):
+    differences = [check_against_oracle(each, oracle(each.token_ids)) for each in runs[ranks].completions]
+    print(f"largest difference {max(differences):.1e}, limit {TOLERANCE:.0e}")
+
+
+def test_each_rank_is_a_process_that_ends_with_the_engine(runs):
+    assert len(runs[2].workers) == 2
+    assert not [worker for worker in runs[2].workers if worker.is_running()]
+
+
+def test_ranks_use_nccl_on_gpus_only(runs, config, device, add_note):
+    """NCCL's own log is the witness, whatever the engine says that it used."""
+    logs = runs[2].nccl_logs
+    all_reduces = [len(re.findall(r"AllReduce: opCount .*\[nranks=2\]", log)) for log in logs]
+    if device == "cpu":
+        assert not any(all_reduces)
+        add_note("2 ranks on the CPU")
+        return
+    # A check of the link at start-up would log a few as well; a forward pass logs some for every layer.
+    assert sum(count >= config.num_hidden_layers for count in all_reduces) == 2, (
+        f"NCCL logged {all_reduces} all-reduces"
+    )
+    library = re.search(r"NCCL version \S+", "".join(logs))
+    placement = "sharing one" if torch.cuda.device_count() == 1 else "on two"
+    add_note(f"2 ranks {placement} {torch.cuda.get_device_name()}, over {library[0] if library else 'NCCL'}")

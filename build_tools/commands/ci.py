@@ -1,0 +1,53 @@
+"""Run the Buildkite steps on this machine, or print their pipeline.
+
+The steps are those of .buildkite/steps.toml that the diff against the merge base calls for.
+"""
+
+import argparse
+import logging
+import os
+
+from build_tools import machine
+from build_tools.ci import local, pipeline
+from build_tools.ci.changes import find_changes
+from build_tools.ci.selection import select, select_by_key
+from build_tools.ci.table import TABLE, read_table
+from build_tools.containers import engine
+from build_tools.dist_tests.models import listed_models
+from build_tools.errors import UsageError
+from build_tools.files import ROOT
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="ignore the diff, and take every step of an ordinary build")
+    parser.add_argument("--dry-run", action="store_true", help="print the pipeline for Buildkite, and run nothing")
+    parser.add_argument(
+        "--step",
+        action="append",
+        metavar="KEY",
+        help="take only this step and those whose artifacts it uses, whatever the diff; may be repeated",
+    )
+    parser.add_argument("--base", metavar="REV", help="the branch to compare with (default: origin's, or else main)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.base and (args.all or args.step):
+        raise UsageError("--all and --step ignore the diff, so --base would have no effect. Leave one out.")
+    table = read_table(ROOT / TABLE, listed_models())
+    changes = find_changes(ROOT, os.environ, run_all=args.all or bool(args.step), base=args.base)
+    choices = select_by_key(table, args.step) if args.step else select(table, changes)
+    if not changes.everything:
+        logger.info("Files: %s", changes.summary)
+    width = max((len(choice.step.key) for choice in choices), default=0)
+    for choice in choices:
+        logger.info("%-*s  because %s", width, choice.step.key, choice.reason)
+
+    steps = [choice.step for choice in choices]
+    conditions = ["release"] if changes.occasion == "release" else []
+    if args.dry_run:
+        print(pipeline.render(steps, conditions))
+        return 0
+    has_engine = any(step.needs_engine or "engine" in step.options for step in steps) and engine.available()
+    return local.run_steps(ROOT, steps, conditions, local.Machine(bool(machine.gpu_architectures()), has_engine))

@@ -1,0 +1,155 @@
+"""The pipeline that the project's own table gives."""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from build_tools.__main__ import main
+from build_tools.ci.pipeline import render
+from build_tools.dist_tests.models import Model, listed_models
+from build_tools.errors import UsageError
+from build_tools.files import ROOT
+
+BOOTSTRAP = ROOT / ".buildkite" / "pipeline.yml"
+ESCAPES = {"\\\\": "\\\\", "\\$": "$", "$$": "$"}
+OCCASIONS = {"ordinary": {}, "nightly": {"BUILDKITE_SOURCE": "schedule"}, "release": {"BUILDKITE_TAG": "v1.2.3"}}
+
+
+def interpolate(value):
+    """What the upload makes of a pipeline, by the grammar of buildkite/interpolate. Any variable is expanded."""
+    if isinstance(value, str):
+        return re.sub(r"\\\\|\\\$|\$\$|\$\{?\w+\}?", lambda match: ESCAPES.get(match[0], "<expanded>"), value)
+    if isinstance(value, dict):
+        return {interpolate(key): interpolate(item) for key, item in value.items()}
+    return [interpolate(item) for item in value] if isinstance(value, list) else value
+
+
+def uploaded(text):
+    return {step["key"]: step for step in interpolate(yaml.safe_load(text))["steps"]}
+
+
+@pytest.fixture
+def generate(monkeypatch, capsys):
+    def run(occasion, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in {**OCCASIONS[occasion], **variables}.items():
+                patch.setenv(name, value)
+            assert main(["ci", "--all", "--dry-run"]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_pipeline_passes_buildkites_schema(generate, tmp_path):
+    for occasion in OCCASIONS:
+        (tmp_path / f"{occasion}.json").write_text(generate(occasion))
+    (tmp_path / "control.json").write_text(generate("ordinary").replace('"timeout_in_minutes"', '"timeout"'))
+    check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.buildkite", "--output-format=json"]
+    report = json.loads(subprocess.run([*check, BOOTSTRAP, *tmp_path.iterdir()], capture_output=True).stdout)
+    assert report["parse_errors"] == []
+    assert {error["filename"] for error in report["errors"]} == {str(tmp_path / "control.json")}
+
+
+@pytest.mark.parametrize("occasion", OCCASIONS)
+def test_a_step_waits_for_and_downloads_exactly_the_artifacts_that_it_reads(generate, occasion):
+    earlier = {}
+    for step in interpolate(json.loads(generate(occasion)))["steps"]:
+        assert step["key"] not in (*earlier, "bootstrap")
+        assert set(step.get("depends_on", [])) <= set(earlier)
+        script = "\n".join(step.get("commands", []))
+        for key in set(re.findall(r"dist/ci/([\w-]+)", script)) - {step["key"]}:
+            assert key in step["depends_on"]
+            assert f"artifact download 'dist/ci/{key}/*' . --step {key}\n" in script
+            assert f"dist/ci/{key}/*" in earlier[key]["artifact_paths"]
+        earlier[step["key"]] = step
+
+
+def test_one_wheel_is_built_through_cibuildwheel_and_every_later_step_uses_it(generate):
+    steps = list(uploaded(generate("nightly")).values())
+    (index,) = [index for index, step in enumerate(steps) if "build_wheel" in str(step["commands"])]
+    assert "--container" in str(steps[index]["commands"])
+    assert all("dist/ci/wheel/*.whl" in step["commands"][-1] for step in steps[index + 1 :])
+
+
+def test_each_model_has_a_step_that_requires_its_real_weights(generate):
+    steps = [step for step in uploaded(generate("ordinary")).values() if "dist_tests" in str(step["commands"])]
+    queues = {model.id: "pinion-gpu" if model.large else "pinion-cpu" for model in listed_models()}
+    assert {step["env"]["TEST_DIST_MODEL"]: step["agents"]["queue"] for step in steps} == queues
+    assert all(step["commands"][-1].endswith(" --require-weights") for step in steps)
+    assert all(step["secrets"] == ["HF_TOKEN"] for step in steps)
+
+
+def test_steps_are_bounded_keep_their_reports_and_are_retried_only_for_a_lost_agent(generate):
+    for step in uploaded(generate("nightly")).values():
+        assert step["timeout_in_minutes"] > 0
+        assert "reports/**/*" in step["artifact_paths"]
+        assert step["retry"] == {"automatic": [{"exit_status": -1, "signal_reason": "none", "limit": 2}]}
+        assert ("concurrency_group" in step) == (step["agents"]["queue"] == "pinion-gpu")
+
+
+def test_publishing_waits_for_a_person_who_waits_for_every_other_step(generate):
+    steps = uploaded(generate("release"))
+    publish, block = steps.pop("publish"), steps.pop("approve-publish")
+    assert "block" in block
+    assert "approve-publish" in publish["depends_on"]
+    assert set(block["depends_on"]) == set(steps)
+    assert "TWINE" not in str(steps)
+
+
+def test_a_releases_two_wheels_are_built_alike_on_different_queues(generate):
+    steps = uploaded(generate("release"))
+    first, second = (steps[key] for key in ("wheel", "second-wheel"))
+    assert first["agents"] != second["agents"]
+    assert str(first["commands"]) == str(second["commands"]).replace("second-wheel", "wheel")
+    assert "--release" in str(first["commands"])
+
+
+def test_variables_are_left_for_the_jobs_shell(generate, table_of):
+    assert "<expanded>" not in str(uploaded(generate("release")))
+    assert "$" not in BOOTSTRAP.read_text()
+    text = 'echo "$HF_TOKEN ${HOME} $$ $(id) \\\\n" $'
+    table = table_of(f"[steps.a]\nminutes = 1\nrun = '{text}'\nlabel = '{text}'\nenv.A = '{text}'")
+    step = uploaded(render(table.steps, []))["a"]
+    assert (step["commands"], step["label"], step["env"]) == ([text], text, {"A": text})
+
+
+def test_a_dollar_that_no_escaping_would_carry_is_refused(table_of):
+    with pytest.raises(UsageError, match="single quotes"):
+        render(table_of("[steps.a]\nminutes = 1\nrun = 'echo \\$HF_TOKEN'").steps, [])
+
+
+def test_more_steps_than_one_upload_takes_are_refused(table_of):
+    table = table_of("[steps.a]\nminutes = 1\nrun = 'x'\nmodels = 'small'", [Model(f"m{n}") for n in range(501)])
+    with pytest.raises(UsageError, match="501 steps"):
+        render(table.steps, [])
+
+
+def test_branch_names_titles_and_tags_never_enter_the_pipeline(generate):
+    names = ("BUILDKITE_BRANCH", "BUILDKITE_MESSAGE", "BUILDKITE_TAG", "BUILDKITE_PULL_REQUEST_BASE_BRANCH")
+    assert generate("ordinary", **dict.fromkeys(names, 'v1.2.3"\n- command: $(id) $HF_TOKEN')) == generate("ordinary")
+
+
+def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path):
+    listing = subprocess.check_output([sys.executable, "-m", "nox", "--list", "--json"], cwd=ROOT)
+    sessions = {session["session"] for session in json.loads(listing)}
+    wheel = tmp_path / "pinion_engine-1.2.3-py3-none-any.whl"
+    zipfile.ZipFile(wheel, "w").close()
+    commands = [step.command(step.options) for step in table.steps]
+    commands += re.findall(r"\S+ -s ci [^>]*", BOOTSTRAP.read_text())
+
+    for command in commands:
+        program, flag, verb, *options = shlex.split(command.replace("dist/ci/wheel/*.whl", shlex.quote(str(wheel))))
+        assert os.access(ROOT / program, os.X_OK)
+        assert (flag, verb in sessions, options[:1] in ([], ["--"])) == ("-s", True, True), command
+        parser = argparse.ArgumentParser(prog=command, allow_abbrev=False)
+        importlib.import_module(f"build_tools.commands.{verb}").add_arguments(parser)
+        parser.parse_args(options[1:])

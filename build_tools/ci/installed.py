@@ -26,7 +26,7 @@ def check_extras(wheel: Path) -> int:
     wanted = [f"{wheel}[{','.join(pins.project['optional-dependencies'])}]", f"torch=={pins['torch']}"]
     # The lock is installed without resolving. With nothing to fetch from, this succeeds only if it lacks nothing.
     run_uv(
-        *("pip", "install", "--dry-run", "--offline", "--no-cache", "--python", extras.python, *wanted),
+        *("pip", "install", "--dry-run", "--offline", "--no-cache", f"--python={extras.python}", *wanted),
         cure="The lock does not satisfy the wheel's extras. Regenerate it with `nox -s pins`.",
     )
     with _installed(wheel, extras) as environment:

@@ -22,6 +22,18 @@ ARTIFACTS = Path("dist/ci")
 # Buildkite takes keys of 100 characters, and a block step's key adds a prefix.
 _KEY = re.compile(r"[a-z][a-z0-9_-]{0,89}")
 _FOLDER = re.compile(rf"(?<!\$)\{{({_KEY.pattern})\}}")
+_OPTIONAL_FIELDS = {
+    "label": str,
+    "paths": list,
+    "when": str,
+    "queue": str,
+    "options": dict,
+    "models": str,
+    "env": dict,
+    "secrets": list,
+    "needs_engine": bool,
+    "approval": str,
+}
 _CHOICES = {
     "when": ("change", "always", "nightly", "release"),
     "models": ("small", "large"),
@@ -90,7 +102,7 @@ def read_table(path: Path, models: Sequence[Model]) -> Table:
 
 def _table(data: dict[str, Any], models: Sequence[Model]) -> Table:
     if data.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"format_version must be {FORMAT_VERSION}. A newer table needs the build tools of its commit.")
+        raise ValueError(f"it must set format_version = {FORMAT_VERSION}. A newer table needs newer build tools.")
     optional = {"run_everything": list, "run_nothing": list}
     _check("the top level", data, {"format_version": int, "queues": dict, "steps": dict}, optional)
     queues = {}
@@ -111,9 +123,7 @@ def _table(data: dict[str, Any], models: Sequence[Model]) -> Table:
 
 def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
     where = f"step {key}"
-    optional = {"label": str, "queue": str, "when": str, "paths": list, "options": dict, "env": dict, "secrets": list}
-    optional |= {"models": str, "needs_engine": bool, "approval": str}
-    _check(where, fields, {"run": str, "minutes": int}, optional)
+    _check(where, fields, {"run": str, "minutes": int}, _OPTIONAL_FIELDS)
     if not fields["run"].strip():
         raise ValueError(f"{where}: run is empty, so the step could never fail.")
     queue = fields.get("queue", "default")

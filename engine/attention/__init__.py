@@ -1,0 +1,1 @@
+"""The paged KV cache, and the kernels that attend over it."""

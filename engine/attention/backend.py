@@ -1,0 +1,64 @@
+"""What an attention backend offers, and the native one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.attention.batch import Batch
+from engine.attention.kv_cache import LayerCache
+from engine.native import ops
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The attention of one layer, over all ranks. A window or soft cap of 0 is none."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+
+
+class Backend(ABC):
+    """Creating one raises InstallationError where it cannot run."""
+
+    name: str
+    capturable = True
+    """Whether a decode step reads its lengths only from the device, as a CUDA graph needs."""
+
+    @abstractmethod
+    def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
+        """The feature of this layer that the backend does not have, if any."""
+
+    @abstractmethod
+    def attend(self, query: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
+        """Causal attention of [rows, heads, head_size] queries over keys that are already in the cache."""
+
+
+class NativeBackend(Backend):
+    name = "native"
+
+    def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
+        if spec.head_size % 8 or spec.head_size > 512:
+            return f"a head size of {spec.head_size} (it takes multiples of 8 up to 512)"
+        return None
+
+    def attend(self, query: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
+        ops.paged_attention(
+            query,
+            cache.keys,
+            cache.values,
+            batch.tables[cache.group],
+            batch.query_start,
+            batch.seq_lens,
+            num_decodes=batch.num_decodes,
+            max_query_len=batch.max_query_len,
+            scale=spec.scale,
+            window=spec.window,
+            soft_cap=spec.soft_cap,
+            out=out,
+        )

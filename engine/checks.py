@@ -1,0 +1,44 @@
+"""Checks of users' values, worded alike for engine options and requests."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Each method returns the value in its plain Python type, or raises `error(message, name)`."""
+
+    error: Callable[[str, str], Exception]
+
+    def refuse(self, name: str, expected: str, value: object) -> NoReturn:
+        raise self.error(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+
+    def integer(self, name: str, value: object, low: int, high: float = math.inf) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+            self.refuse(name, f"an integer {_span(low, high)}", value)
+        return int(value)
+
+    def number(self, name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+        """With `above`, `low` itself is out of range. NaN always is."""
+        real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+        if not low <= real <= high or (above and real == low):
+            self.refuse(name, f"a number {f'above {low} and at most {high}' if above else _span(low, high)}", value)
+        return float(real)
+
+    def flag(self, name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            self.refuse(name, "True or False", value)
+        return value
+
+    def choice(self, name: str, value: object, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(name, f"one of {', '.join(choices)}", value)
+        return value
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -1,0 +1,30 @@
+"""The `engine` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from engine.cli import doctor, generate
+from engine.errors import EngineError
+
+_COMMANDS = {"generate": generate, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 the engine or a check failed, 2 bad usage or input."""
+    parser = argparse.ArgumentParser(prog="engine", description="Pinion, an LLM inference engine.")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except EngineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return status

@@ -1,0 +1,38 @@
+"""The flags of every subcommand that loads a model."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from engine import config
+from engine.config import EngineConfig
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    add, switch = group.add_argument, argparse.BooleanOptionalAction
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks to split the model over (default: 1)")
+    add("--device", choices=config.DEVICES, help="auto takes a GPU where there is one")
+    add("--dtype", metavar="|".join(config.DTYPES), help="auto is float32 on a CPU and 16 bits on a GPU")
+    add("--revision", help="branch, tag or commit of a hub model")
+    add("--load-format", choices=config.LOAD_FORMATS, help="dummy makes random weights")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--max-model-len", type=int, metavar="N", help="longest sequence, in tokens (default: the model's)")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences in one step (default: 256)")
+    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step (default: 2048, on a GPU 8192)")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="F",
+        help="share of the GPU (0.9), or of free RAM on a CPU (0.5)",
+    )
+    add("--num-kv-blocks", type=int, metavar="N", help="size the KV cache by hand")
+    add("--enable-prefix-caching", action=switch, help="reuse the KV of prompts that start alike (default: on)")
+    add("--trim-prefill", action=switch, help="skip work on prompt rows that nothing reads (default: on)")
+    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
+    add("--attention-backend", choices=config.ATTENTION_BACKENDS, help="default: native")
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of EngineConfig that were given, the model among them."""
+    return {field.name: getattr(args, field.name) for field in fields(EngineConfig) if hasattr(args, field.name)}

@@ -1,0 +1,63 @@
+"""The options of one engine."""
+
+import os
+from dataclasses import dataclass
+
+from engine.checks import Checks
+from engine.errors import ConfigError
+
+BLOCK_SIZE = 16
+MAX_RANKS = 64
+DEVICES = ("auto", "cpu", "cuda")
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+LOAD_FORMATS = ("auto", "dummy")
+ATTENTION_BACKENDS = ("native", "flash-attn", "xformers")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+check = Checks(lambda message, _: ConfigError(message))
+
+
+@dataclass
+class EngineConfig:
+    """docs/python-api.md describes each option. None leaves the choice to the model and the device."""
+
+    model: str
+    tensor_parallel_size: int = 1
+    dtype: str = "auto"
+    device: str = "auto"
+    revision: str | None = None
+    load_format: str = "auto"
+    skip_tokenizer_init: bool = False
+    seed: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    num_kv_blocks: int | None = None
+    enable_prefix_caching: bool = True
+    trim_prefill: bool = True
+    enforce_eager: bool = False
+    attention_backend: str = "native"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike) or not self.model:
+            check.refuse("model", "a hub id or a folder", self.model)
+        self.model = os.fspath(self.model)
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
+        self.device = check.choice("device", str(self.device), DEVICES)
+        check.choice("load_format", self.load_format, LOAD_FORMATS)
+        check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
+        self.tensor_parallel_size = check.integer("tensor_parallel_size", self.tensor_parallel_size, 1, MAX_RANKS)
+        self.max_num_seqs = check.integer("max_num_seqs", self.max_num_seqs, 1)
+        for name in ("max_model_len", "max_num_batched_tokens", "num_kv_blocks"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check.integer(name, getattr(self, name), 1, 2**31 // BLOCK_SIZE - 1))
+        for name in ("skip_tokenizer_init", "enable_prefix_caching", "trim_prefill", "enforce_eager"):
+            check.flag(name, getattr(self, name))
+        if self.seed is not None:
+            self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.gpu_memory_utilization is not None:
+            check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+            if self.num_kv_blocks is not None:
+                raise ConfigError("gpu_memory_utilization and num_kv_blocks both size the KV cache. Give only one.")

@@ -1,0 +1,1 @@
+"""Ranks, their shares of a model, and the collectives between them."""

@@ -1,0 +1,86 @@
+"""The ranks that run one model."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from engine.distributed import nccl_library
+from engine.distributed.nccl import Communicator
+
+
+class Group:
+    """One rank alone, whose collectives do nothing."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a dense tensor in place."""
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Stack every rank's dense tensor along a new first dimension."""
+        return tensor[None]
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrite a dense tensor with rank 0's."""
+        return tensor
+
+    def minimum(self, value: int) -> int:
+        """The least of the ranks' values. It also serves as a barrier."""
+        return value
+
+
+class GlooGroup(Group):
+    """Ranks on CPUs, over torch's default process group."""
+
+    def __init__(self) -> None:
+        super().__init__(dist.get_rank(), dist.get_world_size())
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        dist.all_gather(list(gathered), tensor)
+        return gathered
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        dist.broadcast(tensor, 0)
+        return tensor
+
+    def minimum(self, value: int) -> int:
+        tensor = torch.tensor(value, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return int(tensor)
+
+
+class NcclGroup(GlooGroup):
+    """Ranks on GPUs. Tensors go through our NCCL binding, and gloo carries only the set-up."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        library = nccl_library.load(torch.cuda.get_device_capability(device), announce=self.rank == 0)
+        unique_id = [library.unique_id() if self.rank == 0 else b""]
+        dist.broadcast_object_list(unique_id)
+        self._communicator = Communicator(library, unique_id[0], self.rank, self.size)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self._communicator.all_reduce(tensor)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        self._communicator.all_gather(tensor, gathered)
+        return gathered
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        self._communicator.broadcast(tensor)
+        return tensor
+
+
+def join(device: torch.device) -> Group:
+    """The group of this process, once torch's default process group has been set up with gloo."""
+    return NcclGroup(device) if device.type == "cuda" else GlooGroup()

@@ -1,0 +1,33 @@
+"""Which part of a dimension each rank holds."""
+
+from typing import NamedTuple
+
+from engine.errors import ConfigError
+
+
+def share(total: int, index: int, parts: int) -> range:
+    """One of `parts` consecutive ranges that cover `total` and differ in length by at most one."""
+    base, extra = divmod(total, parts)
+    start = index * base + min(index, extra)
+    return range(start, start + base + (index < extra))
+
+
+class HeadShare(NamedTuple):
+    query: range
+    kv: range
+
+
+def share_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> HeadShare:
+    """Keep each query head with its KV head. Where ranks outnumber KV heads, several hold a copy of one."""
+    if ranks > heads:
+        raise ConfigError(
+            f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads. Use at most that."
+        )
+    group = heads // kv_heads
+    if ranks <= kv_heads:
+        kv = share(kv_heads, rank, ranks)
+        return HeadShare(range(kv.start * group, kv.stop * group), kv)
+    head = next(head for head in range(kv_heads) if rank in share(ranks, head, kv_heads))
+    holders = share(ranks, head, kv_heads)
+    within = share(group, rank - holders.start, len(holders))
+    return HeadShare(range(head * group + within.start, head * group + within.stop), range(head, head + 1))

@@ -1,0 +1,33 @@
+"""Failures that reach the user as a message. Each one says what went wrong and what to do next."""
+
+
+class EngineError(Exception):
+    """The engine cannot do what was asked."""
+
+
+class InstallationError(EngineError):
+    """The installed wheel does not fit this machine, or is damaged."""
+
+
+class ConfigError(EngineError, ValueError):
+    """An engine option is wrong."""
+
+
+class ModelError(EngineError, ValueError):
+    """The model cannot be found, read or run."""
+
+
+class RequestError(EngineError, ValueError):
+    """One request is refused; the engine goes on."""
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class RankError(EngineError, RuntimeError):
+    """A tensor-parallel rank failed, and the others were stopped."""
+
+
+class CrashError(RankError):
+    """A rank met an exception that the engine did not expect."""

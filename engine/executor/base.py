@@ -1,0 +1,60 @@
+"""What the engine loop needs of its ranks."""
+
+import gc
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from engine.config import EngineConfig
+from engine.errors import ConfigError
+from engine.runner.runner import Placement, Runner
+from engine.scheduling.plan import Limits, Plan, StepResult
+
+
+class Executor(Protocol):
+    limits: Limits
+
+    def submit(self, plan: Plan) -> None: ...
+
+    def collect(self) -> StepResult:
+        """The result of the oldest plan that was not collected yet."""
+
+    def reset(self) -> None:
+        """Forget the plans that were not collected."""
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    def __init__(self, config: EngineConfig, folder: Path, placement: Placement) -> None:
+        self._device = placement.device
+        self.runner = load_runner(config, folder, placement)
+        self.limits = self.runner.limits
+
+    def submit(self, plan: Plan) -> None:
+        self.runner.submit(plan)
+
+    def collect(self) -> StepResult:
+        return self.runner.collect()
+
+    def reset(self) -> None:
+        self.runner.reset()
+
+    def close(self) -> None:
+        del self.runner
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def load_runner(config: EngineConfig, folder: Path, placement: Placement) -> Runner:
+    try:
+        return Runner(config, folder, placement)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise ConfigError(
+            f"The model and its KV cache do not fit on {placement.device}. Raise tensor_parallel_size, use a 16-bit "
+            "dtype, or lower num_kv_blocks, max_model_len or max_num_batched_tokens."
+        ) from None

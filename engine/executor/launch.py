@@ -1,0 +1,41 @@
+"""Checks that the engine can run as configured, and starts its ranks."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from engine import build_record, machine
+from engine.config import EngineConfig
+from engine.errors import InstallationError
+from engine.executor.base import Executor, LocalExecutor
+from engine.executor.parallel import ParallelExecutor
+from engine.runner.runner import Placement
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_device(device: str) -> str:
+    """Settle "auto", and refuse a wheel that does not fit, with the words of `engine doctor`."""
+    record = build_record.read()
+    if problem := machine.torch_problem(record):
+        raise InstallationError(problem)
+    if device == "cpu":
+        return device
+    driver = machine.find_driver()
+    if device == "auto" and (driver is None or not driver.gpus):
+        return "cpu"
+    problems = machine.cuda_problems(record, driver, torch.version.cuda)
+    if device == "auto" and torch.version.cuda is None:
+        logger.warning("Running on the CPU although there is a GPU: %s", problems[0])
+        return "cpu"
+    if problems:
+        raise InstallationError(" ".join(problems))
+    return "cuda"
+
+
+def start(config: EngineConfig, folder: Path) -> Executor:
+    if config.tensor_parallel_size > 1:
+        return ParallelExecutor(config, folder)
+    device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
+    return LocalExecutor(config, folder, Placement(device))

@@ -1,0 +1,117 @@
+"""Ranks as child processes, which live and die together."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+
+from engine.errors import CrashError, EngineError, RankError
+
+
+class _Rank:
+    """A new interpreter, not a fork and not multiprocessing's spawn, which would run the user's script again."""
+
+    def __init__(self, number: int, environment: Mapping[str, str]) -> None:
+        self.number = number
+        self.commands, their_commands = Pipe()
+        # Silent while all is well. Either side learns of the other's death when it closes.
+        self.lifeline, their_lifeline = Pipe()
+        with their_commands, their_lifeline:
+            ends = [their_commands.fileno(), their_lifeline.fileno()]
+            # `-m` would put the working folder first on the path, where another `engine` may lie.
+            start = f"import sys; sys.path[:] = {sys.path!r}; from engine.executor.worker import main; main(*{ends})"
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", start],
+                env=environment,
+                pass_fds=ends,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the caller alone.
+            )
+
+    def last_words(self) -> EngineError:
+        with contextlib.suppress(EOFError, OSError):
+            error: EngineError = self.lifeline.recv()
+            return error
+        status = self.process.wait()
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        hint = " The system may be out of memory." if status == -signal.SIGKILL else ""
+        return RankError(f"Rank {self.number} {how}, so the engine has stopped.{hint} Start a new one.")
+
+
+class Ranks:
+    """Builds `target(*arguments, rank, size, rendezvous)` in each process, and calls its methods on all of them."""
+
+    def __init__(self, environments: Sequence[Mapping[str, str]], target: Any, *arguments: object) -> None:
+        self._ranks: list[_Rank] = []
+        self._failure: EngineError | None = None
+        self._owner = os.getpid()
+        # Messages pass through a thread, where no KeyboardInterrupt can cut one in half.
+        self._postman = ThreadPoolExecutor(1, "engine-ranks")
+        self._watcher = threading.Thread(target=self._watch, name="engine-watcher", daemon=True)
+        try:
+            self._ranks.extend(_Rank(number, environment) for number, environment in enumerate(environments))
+            self._watcher.start()
+            with tempfile.TemporaryDirectory(prefix="engine-") as folder:
+                size, rendezvous = len(self._ranks), Path(folder, "rendezvous")
+                self._exchange([ForkingPickler.dumps((target, *arguments, n, size, rendezvous)) for n in range(size)])
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def failure(self) -> EngineError | None:
+        return self._failure
+
+    def call(self, method: str, *arguments: object, reply: bool = True) -> Any:
+        """Returns rank 0's result."""
+        return self._exchange([ForkingPickler.dumps((method, arguments, reply))] * len(self._ranks), reply=reply)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        self._failure = self._failure or RankError("The engine is closed. Start a new one.")
+        self._kill()
+        if self._watcher.is_alive():
+            self._watcher.join()
+        self._postman.shutdown()
+        for rank in self._ranks:
+            rank.commands.close()
+            rank.lifeline.close()
+
+    def _exchange(self, messages: Sequence[memoryview], *, reply: bool = True) -> Any:
+        if self._failure is None:
+            with contextlib.suppress(EOFError, OSError):
+                return self._postman.submit(self._post, messages, reply).result()
+            self._watcher.join()
+        assert self._failure is not None
+        raise self._failure
+
+    def _post(self, messages: Sequence[memoryview], reply: bool) -> Any:
+        for rank, message in zip(self._ranks, messages, strict=True):
+            rank.commands.send_bytes(message)
+        results = [rank.commands.recv() for rank in self._ranks] if reply else [None]
+        return results[0]
+
+    def _watch(self) -> None:
+        """The survivors of a dead rank would wait for it in a collective for ever."""
+        lifelines: list[Connection] = [rank.lifeline for rank in self._ranks]
+        ended = wait(lifelines)
+        errors = [rank.last_words() for rank in self._ranks if rank.lifeline in ended]
+        # A rank that merely lost its peer reports a crash, so any other error is nearer the cause.
+        self._failure = self._failure or min(errors, key=lambda error: isinstance(error, CrashError))
+        self._kill()
+
+    def _kill(self) -> None:
+        for rank in self._ranks:
+            rank.process.kill()
+        for rank in self._ranks:
+            rank.process.wait()

@@ -1,0 +1,106 @@
+"""Self-attention over the paged cache, split over ranks by head."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.attention.backend import AttentionSpec
+from engine.attention.batch import Batch
+from engine.attention.kv_cache import LayerCache
+from engine.distributed.sharding import share_heads
+from engine.errors import ConfigError, ModelError
+from engine.layers.linear import Linear, Projection
+from engine.layers.norm import Norm
+from engine.layers.weights import Weights
+from engine.native import ops
+
+
+class Projections(NamedTuple):
+    query: Weights
+    key: Weights
+    value: Weights
+    out: Weights
+
+    @classmethod
+    def under(cls, weights: Weights, *, value: str = "v_proj", out: str = "o_proj") -> "Projections":
+        return cls(weights / "q_proj", weights / "k_proj", weights / value, weights / out)
+
+
+class HeadNorms(NamedTuple):
+    query: Norm | None = None
+    key: Norm | None = None
+    value: Norm | None = None
+
+
+class Attention:
+    def __init__(
+        self,
+        projections: Projections,
+        size: int,
+        spec: AttentionSpec,
+        *,
+        bias: bool = False,
+        out_bias: bool = False,
+        rope: Tensor | None = None,
+        norms: HeadNorms = HeadNorms(),  # noqa: B008
+        kv_from: "Attention | None" = None,
+    ) -> None:
+        """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's."""
+        weights = projections.out
+        if spec.heads % spec.kv_heads:
+            raise ModelError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide.")
+        if feature := weights.backend.lacks(spec, weights.dtype):
+            cure = "" if weights.backend.name == "native" else ' Use attention_backend="native".'
+            raise ConfigError(f"This model needs {feature}, which the {weights.backend.name} backend lacks.{cure}")
+        self._spec, self._rope, self._norms, self._backend = spec, rope, norms, weights.backend
+
+        heads = share_heads(spec.heads, spec.kv_heads, weights.group.rank, weights.group.size)
+        query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
+        parts = [Projection(projections.query, spec.heads * spec.head_size, query)]
+        if kv_from is None:
+            parts += [Projection(part, spec.kv_heads * spec.head_size, kv) for part in projections[1:3]]
+        self._qkv = Linear.split_by_output(parts, size, bias=bias)
+        self._query, self._kv = self._qkv.outputs(slice(len(query))), self._qkv.outputs(slice(len(query), None))
+        self._out = Linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
+        self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
+        self.owns_cache = kv_from is None
+        self.cache: LayerCache = (
+            kv_from.cache if kv_from else LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window)
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.owns_cache and batch.slots:
+            query = self._project_and_write(x, batch)
+        else:
+            query = self._rotated(_normed(self._norms.query, self._heads(self._query(x))), batch)
+        out = torch.empty_like(query, memory_format=torch.contiguous_format)
+        self._backend.attend(query, self.cache, batch, self._spec, out)
+        return self._out(out.flatten(1))
+
+    def write_kv(self, x: Tensor, batch: Batch) -> None:
+        """Only cache these rows' keys and values."""
+        key, value = self._heads(self._kv(x)).chunk(2, dim=1)
+        key, value = self._rotated(_normed(self._norms.key, key), batch), _normed(self._norms.value, value)
+        ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group])
+
+    def _project_and_write(self, x: Tensor, batch: Batch) -> Tensor:
+        query, key, value = map(_normed, self._norms, self._heads(self._qkv(x)).split_with_sizes(self._head_counts, 1))
+        place = (self.cache.keys, self.cache.values, batch.slots[self.cache.group])
+        if self._rope is None:
+            ops.write_kv(key, value, *place)
+        else:
+            ops.rope_write_kv(query, key, value, batch.positions, self._rope, *place)
+        return query
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(x.shape[0], -1, self._spec.head_size)
+
+    def _rotated(self, x: Tensor, batch: Batch) -> Tensor:
+        if self._rope is not None:
+            ops.rope(x, batch.positions, self._rope)
+        return x
+
+
+def _normed(norm: Norm | None, x: Tensor) -> Tensor:
+    return norm(x) if norm else x

@@ -1,0 +1,53 @@
+"""Feed-forward blocks, split over ranks by their inner dimension."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.distributed.sharding import share
+from engine.errors import ModelError
+from engine.layers.linear import Linear, Projection
+from engine.layers.weights import Weights
+from engine.native import ops
+
+_GATED: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def activation(name: str, *, gated: bool = False) -> Callable[[Tensor], Tensor]:
+    """The function that transformers calls `name`. A gated one multiplies a row's first half into its second."""
+    supported = _GATED if gated else _PLAIN
+    if name not in supported:
+        raise ModelError(f"The activation {name!r} is not supported. These are: {', '.join(supported)}.")
+    return partial(ops.gated_activation, kind=_GATED[name]) if gated else _PLAIN[name]
+
+
+class MLP:
+    """Gated when `up` holds two projections, the gate first."""
+
+    def __init__(self, up: list[Weights], down: Weights, size: int, inner: int, act: str, *, bias: bool) -> None:
+        ours = share(inner, down.group.rank, down.group.size)
+        self._activation = activation(act, gated=len(up) == 2)
+        self._up = Linear.split_by_output([Projection(weights, inner, ours) for weights in up], size, bias=bias)
+        self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
+
+    @classmethod
+    def gated(cls, weights: Weights, size: int, inner: int, act: str, *, bias: bool = False) -> "MLP":
+        return cls([weights / "gate_proj", weights / "up_proj"], weights / "down_proj", size, inner, act, bias=bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activation(self._up(x)))

@@ -1,0 +1,66 @@
+"""How layers read their weights."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.attention.backend import Backend
+from engine.distributed.group import Group
+
+
+class Checkpoint(Protocol):
+    def has_prefix(self, prefix: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
+        """Fill `out` with part of a tensor. Raises ModelError when the tensor is missing or has another shape."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A place in a checkpoint, and the rank that is reading it. `weights / "mlp"` goes one level down."""
+
+    checkpoint: Checkpoint
+    group: Group
+    backend: Backend
+    device: torch.device
+    dtype: torch.dtype
+    prefix: str = ""
+    transposed: bool = False
+    """Matrices are stored as [inputs, outputs]."""
+    part: tuple[int, int] = (0, 1)
+    """This projection is part `i` of `n` equal ones that are stored as one."""
+
+    def __truediv__(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}." if name else self.prefix)
+
+    def first_of(self, *names: str) -> "Weights":
+        """The level that this checkpoint uses, where several are in circulation."""
+        return self / next((name for name in names if self.checkpoint.has_prefix((self / name).prefix)), names[0])
+
+    def split(self, parts: int) -> list["Weights"]:
+        return [replace(self, part=(index, parts)) for index in range(parts)]
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Load a vector or an [outputs, inputs] matrix, or only some of its rows or columns."""
+        spans = [range(size) if span is None else span for size, span in zip(shape, (rows, columns), strict=False)]
+        out = self.empty(*map(len, spans)) if out is None else out
+        offset = self.part[0] * shape[0]
+        stored = (self.part[1] * shape[0], *shape[1:])
+        index = (slice(offset + spans[0].start, offset + spans[0].stop), *(slice(s.start, s.stop) for s in spans[1:]))
+        if self.transposed:
+            self.checkpoint.read(self.prefix + name, stored[::-1], index[::-1], out.t())
+        else:
+            self.checkpoint.read(self.prefix + name, stored, index, out)
+        return out

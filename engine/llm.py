@@ -1,0 +1,124 @@
+"""Offline generation."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from types import TracebackType
+from typing import Any, cast
+
+from tqdm.auto import tqdm
+
+from engine.config import EngineConfig
+from engine.errors import ConfigError, EngineError, RequestError
+from engine.loop.core import Engine
+from engine.loop.intake import Prompt
+from engine.loop.request import Request
+from engine.loop.tokenizer import Conversation, Tokenizer
+from engine.outputs import RequestOutput
+from engine.sampling_params import SamplingParams, check
+from engine.scheduling.scheduler import Counters
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. The options are the fields of `engine.config.EngineConfig`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        known = [field.name for field in fields(EngineConfig)][1:]
+        if unknown := sorted(options.keys() - known):
+            raise ConfigError(f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}.")
+        self._engine = Engine(EngineConfig(cast(str, model), **options))
+        self._lock = threading.Lock()
+        self._close = weakref.finalize(self, self._engine.close)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete each prompt, and return the results in the same order.
+
+        Every request is checked before any runs; a bad one raises RequestError, which says which it is.
+        """
+        if not self._close.alive:
+            raise EngineError("This LLM is closed. Create a new one.")
+        requests = self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, sampling_params)
+        with self._lock, tqdm(total=len(requests), unit="prompt", disable=None if use_tqdm else True) as progress:
+            try:
+                for request in requests:
+                    self._engine.add(request)
+                while self._engine.busy:
+                    progress.update(sum(request.finished for request in self._engine.step()))
+            except BaseException:
+                self._engine.reset()
+                raise
+        return [request.output() for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list, through the model's chat template."""
+        several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        prompts: list[Prompt] = []
+        for conversation in cast(Sequence[Conversation], messages if several else [messages]):
+            text, ids = self._tokenizer().render_chat(
+                conversation, chat_template, **options, **chat_template_kwargs or {}
+            )
+            prompts.append({"prompt": text, "prompt_token_ids": ids})
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the model's generation_config.json, which apply when a call gives none."""
+        return SamplingParams(**self._engine.generation.defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._tokenizer().wrapped
+
+    def get_counters(self) -> Counters:
+        """Prompt tokens, those that the prefix cache supplied, and preemptions, since the start."""
+        return replace(self._engine.scheduler.counters)
+
+    def close(self) -> None:
+        """Stop the ranks and give back their memory."""
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _tokenizer(self) -> Tokenizer:
+        if self._engine.tokenizer is None:
+            raise RequestError("This needs the tokenizer. Drop skip_tokenizer_init.")
+        return self._engine.tokenizer
+
+    def _prepare(self, prompts: Sequence[Prompt], params: Params) -> list[Request]:
+        if not isinstance(prompts, Sequence):
+            check.refuse("prompts", "a prompt or a list of prompts", prompts)
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each."
+            )
+        requests = []
+        for index, pair in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._engine.intake.prepare(*pair))
+            except RequestError as error:
+                raise RequestError(
+                    f"Request {index}: {error}" if len(prompts) > 1 else str(error), error.parameter
+                ) from None
+        return requests

@@ -1,0 +1,1 @@
+"""Requests: from text to sequences, step by step, and back to text."""

@@ -1,0 +1,101 @@
+"""The engine loop."""
+
+import logging
+from collections import deque
+from dataclasses import replace
+
+from engine import logs
+from engine.config import EngineConfig
+from engine.executor import launch
+from engine.loop.generation_config import read_generation_config
+from engine.loop.intake import Intake
+from engine.loop.request import Completion, Request
+from engine.loop.tokenizer import Tokenizer
+from engine.models.files import ModelFiles
+from engine.models.settings import context_length, read_config
+from engine.scheduling.plan import StepResult
+from engine.scheduling.scheduler import Scheduler, Step
+from engine.scheduling.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Add what `intake` has prepared, and call `step` while `busy`. One thread at a time."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        logs.configure()
+        config = self.config = replace(config, device=launch.resolve_device(config.device))
+        files = ModelFiles(config.model, config.revision, tokenizer=not config.skip_tokenizer_init)
+        settings = read_config(files.folder)
+        context_length(settings, config.max_model_len)
+        self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(files.folder)
+        tokenizer_end = self.tokenizer.wrapped.eos_token_id if self.tokenizer else None
+        self.generation = read_generation_config(files.folder, settings, tokenizer_end)
+        if config.load_format != "dummy":
+            files.fetch_weights()
+
+        self.executor = launch.start(config, files.folder)
+        self.limits = self.executor.limits
+        self.intake = Intake(self.limits, self.tokenizer, self.generation.end_tokens)
+        self.scheduler = Scheduler(self.limits, prefix_caching=config.enable_prefix_caching)
+        self._completions: dict[Sequence, Completion] = {}
+        self._in_flight: deque[Step] = deque()
+        if self.intake.longest_cached < self.limits.max_model_len:
+            logger.info("The KV cache limits a sequence to %d tokens.", self.intake.longest_cached)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._completions or self._in_flight)
+
+    def add(self, request: Request) -> None:
+        self._completions.update((completion.sequence, completion) for completion in request.completions)
+        self.scheduler.add(request.completions[0].sequence)
+
+    def abort(self, request: Request) -> None:
+        for completion in request.completions:
+            if completion.sequence in self._completions:
+                completion.finish("abort")
+                self._retire(completion.sequence)
+
+    def step(self) -> list[Request]:
+        """Run one step, and return the requests that got a token from it."""
+        while len(self._in_flight) < self.limits.steps_in_flight:
+            blocked = self._in_flight and self._in_flight[-1].blocks_planning
+            if blocked or (step := self.scheduler.schedule()) is None:
+                break
+            self.executor.submit(step.plan)
+            self._in_flight.append(step)
+        return self._apply(self._in_flight.popleft(), self.executor.collect()) if self._in_flight else []
+
+    def reset(self) -> None:
+        """Drop every request and the prefix cache. It mends whatever an exception in mid-step left half done."""
+        self._completions, self._in_flight = {}, deque()
+        counters = self.scheduler.counters
+        self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching, counters=counters)
+        self.executor.reset()
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _apply(self, step: Step, result: StepResult) -> list[Request]:
+        prompt_scores, token_scores = iter(result.prompt_scores), iter(result.token_scores)
+        for sequence, scoring in zip(step.scored, step.plan.scorings, strict=True):
+            scores = [next(prompt_scores) for _ in scoring.targets]
+            for score in scores if sequence in self._completions else ():
+                self._completions[sequence].request.add_prompt_score(score)
+        advanced: dict[Request, None] = {}
+        for sequence, token in zip(step.drawn, result.tokens, strict=True):
+            token_score = None if sequence.params.logprobs is None else next(token_scores)
+            # A sequence that has ended may still have had a step in flight.
+            if completion := self._completions.get(sequence):
+                self.scheduler.advance(sequence, token)
+                completion.add(token, token_score)
+                if completion.finish_reason:
+                    self._retire(sequence)
+                advanced[completion.request] = None
+        return list(advanced)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.scheduler.finish(sequence)
+        del self._completions[sequence]

@@ -1,0 +1,107 @@
+"""Turns a prompt into a request that is sure to run, or refuses it."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from engine.config import BLOCK_SIZE
+from engine.errors import RequestError
+from engine.loop.request import Completion, Request
+from engine.loop.tokenizer import Tokenizer
+from engine.sampling_params import SamplingParams, check
+from engine.scheduling.block_manager import peak_blocks
+from engine.scheduling.plan import Limits
+from engine.scheduling.sequence import Sequence
+
+Prompt = str | Mapping[str, Any]
+
+# No text this many times longer than the context can fit it, so it is refused without being tokenised.
+MAX_CHARACTERS_A_TOKEN = 256
+
+
+class Intake:
+    """It touches none of the engine's state, so any thread may call it."""
+
+    def __init__(self, limits: Limits, tokenizer: Tokenizer | None, end_tokens: frozenset[int]) -> None:
+        self._limits, self._tokenizer, self._end_tokens = limits, tokenizer, end_tokens
+        self._ids = itertools.count()
+        self.longest_cached = bisect_right(
+            range(1, limits.max_model_len + 1),
+            limits.num_blocks,
+            key=lambda length: peak_blocks(limits.windows, length, limits.max_num_batched_tokens),
+        )
+        """The longest sequence whose KV fits the cache."""
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        if not isinstance(params, SamplingParams):
+            check.refuse("sampling_params", "a SamplingParams", params)
+        params = replace(params)  # A checked copy, which the caller's later changes do not reach.
+        text, tokens = self._read(prompt)
+        self._check(params)
+        max_length = self._max_length(len(tokens), params)
+        ends = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._end_tokens)
+        sequences = [Sequence(tokens[:], params, max_length, ends, index) for index in range(params.n)]
+        sequences[0].forks = sequences[1:]
+        request = Request(str(next(self._ids)), text, tokens, params, self._tokenizer)
+        request.completions = [Completion(request, sequence) for sequence in sequences]
+        return request
+
+    def _read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not fields or not fields.keys() <= {"prompt", "prompt_token_ids"}:
+            check.refuse("prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+        text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if ids is None:
+            if not isinstance(text, str):
+                check.refuse("prompt", "a string", text)
+            if len(text) > (most := MAX_CHARACTERS_A_TOKEN * self._limits.max_model_len):
+                raise RequestError(f"The prompt has {len(text)} characters, and the limit is {most}.", "prompt")
+            ids = self._need_tokenizer("prompt", "A text prompt").encode(text) if text else []
+        if not isinstance(ids, Iterable):
+            check.refuse("prompt", "a list of token ids", ids)
+        tokens = self._token_ids("prompt", ids)
+        if not tokens:
+            raise RequestError("The prompt is empty. It needs at least 1 token.", "prompt")
+        return text, tokens
+
+    def _check(self, params: SamplingParams) -> None:
+        self._token_ids("stop_token_ids", params.stop_token_ids or ())
+        self._token_ids("logit_bias", params.logit_bias or ())
+        if params.n > self._limits.max_num_seqs:
+            check.refuse("n", f"at most max_num_seqs ({self._limits.max_num_seqs})", params.n)
+        if params.stop:
+            self._need_tokenizer("stop", "A stop string")
+
+    def _max_length(self, prompt: int, params: SamplingParams) -> int:
+        context = self._limits.max_model_len
+        if prompt + (params.max_tokens != 0) > context:
+            raise RequestError(
+                f"The prompt has {prompt} tokens, and max_model_len is {context}, output included. Shorten it.",
+                "prompt",
+            )
+        # The last token is never fed back, so it needs no KV.
+        cached = self.longest_cached
+        length = min(context, max(prompt, cached) + 1 if params.max_tokens is None else prompt + params.max_tokens)
+        if max(prompt, length - 1) > cached:
+            raise RequestError(
+                f"The request may grow to {length} tokens, and the KV cache ({self._limits.num_blocks} blocks of "
+                f"{BLOCK_SIZE}) holds at most {cached} of one sequence. Ask for fewer, or give the cache more memory.",
+                "prompt" if prompt > cached else "max_tokens",
+            )
+        return length
+
+    def _token_ids(self, name: str, ids: Iterable[Any]) -> list[int]:
+        tokens, highest = list(ids), self._limits.vocab_size - 1
+        if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0 and max(tokens, default=0) <= highest:
+            return tokens
+        try:
+            return [check.integer(f"Each token id in {name}", token, 0, highest) for token in tokens]
+        except RequestError as error:
+            raise RequestError(str(error), name) from None
+
+    def _need_tokenizer(self, parameter: str, subject: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{subject} needs the tokenizer. Use token ids, or drop skip_tokenizer_init.", parameter)
+        return self._tokenizer

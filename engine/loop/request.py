@@ -1,0 +1,97 @@
+"""A request's progress, and its output so far."""
+
+from dataclasses import dataclass, field
+
+from engine.loop.detokenizer import Detokenizer
+from engine.loop.tokenizer import Tokenizer
+from engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from engine.sampling_params import SamplingParams
+from engine.scheduling.plan import Score
+from engine.scheduling.sequence import Sequence
+
+
+class Completion:
+    def __init__(self, request: "Request", sequence: Sequence) -> None:
+        self.request, self.sequence = request, sequence
+        self.finish_reason: str | None = None
+        self._stop_reason: str | int | None = None
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        tokenizer = request.tokenizer
+        self._detokenizer = Detokenizer(tokenizer, sequence.tokens, request.params) if tokenizer else None
+
+    def add(self, token: int, score: Score | None) -> None:
+        """Take the next token, and finish if it is the last."""
+        params, sequence = self.request.params, self.sequence
+        if sequence.max_length == sequence.prompt_length:
+            self.finish("length")
+            return
+        self._tokens.append(token)
+        if score is not None:
+            self._logprobs.append(self.request.logprobs(token, score))
+        ends = token in sequence.end_tokens
+        stop = None
+        if self._detokenizer and (not ends or params.include_stop_str_in_output):
+            stop = self._detokenizer.add(token, may_stop=len(self._tokens) >= params.min_tokens)
+        if stop is not None:
+            self.finish("stop", stop)
+        elif ends:
+            self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
+        elif len(sequence.tokens) >= sequence.max_length:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
+        self.finish_reason, self._stop_reason = reason, stop_reason
+        if self._detokenizer:
+            self._detokenizer.finish()
+
+    def output(self) -> CompletionOutput:
+        scored = self.request.params.logprobs is not None
+        chosen = (entry[token].logprob for token, entry in zip(self._tokens, self._logprobs, strict=True))
+        return CompletionOutput(
+            index=self.sequence.index,
+            text=self._detokenizer.text if self._detokenizer else "",
+            token_ids=self._tokens[:],
+            cumulative_logprob=sum(chosen) if scored else None,
+            logprobs=self._logprobs[:] if scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    tokenizer: Tokenizer | None
+    completions: list[Completion] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+
+    @property
+    def finished(self) -> bool:
+        return all(completion.finish_reason for completion in self.completions)
+
+    def add_prompt_score(self, score: Score) -> None:
+        self.prompt_logprobs.append(self.logprobs(self.prompt_token_ids[len(self.prompt_logprobs)], score))
+
+    def logprobs(self, token: int, score: Score) -> Logprobs:
+        """The token's own entry first, then the likeliest ones."""
+        entries = {token: Logprob(score.logprob, score.rank)}
+        entries |= {other: Logprob(logprob, rank) for rank, (other, logprob) in enumerate(score.top, 1)}
+        if self.tokenizer:
+            for other, entry in entries.items():
+                entry.decoded_token = self.tokenizer.piece(other)
+        return entries
+
+    def output(self) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs[:],
+            outputs=[completion.output() for completion in self.completions],
+            finished=self.finished,
+            num_cached_tokens=self.completions[0].sequence.cached_tokens or 0,
+        )

@@ -1,0 +1,58 @@
+"""The model's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ModelError, RequestError
+
+Conversation = Sequence[Mapping[str, Any]]
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        # This import takes seconds, which an engine without a tokenizer is spared.
+        from transformers import AutoTokenizer
+
+        cure = "To work with token ids alone, pass skip_tokenizer_init=True."
+        # Given no files, transformers makes up a tokenizer with an empty vocabulary.
+        if not any((folder / name).exists() for name in _FILES):
+            raise ModelError(f"{folder} has no tokenizer (none of {', '.join(_FILES)}). {cure}")
+        try:
+            self.wrapped: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise ModelError(
+                f"The tokenizer in {folder} does not load: {' '.join(str(error).split())} {cure}"
+            ) from None
+        self._lead = self.encode("a", add_special_tokens=False)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, parameter: str = "prompt") -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text is not valid Unicode at character {error.start}.", parameter) from None
+        return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
+        if backend := getattr(self.wrapped, "backend_tokenizer", None):
+            return str(backend.decode(tokens, skip_special_tokens))
+        return str(self.wrapped.decode(tokens, skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    def piece(self, token: int) -> str:
+        """A token's text as it reads inside a sentence. Some tokenizers drop a leading space at the start of one."""
+        return self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+
+    def render_chat(self, messages: Conversation, template: str | None = None, **options: Any) -> tuple[str, list[int]]:
+        """The prompt, as text and as ids. The template writes the special tokens, so the tokenizer adds none."""
+        if template is None and self.wrapped.chat_template is None:
+            raise RequestError("This model has no chat template. Give one, or use plain completion.", "messages")
+        listed = isinstance(messages, Sequence) and len(messages) > 0
+        if not listed or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
+            raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
+        try:
+            text = self.wrapped.apply_chat_template(list(messages), chat_template=template, tokenize=False, **options)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
+        return text, self.encode(text, add_special_tokens=False, parameter="messages")

@@ -1,0 +1,91 @@
+"""What this machine offers, and whether the installed wheel fits it."""
+
+import ctypes
+from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.version import Version
+
+from engine.build_record import BuildRecord, Capability
+
+_USE_CPU = 'or use the device "cpu"'
+_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: Capability
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.capability[0]}.{self.capability[1]}"
+
+
+@dataclass(frozen=True)
+class Driver:
+    cuda: tuple[int, int]
+    """The newest CUDA that it runs."""
+    gpus: tuple[Gpu, ...]
+
+
+def find_driver() -> Driver | None:
+    """Ask the NVIDIA driver itself, which answers also where torch cannot use it."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+    def ask(function: str, *arguments: int) -> int:
+        value = ctypes.c_int()
+        getattr(cuda, function)(ctypes.byref(value), *arguments)
+        return value.value
+
+    gpus = []
+    for index in range(ask("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0):
+        device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        cuda.cuDeviceGetName(name, len(name), device)
+        capability = ask("cuDeviceGetAttribute", _MAJOR, device), ask("cuDeviceGetAttribute", _MINOR, device)
+        gpus.append(Gpu(name.value.decode(), capability))
+    version = ask("cuDriverGetVersion")
+    return Driver((version // 1000, version % 1000 // 10), tuple(gpus))
+
+
+def torch_problem(record: BuildRecord) -> str | None:
+    """Judged by torch's metadata, since one that is too old may not even import."""
+    cure = f"Run `pip install 'torch>={record.torch_minimum}'`."
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return f"torch is not installed. {cure}"
+    if Version(version).release < Version(record.torch_minimum).release:
+        return f"torch {version} is too old: the kernels need the stable ABI of {record.torch_minimum}. {cure}"
+    return None
+
+
+def cuda_problems(record: BuildRecord, driver: Driver | None, torch_cuda: str | None) -> list[str]:
+    """Why the engine cannot run on this machine's GPUs."""
+    if driver is None or not driver.gpus:
+        return [f"No NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, {_USE_CPU}."]
+    problems = []
+    if torch_cuda is None:
+        problems.append(f"torch was built without CUDA. Install a CUDA build of torch, {_USE_CPU}.")
+    for user, version, other in (("torch", torch_cuda, "torch"), ("this wheel", record.cuda_version, "wheel")):
+        # Within a major version, newer toolkits run on older drivers.
+        if version is not None and Version(version).major > driver.cuda[0]:
+            problems.append(
+                f"CUDA mismatch: {user} was built for CUDA {version}, and the driver runs at most "
+                f"{driver.cuda[0]}.{driver.cuda[1]}. Upgrade the driver, or install a {other} built for "
+                f"CUDA {driver.cuda[0]}."
+            )
+    for gpu in dict.fromkeys(driver.gpus):
+        if gpu.capability < (8, 0):
+            problems.append(
+                f"The {gpu.name} has architecture {gpu.architecture}. Use a GPU of 8.0 or later, {_USE_CPU}."
+            )
+        elif not record.kernels.runs_on(gpu.capability):
+            problems.append(
+                f"This wheel holds no code for the {gpu.name} ({gpu.architecture}); it was built for {record.kernels}. "
+                f"Build one with `nox -s build_wheel -- --cuda-archs {gpu.architecture}`, {_USE_CPU}."
+            )
+    return problems

@@ -1,0 +1,25 @@
+"""The supported architectures, by the `model_type` in config.json."""
+
+from collections.abc import Callable
+from typing import Any
+
+from engine.layers.decoder import Decoder
+from engine.layers.weights import Weights
+from engine.models.gemma2 import Gemma2
+from engine.models.gemma4 import Gemma4
+from engine.models.gpt2 import GPT2
+from engine.models.llama import Llama, Mistral, Qwen2, Qwen3
+from engine.models.opt import OPT
+
+# Each is built from its transformers config, its weights and the longest sequence it must serve.
+ARCHITECTURES: dict[str, Callable[[Any, Weights, int], Decoder]] = {
+    "gemma2": Gemma2,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
+    "gpt2": GPT2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "opt": OPT,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}

@@ -1,0 +1,1 @@
+"""One rank: its share of the model, its KV cache, and the steps it runs."""

@@ -1,0 +1,79 @@
+"""One step through the model: which rows go how far, and in which graph."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.attention.batch import Batch
+from engine.layers.decoder import Decoder, State
+from engine.runner.graphs import Graphs
+from engine.runner.inputs import make_batch, upload
+from engine.scheduling.plan import Chunk
+
+
+class Forward:
+    """Graphs are captured by sending made-up steps through here, so they cannot disagree with real ones on the trim."""
+
+    def __init__(self, model: Decoder, graphs: Graphs, device: torch.device, *, trim_prefill: bool) -> None:
+        self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
+
+    def trims(self, chunks: Sequence[Chunk]) -> bool:
+        """Whether the model's tail runs on fewer rows than its trunk."""
+        return self._trim_prefill and _has_unread_rows(chunks)
+
+    def __call__(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Tensor | None:
+        """The head's input for the rows that need logits, or None where there are none."""
+        kept_chunks = [_kept_part(chunk) for chunk in chunks if chunk.kept]
+        if not self.trims(chunks):
+            (hidden,) = self._stage("whole", self._whole, chunks, previous)
+            if _has_unread_rows(chunks):
+                hidden = hidden[self._kept_rows(chunks)]
+        else:
+            state = self._stage("trunk", self._trunk, chunks, previous)
+            if not kept_chunks:
+                return None
+            rows = self._kept_rows(chunks)
+            (hidden,) = self._stage("tail", self._tail, kept_chunks, previous, [part[rows] for part in state])
+        return hidden[: sum(chunk.kept for chunk in kept_chunks)] if kept_chunks else None
+
+    def _stage(
+        self,
+        name: str,
+        function: Callable[..., Sequence[Tensor]],
+        chunks: Sequence[Chunk],
+        previous: Tensor | None,
+        state: Sequence[Tensor] = (),
+    ) -> Sequence[Tensor]:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        batch = partial(make_batch, chunks, previous, self._device, write=not state)
+        if key := self._graphs.find(name, rows, decoding=rows == len(chunks)):
+            return self._graphs.run(key, function, batch(rows=key.rows), state)
+        return function(batch(rows=rows), *state)
+
+    def _whole(self, batch: Batch) -> Sequence[Tensor]:
+        return [self._model.tail(self._model.trunk(batch, trimming=False), batch)]
+
+    def _trunk(self, batch: Batch) -> Sequence[Tensor]:
+        return self._model.trunk(batch, trimming=True)
+
+    def _tail(self, batch: Batch, *state: Tensor) -> Sequence[Tensor]:
+        return [self._model.tail(State(*state), batch)]
+
+    def _kept_rows(self, chunks: Sequence[Chunk]) -> Tensor:
+        rows: list[int] = []
+        end = 0
+        for chunk in chunks:
+            end += len(chunk.tokens)
+            rows += range(end - chunk.kept, end)
+        return upload(rows, torch.int64, self._device)
+
+
+def _has_unread_rows(chunks: Sequence[Chunk]) -> bool:
+    return any(chunk.kept < len(chunk.tokens) for chunk in chunks)
+
+
+def _kept_part(chunk: Chunk) -> Chunk:
+    dropped = len(chunk.tokens) - chunk.kept
+    return Chunk(chunk.tokens[dropped:], chunk.start + dropped, chunk.tables, chunk.kept) if dropped else chunk

@@ -1,0 +1,148 @@
+"""CUDA graphs: whole for decode steps, and in pieces between the attention calls for the others."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.attention.backend import AttentionSpec, Backend
+from engine.attention.batch import Batch
+from engine.attention.kv_cache import LayerCache
+
+MAX_GRAPH_ROWS = 512
+# Steps are padded up to one of these. Past the last, a step is long enough to hide its launches.
+DECODE_ROWS = (1, 2, 4, *range(8, 257, 8), *range(288, MAX_GRAPH_ROWS + 1, 32))
+PIECEWISE_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, MAX_GRAPH_ROWS)
+
+
+class Key(NamedTuple):
+    stage: str
+    rows: int
+    whole: bool
+    """Attention is inside the graph."""
+
+
+class _AttentionCall(NamedTuple):
+    query: Tensor
+    cache: LayerCache
+    spec: AttentionSpec
+    out: Tensor
+
+
+@dataclass
+class _Recording:
+    batch: Batch
+    state: list[Tensor]
+    pieces: list[torch.cuda.CUDAGraph] = field(default_factory=list)
+    between: list[_AttentionCall] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+class Graphs(Backend):
+    """It stands between the layers and their backend, to cut a capture at each attention call."""
+
+    def __init__(self, backend: Backend, max_blocks: int) -> None:
+        self.name = backend.name
+        self._backend, self._max_blocks = backend, max_blocks
+        self._recordings: dict[Key, _Recording] = {}
+        self._warm: set[tuple[str, bool]] = set()
+        self._capturing = False
+        self._cutting: _Recording | None = None
+
+    def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
+        return self._backend.lacks(spec, dtype)
+
+    def attend(self, query: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
+        if self._cutting is None:
+            self._backend.attend(query, cache, batch, spec, out)
+            return
+        self._cutting.pieces[-1].capture_end()
+        self._cutting.between.append(_AttentionCall(_unowned(query), cache, spec, _unowned(out)))
+        self._begin_piece(self._cutting)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Inside, steps are recorded and give no results. Send the largest first: the rest reuse their memory."""
+        self._pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        self._capturing = True
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            self._capturing = False
+        torch.cuda.synchronize()
+
+    def clear(self) -> None:
+        self._recordings.clear()
+
+    def find(self, stage: str, rows: int, *, decoding: bool) -> Key | None:
+        if rows > MAX_GRAPH_ROWS:
+            return None
+        whole = decoding and self._backend.capturable
+        sizes = DECODE_ROWS if whole else PIECEWISE_ROWS
+        key = Key(stage, sizes[bisect_left(sizes, rows)], whole)
+        return key if self._capturing or key in self._recordings else None
+
+    def run(
+        self, key: Key, function: Callable[..., Sequence[Tensor]], batch: Batch, state: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """The results are valid until the next graph runs."""
+        if self._capturing:
+            if key not in self._recordings:
+                self._recordings[key] = self._record(key, function, batch, state)
+            return self._recordings[key].outputs
+        recording = self._recordings[key]
+        torch._foreach_copy_(_inputs(recording.batch, key), _inputs(batch, key))
+        for fixed, table in zip(recording.batch.tables, batch.tables if key.whole else [], strict=False):
+            fixed[:, : table.shape[1]] = table
+        for fixed, part in zip(recording.state, state, strict=True):
+            fixed[: len(part)] = part
+        for piece, call in zip(recording.pieces, recording.between, strict=False):
+            piece.replay()
+            self._backend.attend(call.query, call.cache, batch, call.spec, call.out)
+        recording.pieces[-1].replay()
+        return recording.outputs
+
+    def _record(
+        self, key: Key, function: Callable[..., Sequence[Tensor]], batch: Batch, state: Sequence[Tensor]
+    ) -> _Recording:
+        if key.whole:
+            batch = replace(batch, tables=[table.new_zeros((key.rows, self._max_blocks)) for table in batch.tables])
+        recording = _Recording(batch, [part.new_zeros((key.rows, *part.shape[1:])) for part in state])
+        if (key.stage, key.whole) not in self._warm:
+            # Libraries set themselves up at first use, which a capture does not allow.
+            function(batch, *recording.state)
+            self._warm.add((key.stage, key.whole))
+        self._begin_piece(recording)
+        self._cutting = None if key.whole else recording
+        try:
+            recording.outputs = [_unowned(output) for output in function(batch, *recording.state)]
+        finally:
+            self._cutting = None
+            recording.pieces[-1].capture_end()
+        del batch.embedded
+        return recording
+
+    def _begin_piece(self, recording: _Recording) -> None:
+        recording.pieces.append(torch.cuda.CUDAGraph())
+        # NCCL's proxy thread makes CUDA calls of its own, which the default mode would take for errors.
+        recording.pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+
+def _inputs(batch: Batch, key: Key) -> list[Tensor]:
+    return [batch.token_ids, batch.positions, *batch.slots, *([batch.seq_lens] if key.whole else [])]
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """A view that does not keep its memory from being reused, so all layers and graphs can share one small pool."""
+    storage = tensor.untyped_storage()
+    interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

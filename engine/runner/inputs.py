@@ -1,0 +1,71 @@
+"""From a plan's chunks to tensors on the device."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from engine.attention.batch import Batch
+from engine.config import BLOCK_SIZE
+from engine.scheduling.plan import Chunk
+
+
+def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def make_batch(
+    chunks: Sequence[Chunk], previous: Tensor | None, device: torch.device, *, rows: int, write: bool = True
+) -> Batch:
+    """Pad to `rows` with rows that write no KV. `previous` holds the last step's draws.
+
+    Where every chunk has one token, each padding row is an empty sequence of its own, as a decode graph needs.
+    """
+    counts = [len(chunk.tokens) for chunk in chunks]
+    ends = [chunk.start + count for chunk, count in zip(chunks, counts, strict=True)]
+    used = sum(counts)
+    decodes = next((index for index, count in enumerate(counts) if count > 1), rows)
+    padding = rows - used if decodes == rows else 0
+    counts, ends = counts + [1] * padding, ends + [0] * padding
+    groups, width = len(chunks[0].tables), -(-max(ends) // BLOCK_SIZE)
+
+    # One buffer, so one copy. Each part starts on a multiple of 16 bytes.
+    shapes = [(rows,), (rows,), (groups, rows), (len(counts) + 1,), (len(counts),), (groups, len(counts), width)]
+    sizes = [int(np.prod(shape)) for shape in shapes]
+    offsets = np.cumsum([0, *(size + -size % 4 for size in sizes)]).tolist()
+    buffer = np.zeros(offsets[-1], np.int32)
+    spans = [(slice(at, at + size), shape) for at, size, shape in zip(offsets, sizes, shapes, strict=False)]
+    token_ids, positions, slots, query_start, seq_lens, tables = (buffer[span].reshape(shape) for span, shape in spans)
+
+    token_ids[:used] = list(chain.from_iterable(chunk.tokens for chunk in chunks))
+    query_start[1:], seq_lens[:] = np.cumsum(counts), ends
+    for index, chunk in enumerate(chunks):
+        for group, table in enumerate(chunk.tables):
+            tables[group, index, : len(table)] = table
+    owner = np.repeat(np.arange(len(counts)), counts)[:used]
+    positions[:used] = at = np.arange(used) + (seq_lens - query_start[1:])[owner]
+    slots[:, :used] = tables[:, owner, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+    slots[:, used:] = -1
+
+    uploaded = upload(buffer, torch.int32, device)
+    ids, *parts = (uploaded[span].view(shape) for span, shape in spans)
+    if token_ids.min() < 0:
+        assert previous is not None
+        ids = torch.where(ids < 0, previous[(~ids).clamp_(min=0)], ids)
+    return Batch(
+        token_ids=ids,
+        positions=parts[0],
+        slots=list(parts[1]) if write else [],
+        query_start=parts[2],
+        seq_lens=parts[3],
+        tables=list(parts[4]),
+        query_counts=counts,
+        key_counts=ends,
+        num_decodes=decodes,
+        max_query_len=max(counts),
+    )

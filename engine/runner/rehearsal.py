@@ -1,0 +1,41 @@
+"""Made-up steps, to measure memory with and to capture graphs from. They touch only block 0."""
+
+from array import array
+from collections.abc import Iterator
+
+from engine.distributed.sharding import share
+from engine.runner.graphs import DECODE_ROWS, PIECEWISE_ROWS
+from engine.sampling_params import MAX_LOGPROBS, SamplingParams
+from engine.scheduling.block_manager import blocks_for
+from engine.scheduling.plan import Chunk, Draw, Limits, Plan
+
+
+def _chunks(rows: int, sequences: int, limits: Limits) -> list[Chunk]:
+    sequences = max(sequences, -(-rows // limits.max_model_len))
+    counts = sorted(len(share(rows, index, sequences)) for index in range(sequences))
+    return [Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * len(limits.windows), 1) for count in counts]
+
+
+def heaviest(limits: Limits) -> Plan:
+    """The most rows, and the most draws with the options that take the most memory."""
+    rows = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
+    chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits)
+    params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
+    return Plan(
+        chunks, [Draw(index % len(chunks), params, 0, history=([0], 1)) for index in range(limits.max_num_seqs)]
+    )
+
+
+def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:
+    """A step for each size of graph that these limits can call for."""
+    sequences = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    for rows in _sizes(PIECEWISE_ROWS, limits.max_num_batched_tokens):
+        yield _chunks(rows, 1, limits)
+    for rows in _sizes(DECODE_ROWS, sequences):
+        yield _chunks(rows, rows, limits)
+        # A prompt that ends among decodes, of which a trim leaves this many rows.
+        yield _chunks(rows + 1, rows, limits)
+
+
+def _sizes(sizes: tuple[int, ...], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in sizes}, reverse=True)

@@ -1,0 +1,175 @@
+"""Loads one rank's share of a model and runs plans on it."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.attention.kv_cache import KVCache
+from engine.attention.selection import create_backend
+from engine.config import BLOCK_SIZE, EngineConfig
+from engine.distributed.group import Group
+from engine.errors import ConfigError
+from engine.layers.weights import Weights
+from engine.models.checkpoint import DummyCheckpoint, FileCheckpoint
+from engine.models.registry import ARCHITECTURES
+from engine.models.settings import context_length, read_config
+from engine.native import loader
+from engine.runner import memory, rehearsal
+from engine.runner.forward import Forward
+from engine.runner.graphs import Graphs
+from engine.runner.inputs import upload
+from engine.runner.sampler import Sampler
+from engine.runner.scores import Scores
+from engine.scheduling.block_manager import blocks_for
+from engine.scheduling.plan import Limits, Plan, StepResult
+
+_BATCHED_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+logger = logging.getLogger(__name__)
+
+
+class Placement(NamedTuple):
+    device: torch.device
+    sharers: int = 1
+    """How many ranks draw on this device's memory."""
+    join: Callable[[torch.device], Group] = lambda _: Group()
+
+
+class _Pending(NamedTuple):
+    tokens: Tensor | None
+    token_scores: Scores | None
+    prompt_scores: list[Scores]
+    done: torch.cuda.Event | None
+
+
+class Runner:
+    @torch.inference_mode()
+    def __init__(self, config: EngineConfig, folder: Path, placement: Placement) -> None:
+        device = self._device = placement.device
+        on_gpu = device.type == "cuda"
+        loader.load(device.type)
+        meter = memory.GpuMeter() if on_gpu else None
+        self._group = placement.join(device)
+
+        settings = read_config(folder)
+        length = context_length(settings, config.max_model_len)
+        dtype = _dtype(config.dtype, settings, device)
+        self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
+        checkpoint = DummyCheckpoint() if config.load_format == "dummy" else FileCheckpoint(folder)
+        weights = Weights(checkpoint, self._group, self._graphs, device, dtype)
+        self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
+        self.cache = KVCache(self.model.caches, dtype, device)
+        self._forward = Forward(self.model, self._graphs, device, trim_prefill=config.trim_prefill)
+        self._sampler = Sampler(config.seed, device)
+        self._pending: deque[_Pending] = deque()
+        self._previous: Tensor | None = None
+        self._uses_graphs = on_gpu and not config.enforce_eager
+
+        batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
+        self.limits = Limits(
+            settings.vocab_size, length, config.max_num_seqs, batched, 1, self.cache.windows, 1 + on_gpu
+        )
+        blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
+        self.limits = self.limits._replace(num_blocks=blocks)
+        self.cache.allocate(blocks)
+        self._capture_graphs()
+        if self._group.rank == 0:
+            size, tokens = blocks * self.cache.block_bytes / 2**30, blocks * BLOCK_SIZE // len(self.cache.windows)
+            logger.info("Running on %s in %s, with a KV cache of %d tokens (%.2f GiB).", device, dtype, tokens, size)
+
+    @torch.inference_mode()
+    def submit(self, plan: Plan) -> None:
+        """Start a step. On a GPU this returns while it runs."""
+        if plan.copies:
+            self.cache.copy_blocks(upload(plan.copies, torch.int32, self._device))
+        hidden = self._forward(plan.chunks, self._previous)
+        tokens, token_scores, prompt_scores = None, None, []
+        if hidden is not None:
+            prompt_scores = self._score_prompts(plan, hidden)
+            if plan.draws:
+                self._previous, token_scores = self._sample(plan, hidden)
+                tokens = self._previous.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        self._pending.append(_Pending(tokens, token_scores, prompt_scores, done))
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step."""
+        step = self._pending.popleft()
+        if step.done is not None:
+            step.done.synchronize()
+        return StepResult(
+            [] if step.tokens is None else step.tokens.tolist(),
+            step.token_scores.read() if step.token_scores else [],
+            [score for scores in step.prompt_scores for score in scores.read()],
+        )
+
+    def reset(self) -> None:
+        """Forget the steps that were not collected."""
+        self._pending.clear()
+
+    def _sample(self, plan: Plan, hidden: Tensor) -> tuple[Tensor, Scores | None]:
+        logits = self.model.logits(self._rows(hidden, [draw.row for draw in plan.draws]))
+        tokens = self._sampler(logits, plan.draws)
+        if not all(draw.params.greedy for draw in plan.draws):
+            # Each rank feeds its own copy of these into the next step.
+            self._group.broadcast(tokens)
+        tops = {row: draw.params.logprobs for row, draw in enumerate(plan.draws) if draw.params.logprobs is not None}
+        if not tops:
+            return tokens, None
+        return tokens, Scores(self._rows(logits, list(tops)), self._rows(tokens, list(tops)), list(tops.values()))
+
+    def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[Scores]:
+        """A few rows at a time, since the logits of a whole prompt can outweigh the model."""
+        scores = []
+        step = self.limits.max_num_seqs
+        for row, targets, top in plan.scorings:
+            for start in range(0, len(targets), step):
+                tokens = upload(targets[start : start + step], torch.int64, self._device)
+                logits = self.model.logits(hidden[row + start : row + start + len(tokens)])
+                scores.append(Scores(logits, tokens, [top] * len(tokens)))
+        return scores
+
+    def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        return tensor if rows == list(range(len(tensor))) else tensor[upload(rows, torch.int64, self._device)]
+
+    def _capture_graphs(self) -> None:
+        if self._uses_graphs:
+            with self._graphs.capturing():
+                for chunks in rehearsal.graph_steps(self.limits):
+                    self._forward(chunks, None)
+
+    def _affordable_blocks(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> int:
+        if meter is None:
+            self._group.minimum(0)
+            spare = int((config.gpu_memory_utilization or memory.HOST_FRACTION) * memory.free_host_memory())
+        else:
+            # Graphs hold the cache's address, so these are captured only to be measured.
+            self.submit(rehearsal.heaviest(self.limits))
+            self.collect()
+            self._capture_graphs()
+            spare = meter.spare(config.gpu_memory_utilization or memory.GPU_FRACTION, self._group)
+        useful = self.limits.max_num_seqs * len(self.limits.windows) * blocks_for(self.limits.max_model_len)
+        blocks = self._group.minimum(min(spare // sharers // self.cache.block_bytes, useful, 2**31 // BLOCK_SIZE - 1))
+        if meter is not None:
+            self._graphs.clear()
+            torch.cuda.empty_cache()
+        if blocks < len(self.limits.windows):
+            raise ConfigError(
+                f"The model leaves no memory for a KV cache on {self._device}. Raise gpu_memory_utilization or "
+                "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs."
+            )
+        return blocks
+
+
+def _dtype(name: str, settings: Any, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if settings.dtype == torch.float16 else torch.bfloat16

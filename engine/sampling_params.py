@@ -1,0 +1,99 @@
+"""How one request is sampled, and when it stops."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from engine.checks import Checks
+from engine.errors import RequestError
+
+MAX_LOGPROBS = 100
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+# Dividing logits by less than this can overflow float32, and draws the greedy token anyway.
+_GREEDY_BELOW = 1e-5
+
+check = Checks(RequestError)
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The names and defaults are vLLM's; docs/python-api.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        self.n = check.integer("n", self.n, 1)
+        self.temperature = check.number("temperature", self.temperature, 0, 1000)
+        self.top_k = check.integer("top_k", self.top_k, -1)
+        self.top_p = check.number("top_p", self.top_p, 0, 1, above=True)
+        self.min_p = check.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = check.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if self.seed is not None:
+            self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.max_tokens is not None:
+            self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
+        self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check.integer(name, getattr(self, name), 0, MAX_LOGPROBS))
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            check.flag(name, getattr(self, name))
+        self.stop = _stop_strings(self.stop)
+        self.stop_token_ids = _stop_token_ids(self.stop_token_ids)
+        self.logit_bias = _logit_bias(self.logit_bias)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+def _stop_strings(stop: object) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence) or len(strings) > MAX_STOP_STRINGS:
+        check.refuse("stop", f"a string or a list of at most {MAX_STOP_STRINGS} strings", stop)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_LENGTH:
+            check.refuse("stop", f"made of strings of 1 to {MAX_STOP_LENGTH} characters", string)
+    return list(strings)
+
+
+def _stop_token_ids(ids: object) -> list[int]:
+    if ids is None:
+        return []
+    if not isinstance(ids, Iterable):
+        check.refuse("stop_token_ids", "a list of token ids", ids)
+    return [check.integer("stop_token_ids", token, 0) for token in ids]
+
+
+def _logit_bias(bias: object) -> dict[int, float] | None:
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping):
+        check.refuse("logit_bias", "a mapping of token ids to numbers", bias)
+    return {check.integer("logit_bias", k, 0): check.number("logit_bias", v, -100, 100) for k, v in bias.items()}

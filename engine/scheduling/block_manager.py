@@ -1,0 +1,136 @@
+"""Block tables: growth, sliding windows, prefix hits and copy-on-write."""
+
+import hashlib
+from array import array
+from collections import Counter
+
+from engine.config import BLOCK_SIZE
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.sequence import Sequence
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def peak_blocks(windows: tuple[int, ...], length: int, chunk: int) -> int:
+    """The most blocks that a sequence holds on its way to `length` tokens, `chunk` at a time."""
+    whole = blocks_for(length)
+    return sum(min(whole, blocks_for(window + chunk - 2) + 1) if window else whole for window in windows)
+
+
+def _behind(window: int, position: int) -> int:
+    """How many leading blocks no query from `position` on can see."""
+    return max(0, position - window + 1) // BLOCK_SIZE if window else 0
+
+
+class BlockManager:
+    """Every group of layers draws on one pool, so what a sliding group gives back can serve any other."""
+
+    def __init__(self, num_blocks: int, windows: tuple[int, ...], *, prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_blocks)
+        self._windows = windows
+        self._slides = any(windows)
+        self._prefix_caching = prefix_caching
+        self._copies: list[tuple[int, int]] = []
+        # A copy holds on to its source until the step is planned, or another copy could be given it to overwrite.
+        self._sources: Counter[int] = Counter()
+
+    def attach(self, sequence: Sequence) -> None:
+        """Give a sequence its tables, starting with the longest cached prefix."""
+        count, found = self._longest_prefix(sequence) if self._prefix_caching else (0, [[] for _ in self._windows])
+        sequence.computed = count * BLOCK_SIZE
+        sequence.published = count
+        sequence.released = [_behind(window, sequence.computed) for window in self._windows]
+        sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
+        self._share(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        child.computed, child.published = parent.computed, parent.published
+        child.tables = [table[:] for table in parent.tables]
+        child.released, child.digests = parent.released[:], parent.digests[:]
+        self._share(child)
+
+    def extend(self, sequence: Sequence, count: int) -> bool:
+        """Make the next `count` positions writable. False means that there is no room."""
+        if self._slides:
+            self._slide(sequence)
+        last = sequence.computed // BLOCK_SIZE
+        growth = blocks_for(sequence.computed + count) - len(sequence.tables[0])
+        # Only the first write after a fork can land in a shared block.
+        shared = []
+        if sequence.computed == sequence.prompt_length and sequence.computed % BLOCK_SIZE:
+            shared = [t for t in sequence.tables if self.pool.references[t[last]] - self._sources[t[last]] > 1]
+        if growth or shared:
+            if growth * len(self._windows) + len(shared) > self.pool.num_free:
+                return False
+            for table in shared:
+                source, table[last] = table[last], self.pool.allocate()
+                self._copies.append((source, table[last]))
+                self._sources[source] += 1
+            for table in sequence.tables:
+                table.extend(self.pool.allocate() for _ in range(growth))
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer newly filled blocks to the prefix cache.
+
+        They may be hit in the very step that fills them, since a layer writes all of its KV before it reads any.
+        """
+        full = min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE
+        if not self._prefix_caching or full <= sequence.published:
+            return
+        digests = self._digests(sequence, full)
+        for group, table in enumerate(sequence.tables):
+            for index in range(max(sequence.published, sequence.released[group]), full):
+                self.pool.publish((group, digests[index]), table[index])
+        sequence.published = full
+
+    def free(self, sequence: Sequence) -> None:
+        # Last block first, so that eviction shortens a cached prefix from its end.
+        for table, released in zip(sequence.tables, sequence.released, strict=True):
+            for block in reversed(table[released:]):
+                self.pool.release(block)
+        sequence.tables, sequence.released, sequence.computed = [], [], 0
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self._copies = self._copies, []
+        self._sources.clear()
+        for source, _ in copies:
+            self.pool.release(source)
+        return copies
+
+    def _share(self, sequence: Sequence) -> None:
+        for table, released in zip(sequence.tables, sequence.released, strict=True):
+            for block in table[released:]:
+                self.pool.share(block)
+
+    def _slide(self, sequence: Sequence) -> None:
+        for group, window in enumerate(self._windows):
+            behind = _behind(window, sequence.computed)
+            for index in range(sequence.released[group], behind):
+                self.pool.release(sequence.tables[group][index])
+            sequence.released[group] = behind
+
+    def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[list[int | None]]]:
+        """The most leading blocks after which every group finds all that its window can see."""
+        limit = sequence.first_kept // BLOCK_SIZE
+        digests = self._digests(sequence, limit)[:limit]
+        found = [[self.pool.find((group, digest)) for digest in digests] for group in range(len(self._windows))]
+        best = 0
+        last_miss = [-1] * len(self._windows)
+        for index, blocks in enumerate(zip(*found, strict=True)):
+            last_miss = [index if block is None else miss for block, miss in zip(blocks, last_miss, strict=True)]
+            position = (index + 1) * BLOCK_SIZE
+            if all(miss < _behind(window, position) for miss, window in zip(last_miss, self._windows, strict=True)):
+                best = index + 1
+        return best, found
+
+    @staticmethod
+    def _digests(sequence: Sequence, count: int) -> list[bytes]:
+        """Each covers its block and all before it. A collision would serve one user's KV to another, hence sha256."""
+        digests = sequence.digests
+        for index in range(len(digests), count):
+            block = array("i", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
+            digests.append(hashlib.sha256((digests[-1] if digests else b"") + block.tobytes()).digest())
+        return digests

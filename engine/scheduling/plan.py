@@ -1,0 +1,80 @@
+"""The messages between the scheduler and the ranks."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.sampling_params import SamplingParams
+
+
+class Limits(NamedTuple):
+    """What a loaded model can take."""
+
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int
+    windows: tuple[int, ...]
+    """One for each group of layers that shares a block table; 0 is full attention."""
+    steps_in_flight: int
+    """2 where the device runs one step while the next is planned."""
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    """`~i` stands for the token of the previous step's draw `i`, which only the ranks know yet."""
+    start: int
+    tables: "list[array[int]]"
+    kept: int
+    """How many of its last rows need logits."""
+
+
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    row: int
+    """Counted among the step's kept rows."""
+    params: SamplingParams
+    seed: int | None = None
+    banned: frozenset[int] = frozenset()
+    history: tuple[list[int], int] | None = None
+    """For penalties: the tokens so far, and how many of them are the prompt."""
+
+
+class Scoring(NamedTuple):
+    """Prompt tokens whose log-probabilities are wanted, from consecutive kept rows."""
+
+    row: int
+    targets: list[int]
+    top: int
+
+
+@dataclass
+class Plan:
+    """One step. Chunks of one token come first."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+    scorings: list[Scoring] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """Source and destination blocks, copied before anything is written."""
+
+
+class Score(NamedTuple):
+    """A token's log-probability and rank, and the likeliest tokens with theirs."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+class StepResult(NamedTuple):
+    tokens: list[int]
+    """One a draw."""
+    token_scores: list[Score]
+    """One for each draw that asked for log-probabilities."""
+    prompt_scores: list[Score]
+    """One for each target of each scoring."""

@@ -1,0 +1,162 @@
+"""Continuous batching: first come, first served, with chunked prefill and preemption by recomputation."""
+
+import hashlib
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from engine.scheduling.block_manager import BlockManager, peak_blocks
+from engine.scheduling.plan import Chunk, Draw, Limits, Plan, Scoring
+from engine.scheduling.sequence import Sequence
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class Step:
+    """A plan, with the sequence behind each of its draws and scorings."""
+
+    plan: Plan = field(default_factory=Plan)
+    drawn: list[Sequence] = field(default_factory=list)
+    scored: list[Sequence] = field(default_factory=list)
+    blocks_planning: bool = False
+    """Penalties need every earlier token, so the next step cannot be planned before this one is back."""
+
+
+class Scheduler:
+    """`schedule` may run one step ahead of `advance`."""
+
+    def __init__(self, limits: Limits, *, prefix_caching: bool, counters: Counters | None = None) -> None:
+        self.limits = limits
+        self.blocks = BlockManager(limits.num_blocks, limits.windows, prefix_caching=prefix_caching)
+        self.counters = counters or Counters()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def advance(self, sequence: Sequence, token: int) -> None:
+        """Record the token of a draw."""
+        sequence.in_flight -= 1
+        sequence.tokens.append(token)
+        self.blocks.publish(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Steps run in order, so its blocks may be handed on while one that uses them is still in flight."""
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.blocks.free(sequence)
+
+    def schedule(self) -> Step | None:
+        """Plan the next step, or return None when nothing can run until an earlier one is back."""
+        budget = self.limits.max_num_batched_tokens
+        preemptions = self.counters.preemptions
+        chosen: list[tuple[Sequence, int]] = []
+        for sequence in list(self.running):
+            if not budget or sequence not in self.running:
+                break
+            if sequence.in_flight and sequence.length >= sequence.max_length:
+                continue
+            count = min(sequence.length - sequence.computed, budget)
+            while sequence in self.running and not self.blocks.extend(sequence, count):
+                self._preempt_newest()
+            if sequence in self.running:
+                chosen.append(self._take(sequence, count))
+                budget -= count
+        if preemptions == self.counters.preemptions:
+            chosen += self._admit(budget)
+        return self._step(chosen) if chosen else None
+
+    def _admit(self, budget: int) -> list[tuple[Sequence, int]]:
+        admitted: list[tuple[Sequence, int]] = []
+        if not self.waiting:
+            return admitted
+        seats = self.limits.max_num_seqs - sum(1 + len(sequence.forks) for sequence in self.running)
+        while self.waiting and budget:
+            sequence = next(iter(self.waiting))
+            seats -= 1 + len(sequence.forks)
+            if seats < 0 or sequence.in_flight:
+                break
+            self.blocks.attach(sequence)
+            count = min(sequence.length - sequence.computed, budget)
+            if not (self._has_room(sequence) and self.blocks.extend(sequence, count)):
+                self.blocks.free(sequence)
+                break
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+                self.counters.prompt_tokens += sequence.prompt_length
+                self.counters.cached_prompt_tokens += sequence.computed
+            del self.waiting[sequence]
+            self.running[sequence] = None
+            admitted.append(self._take(sequence, count))
+            budget -= count
+        return admitted
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        """A prompt that fits only in part would be computed, preempted and computed again."""
+        held = sum(len(table) for table in sequence.tables) - sum(sequence.released)
+        peak = peak_blocks(self.limits.windows, sequence.length, self.limits.max_num_batched_tokens)
+        return peak - held <= self.blocks.pool.num_free
+
+    def _take(self, sequence: Sequence, count: int) -> tuple[Sequence, int]:
+        sequence.computed += count
+        self.blocks.publish(sequence)
+        return sequence, count
+
+    def _preempt_newest(self) -> None:
+        sequence, _ = self.running.popitem()
+        self.blocks.free(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.counters.preemptions += 1
+
+    def _step(self, chosen: list[tuple[Sequence, int]]) -> Step:
+        step = Step()
+        plan = step.plan
+        plan.copies = self.blocks.take_copies()
+        rows = 0
+        for sequence, count in sorted(chosen, key=lambda pair: pair[1] > 1):
+            end = sequence.computed
+            tokens = [~sequence.last_draw] if sequence.in_flight else sequence.tokens[end - count : end]
+            kept = max(0, end - sequence.first_kept)
+            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept))
+            if kept and sequence.unscored:
+                targets = sequence.tokens[end - kept + 1 : end + 1]
+                plan.scorings.append(Scoring(rows, targets, sequence.params.prompt_logprobs or 0))
+                step.scored.append(sequence)
+                sequence.unscored -= len(targets)
+            rows += kept
+            if end == sequence.length:
+                self._draw(step, sequence, rows - 1)
+                while sequence.forks:
+                    self._branch(step, sequence, sequence.forks.pop(0), rows - 1)
+        return step
+
+    def _branch(self, step: Step, parent: Sequence, child: Sequence, row: int) -> None:
+        child.cached_tokens = parent.cached_tokens
+        self.blocks.fork(parent, child)
+        self.running[child] = None
+        self._draw(step, child, row)
+
+    @staticmethod
+    def _draw(step: Step, sequence: Sequence, row: int) -> None:
+        params = sequence.params
+        produced = sequence.length - sequence.prompt_length
+        seed = None if params.seed is None else _mix(params.seed, sequence.index, produced)
+        banned = sequence.end_tokens if produced < params.min_tokens else frozenset()
+        history = (sequence.tokens, sequence.prompt_length) if params.penalised else None
+        step.blocks_planning |= history is not None
+        sequence.last_draw = len(step.drawn)
+        sequence.in_flight += 1
+        step.drawn.append(sequence)
+        step.plan.draws.append(Draw(row, params, seed, banned, history))
+
+
+def _mix(*numbers: int) -> int:
+    """A seed for one draw, so that no batch, chunking or preemption can shift a request's random stream."""
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,51 @@
+"""The scheduler's view of one completion."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from engine.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then every sampled token that has come back."""
+    params: SamplingParams
+    max_length: int
+    end_tokens: frozenset[int] = frozenset()
+    index: int = 0
+    forks: "list[Sequence]" = field(default_factory=list)
+    """The request's other completions, which branch off once this one's prompt is computed."""
+    prompt_length: int = field(init=False)
+    unscored: int = field(default=0, init=False)
+    """How many of the prompt's last tokens still need their log-probabilities."""
+    cached_tokens: int | None = field(default=None, init=False)
+    """The prefix hit at its first admission."""
+
+    computed: int = field(default=0, init=False)
+    """Positions whose KV is written, or will be by a step already planned."""
+    in_flight: int = field(default=0, init=False)
+    """Draws that are planned and have not come back."""
+    last_draw: int = field(default=0, init=False)
+
+    tables: "list[array[int]]" = field(default_factory=list, init=False)
+    """For each group of layers, the block of every BLOCK_SIZE positions."""
+    released: list[int] = field(default_factory=list, init=False)
+    """For each group, how many leading entries fell behind the window. Those are stale."""
+    digests: list[bytes] = field(default_factory=list, init=False)
+    published: int = field(default=0, init=False)
+    """How many leading blocks were offered to the prefix cache."""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        if self.params.prompt_logprobs is not None and self.index == 0:
+            self.unscored = self.prompt_length - 1
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+    @property
+    def first_kept(self) -> int:
+        """The first position whose logits are still needed."""
+        return self.prompt_length - 1 - self.unscored if self.unscored else self.length - 1

@@ -3,6 +3,8 @@
 import os
 import threading
 import weakref
+import zlib
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from types import TracebackType
@@ -31,6 +33,7 @@ class LLM:
         if unknown := sorted(options.keys() - known):
             raise ConfigError(f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}.")
         self._engine = Engine(EngineConfig(cast(str, model), **options))
+        self.config, self.limits = self._engine.config, self._engine.limits
         self._lock = threading.Lock()
         self._close = weakref.finalize(self, self._engine.close)
 
@@ -44,6 +47,10 @@ class LLM:
         if not self._close.alive:
             raise EngineError("This LLM is closed. Create a new one.")
         requests = self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, sampling_params)
+        if not self._engine.executor.ranks_agree(_checksum(requests)):
+            raise RequestError(
+                "Under torchrun, every rank must make the same calls with the same prompts and parameters."
+            )
         with self._lock, tqdm(total=len(requests), unit="prompt", disable=None if use_tqdm else True) as progress:
             try:
                 for request in requests:
@@ -122,3 +129,8 @@ class LLM:
                     f"Request {index}: {error}" if len(prompts) > 1 else str(error), error.parameter
                 ) from None
         return requests
+
+
+def _checksum(requests: Sequence[Request]) -> int:
+    parts = (array("i", request.prompt_token_ids).tobytes() + repr(request.params).encode() for request in requests)
+    return zlib.crc32(b"".join(parts))

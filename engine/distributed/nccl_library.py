@@ -4,14 +4,13 @@ import hashlib
 import logging
 import os
 import re
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from engine import build_record
+from engine import build_record, elf
 from engine.build_record import Capability
 from engine.distributed.nccl import Library
 from engine.errors import InstallationError
@@ -33,11 +32,12 @@ class Candidate:
     sha256: str | None = None
 
     def open(self) -> Library:
-        """Load it, once it is known to be whole: the loader meets a truncated file with a bus error."""
+        """Load it, once it is known to be whole."""
         if self.path is None:
             raise InstallationError(f"{self.reason}.")
         try:
-            _check_elf(self.path)
+            if damage := elf.damage(self.path):
+                raise InstallationError(f"{self.path} is damaged: {damage}.")
             if self.sha256 is not None and (actual := _sha256(self.path)) != self.sha256:
                 raise InstallationError(
                     f"{self.path} is damaged (sha256 {actual[:12]}..., expected {self.sha256[:12]}...)."
@@ -101,23 +101,6 @@ def _from_torch() -> Candidate:
             if re.fullmatch(r"lib[nr]ccl\.so[.\d]*", path.name) and path not in ours:
                 return Candidate("torch", path, True, "torch ships one", "Reinstall torch.")
     return Candidate("torch", None, False, f"torch {torch.__version__} has no NCCL library")
-
-
-def _check_elf(path: Path) -> None:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header = file.read(64)
-        if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
-            raise InstallationError(f"{path} is damaged: it is not a 64-bit ELF library.")
-        segments_at, sections_at = struct.unpack_from("<QQ", header, 32)
-        segment_size, segments, section_size, sections = struct.unpack_from("<4H", header, 54)
-        needed = max(segments_at + segments * max(segment_size, 56), sections_at + sections * section_size)
-        for index in range(segments if needed <= size else 0):
-            file.seek(segments_at + index * segment_size)
-            offset, length = struct.unpack("<8xQ16xQ", file.read(40))
-            needed = max(needed, offset + length)
-    if needed > size:
-        raise InstallationError(f"{path} is damaged: it has {size:,} bytes, and its headers describe {needed:,}.")
 
 
 def _sha256(path: Path) -> str:

@@ -7,13 +7,17 @@ from typing import Protocol
 import torch
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError
+from engine.errors import ConfigError, EngineError
 from engine.runner.runner import Placement, Runner
 from engine.scheduling.plan import Limits, Plan, StepResult
 
 
 class Executor(Protocol):
     limits: Limits
+
+    @property
+    def failure(self) -> EngineError | None:
+        """Set as soon as a rank dies, also between steps."""
 
     def submit(self, plan: Plan) -> None: ...
 
@@ -23,10 +27,15 @@ class Executor(Protocol):
     def reset(self) -> None:
         """Forget the plans that were not collected."""
 
+    def ranks_agree(self, value: int) -> bool:
+        """Whether every copy of the program gave this value. There are several only under torchrun."""
+
     def close(self) -> None: ...
 
 
 class LocalExecutor:
+    failure = None
+
     def __init__(self, config: EngineConfig, folder: Path, placement: Placement) -> None:
         self._device = placement.device
         self.runner = load_runner(config, folder, placement)
@@ -40,6 +49,10 @@ class LocalExecutor:
 
     def reset(self) -> None:
         self.runner.reset()
+
+    def ranks_agree(self, value: int) -> bool:
+        group = self.runner.group
+        return group.minimum(value) == -group.minimum(-value)
 
     def close(self) -> None:
         del self.runner

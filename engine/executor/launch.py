@@ -8,6 +8,7 @@ import torch
 from engine import build_record, machine
 from engine.config import EngineConfig
 from engine.errors import InstallationError
+from engine.executor import torchrun
 from engine.executor.base import Executor, LocalExecutor
 from engine.executor.parallel import ParallelExecutor
 from engine.runner.runner import Placement
@@ -35,6 +36,8 @@ def resolve_device(device: str) -> str:
 
 
 def start(config: EngineConfig, folder: Path) -> Executor:
+    if config.tensor_parallel_size > 1 and torchrun.launched():
+        return LocalExecutor(config, folder, torchrun.placement(config))
     if config.tensor_parallel_size > 1:
         return ParallelExecutor(config, folder)
     device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from engine.config import EngineConfig
 from engine.distributed.group import join
-from engine.errors import ConfigError
+from engine.errors import ConfigError, EngineError
 from engine.executor.base import LocalExecutor
 from engine.executor.processes import Ranks
 from engine.runner.runner import Placement
@@ -29,16 +29,21 @@ def rank_environments(size: int, device_type: str, *, share_gpu: bool = False) -
         "NCCL_SOCKET_IFNAME": "lo",
     }
     if device_type == "cpu":
-        environment["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // size))
-    elif size > (gpus := torch.cuda.device_count()):
-        if not share_gpu:
-            raise ConfigError(
-                f"tensor_parallel_size is {size}, but only {gpus} GPU(s) are visible. Lower it, or for a test, set "
-                f"{SHARE_GPU}=1 to let ranks share a GPU, slowly."
-            )
-        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-        return [{**environment, "NCCL_IB_DISABLE": "1", "NCCL_HOSTID": f"engine-rank-{n}"} for n in range(size)]
-    return [environment] * size
+        return [{**environment, "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size))}] * size
+    return [{**environment, **gpu_sharing_variables(rank, size, allowed=share_gpu)} for rank in range(size)]
+
+
+def gpu_sharing_variables(rank: int, ranks_here: int, *, allowed: bool) -> dict[str, str]:
+    gpus = torch.cuda.device_count()
+    if ranks_here <= gpus:
+        return {}
+    if not allowed:
+        raise ConfigError(
+            f"This machine is to run {ranks_here} ranks, but has {gpus} visible GPU(s). Lower tensor_parallel_size, "
+            f"or for a test, set {SHARE_GPU}=1 to let ranks share a GPU, slowly."
+        )
+    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+    return {"NCCL_IB_DISABLE": "1", "NCCL_HOSTID": f"engine-rank-{rank}"}
 
 
 def place(device_type: str, rank: int, size: int) -> Placement:
@@ -53,7 +58,7 @@ def place(device_type: str, rank: int, size: int) -> Placement:
 def meet(device_type: str, rank: int, size: int, rendezvous: Path) -> Placement:
     """Set up the process group of ranks that `Ranks` started."""
     placement = place(device_type, rank, size)
-    dist.init_process_group("gloo", store=dist.FileStore(str(rendezvous), size), rank=rank, world_size=size)
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
     return placement
 
 
@@ -72,6 +77,10 @@ class ParallelExecutor:
         self.ranks = Ranks(environments, _RankExecutor, config, folder)
         self.limits: Limits = self.ranks.call("get_limits")
 
+    @property
+    def failure(self) -> EngineError | None:
+        return self.ranks.failure
+
     def submit(self, plan: Plan) -> None:
         self.ranks.call("submit", plan, reply=False)
 
@@ -82,6 +91,9 @@ class ParallelExecutor:
     def reset(self) -> None:
         if self.ranks.failure is None:
             self.ranks.call("reset", reply=False)
+
+    def ranks_agree(self, value: int) -> bool:
+        return True
 
     def close(self) -> None:
         self.ranks.close()

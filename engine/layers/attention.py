@@ -63,6 +63,7 @@ class Attention:
         self._qkv = Linear.split_by_output(parts, size, bias=bias)
         self._query, self._kv = self._qkv.outputs(slice(len(query))), self._qkv.outputs(slice(len(query), None))
         self._out = Linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
+        self.matrices = [self._qkv, self._out]
         self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
         self.owns_cache = kv_from is None
         self.cache: LayerCache = (

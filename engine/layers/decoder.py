@@ -60,6 +60,15 @@ class Decoder(ABC):
     def caches(self) -> list[LayerCache]:
         return [layer.attention.cache for layer in self.layers if layer.attention.owns_cache]
 
+    @property
+    def step_bytes(self) -> int:
+        """The size of the attention, MLP and head matrices, which every step reads."""
+        blocks: list[Embedding | Attention | MLP] = [
+            self.head,
+            *(block for layer in self.layers for block in (layer.attention, layer.mlp)),
+        ]
+        return sum(matrix.nbytes for block in blocks for matrix in block.matrices)
+
     @cached_property
     def _last_owner(self) -> int:
         return max(index for index, layer in enumerate(self.layers) if layer.attention.owns_cache)

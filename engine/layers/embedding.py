@@ -21,6 +21,7 @@ class Embedding:
         table[len(self._rows) :] = 0
         weights.read("weight", vocab_size, size, rows=self._rows, out=table[: len(self._rows)])
         self._head = Linear(table)
+        self.matrices = [self._head]
         # Gemma was trained with its scale rounded to the weights' type.
         self._scale = torch.tensor(scale, dtype=weights.dtype).item()
 

@@ -28,6 +28,10 @@ class Linear:
         y = F.linear(x, self.weight, self.bias)
         return self.summed_over.all_reduce(y) if self.summed_over else y
 
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
     def outputs(self, span: slice) -> "Linear":
         """Some of the outputs, over the same memory."""
         return Linear(self.weight[span], None if self.bias is None else self.bias[span], self.summed_over)

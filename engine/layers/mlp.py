@@ -44,6 +44,7 @@ class MLP:
         self._activation = activation(act, gated=len(up) == 2)
         self._up = Linear.split_by_output([Projection(weights, inner, ours) for weights in up], size, bias=bias)
         self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
+        self.matrices = [self._up, self._down]
 
     @classmethod
     def gated(cls, weights: Weights, size: int, inner: int, act: str, *, bias: bool = False) -> "MLP":

@@ -54,14 +54,14 @@ class Runner:
         on_gpu = device.type == "cuda"
         loader.load(device.type)
         meter = memory.GpuMeter() if on_gpu else None
-        self._group = placement.join(device)
+        self.group = placement.join(device)
 
         settings = read_config(folder)
         length = context_length(settings, config.max_model_len)
         dtype = _dtype(config.dtype, settings, device)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
         checkpoint = DummyCheckpoint() if config.load_format == "dummy" else FileCheckpoint(folder)
-        weights = Weights(checkpoint, self._group, self._graphs, device, dtype)
+        weights = Weights(checkpoint, self.group, self._graphs, device, dtype)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         self.cache = KVCache(self.model.caches, dtype, device)
         self._forward = Forward(self.model, self._graphs, device, trim_prefill=config.trim_prefill)
@@ -75,12 +75,19 @@ class Runner:
             settings.vocab_size, length, config.max_num_seqs, batched, 1, self.cache.windows, 1 + on_gpu
         )
         blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
-        self.limits = self.limits._replace(num_blocks=blocks)
+        step_bytes = self.model.step_bytes * placement.sharers
+        self.limits = self.limits._replace(num_blocks=blocks, step_bytes=step_bytes)
         self.cache.allocate(blocks)
         self._capture_graphs()
-        if self._group.rank == 0:
+        if self.group.rank == 0:
             size, tokens = blocks * self.cache.block_bytes / 2**30, blocks * BLOCK_SIZE // len(self.cache.windows)
-            logger.info("Running on %s in %s, with a KV cache of %d tokens (%.2f GiB).", device, dtype, tokens, size)
+            logger.info(
+                "Running on %s in %s, with a KV cache of %d tokens (%.2f GiB).",
+                device,
+                str(dtype).removeprefix("torch."),
+                tokens,
+                size,
+            )
 
     @torch.inference_mode()
     def submit(self, plan: Plan) -> None:
@@ -117,7 +124,7 @@ class Runner:
         tokens = self._sampler(logits, plan.draws)
         if not all(draw.params.greedy for draw in plan.draws):
             # Each rank feeds its own copy of these into the next step.
-            self._group.broadcast(tokens)
+            self.group.broadcast(tokens)
         tops = {row: draw.params.logprobs for row, draw in enumerate(plan.draws) if draw.params.logprobs is not None}
         if not tops:
             return tokens, None
@@ -145,16 +152,16 @@ class Runner:
 
     def _affordable_blocks(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> int:
         if meter is None:
-            self._group.minimum(0)
+            self.group.minimum(0)
             spare = int((config.gpu_memory_utilization or memory.HOST_FRACTION) * memory.free_host_memory())
         else:
             # Graphs hold the cache's address, so these are captured only to be measured.
             self.submit(rehearsal.heaviest(self.limits))
             self.collect()
             self._capture_graphs()
-            spare = meter.spare(config.gpu_memory_utilization or memory.GPU_FRACTION, self._group)
+            spare = meter.spare(config.gpu_memory_utilization or memory.GPU_FRACTION, self.group)
         useful = self.limits.max_num_seqs * len(self.limits.windows) * blocks_for(self.limits.max_model_len)
-        blocks = self._group.minimum(min(spare // sharers // self.cache.block_bytes, useful, 2**31 // BLOCK_SIZE - 1))
+        blocks = self.group.minimum(min(spare // sharers // self.cache.block_bytes, useful, 2**31 // BLOCK_SIZE - 1))
         if meter is not None:
             self._graphs.clear()
             torch.cuda.empty_cache()

@@ -19,6 +19,8 @@ class Limits(NamedTuple):
     """One for each group of layers that shares a block table; 0 is full attention."""
     steps_in_flight: int
     """2 where the device runs one step while the next is planned."""
+    step_bytes: int = 0
+    """The weights that every step reads from one device's memory."""
 
 
 class Chunk(NamedTuple):

@@ -1,0 +1,1 @@
+"""Speed measurements on fixed workloads."""

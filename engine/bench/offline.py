@@ -1,0 +1,60 @@
+"""Times whole `generate` calls."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+from engine.bench.workloads import Workload
+from engine.errors import ConfigError
+from engine.llm import LLM
+from engine.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Tokens a second."""
+
+    median: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, rates: list[float]) -> "Rates":
+        return cls(statistics.median(rates), min(rates), max(rates))
+
+
+def run_once(llm: LLM, workload: Workload, seed: int) -> float:
+    """Tokens a second."""
+    jobs = workload.jobs(seed)
+    prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
+    params = [SamplingParams(temperature=0, max_tokens=job.output_length, ignore_eos=True) for job in jobs]
+    start = time.perf_counter()
+    results = llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    if [len(result.outputs[0].token_ids) for result in results] != [job.output_length for job in jobs]:
+        raise ConfigError("The workload's sequences are longer than max_model_len. Raise it, or choose another.")
+    return workload.counted_tokens() / seconds
+
+
+def measure(llm: LLM, workload: Workload, seeds: range) -> Rates:
+    """The first seed is the warm-up."""
+    return Rates.of([run_once(llm, workload, seed) for seed in seeds][1:])
+
+
+def memory_bandwidth(device: str) -> float:
+    """Bytes a second: the best of a few copies (on a CPU, sums) of a buffer that no cache can hold."""
+    buffer = torch.ones(2, 2**26, device=device)
+    best = 0.0
+    for _ in range(5):
+        start = time.perf_counter()
+        if device == "cuda":
+            for _ in range(repeats := 20):
+                buffer[1].copy_(buffer[0])
+            torch.cuda.synchronize()
+        else:
+            repeats = 1
+            buffer.sum()
+        best = max(best, repeats * buffer.nbytes / (time.perf_counter() - start))
+    return best

@@ -1,0 +1,45 @@
+"""The workloads behind the published figures. Every request is greedy and ignores the end token."""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+LOWEST_ID, HIGHEST_ID = 100, 10_000
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    output_length: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    prompt_lengths: tuple[int, int]
+    output_lengths: tuple[int, int]
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.output_lengths[1] == 1
+
+    def jobs(self, seed: int) -> list[Job]:
+        """The seed changes the token ids, so that no prefix is cached, and never the lengths."""
+        lengths, ids = random.Random(0), random.Random(seed + 1)
+        sizes = [
+            (lengths.randint(*self.prompt_lengths), lengths.randint(*self.output_lengths)) for _ in range(self.requests)
+        ]
+        return [Job([ids.randint(LOWEST_ID, HIGHEST_ID) for _ in range(prompt)], output) for prompt, output in sizes]
+
+    def counted_tokens(self) -> int:
+        """What a rate is of: prompt tokens for prefill, and output tokens otherwise."""
+        return sum(len(job.prompt) if self.is_prefill else job.output_length for job in self.jobs(0))
+
+
+WORKLOADS = {
+    "gpu-decode": Workload(1, (128, 128), (256, 256)),
+    "gpu-batch": Workload(256, (100, 1024), (100, 1024)),
+    "gpu-prefill": Workload(16, (4096, 4096), (1, 1)),
+    "cpu-decode": Workload(1, (32, 32), (128, 128)),
+    "cpu-batch": Workload(16, (128, 128), (128, 128)),
+    "cpu-prefill": Workload(1, (512, 512), (1, 1)),
+}

@@ -1,0 +1,80 @@
+"""Fill the build cache for a machine with no network, show what it holds, or prune it."""
+
+import argparse
+import logging
+import math
+import sys
+import time
+
+from build_tools.cache import Cache, Item
+from build_tools.commands.build_wheel import add_content_arguments
+from build_tools.fetch.store import Store
+from build_tools.fetch.wheelhouse import wheelhouse
+from build_tools.files import explained_os_errors
+from build_tools.pins.declared import read_pins
+from build_tools.wheel.inputs import fill_cache
+from build_tools.wheel.options import BuildOptions
+
+log = logging.getLogger(__name__)
+
+_DAY_S = 24 * 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=_show)
+    actions = parser.add_subparsers(metavar="ACTION")
+    actions.add_parser("show", help="list the entries with their sizes (the default)")
+
+    fill = actions.add_parser("fill", help="download all that `build_wheel --offline` needs, and print the folder")
+    fill.set_defaults(action=_fill)
+    add_content_arguments(fill)
+    fill.add_argument(
+        "--python",
+        choices=[f"3.{minor}" for minor in range(10, 15)],
+        default="{}.{}".format(*sys.version_info),
+        help="the Python of the machine that will build (default: this one)",
+    )
+
+    prune = actions.add_parser("prune", help="remove the entries that have not been used lately")
+    prune.set_defaults(action=_prune)
+    prune.add_argument("--days", type=_days, default=30, help="how long unused; 0 removes everything (default: 30)")
+
+
+@explained_os_errors()
+def run(args: argparse.Namespace) -> int:
+    args.action(args, Cache.from_environment())
+    return 0
+
+
+def _days(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, 0 or more")
+    return float(text)
+
+
+def _fill(args: argparse.Namespace, cache: Cache) -> None:
+    fill_cache(BuildOptions.resolve(args.nccl, args.cuda_archs))
+    store = Store(cache)
+    wheelhouse(store, "build", read_pins()["python"])  # for --container
+    tools = wheelhouse(store, "tools", args.python)
+    log.info(
+        "Without a network, install nox with: pip install --no-index -f CACHE/%s -r locks/bootstrap.txt",
+        tools.relative_to(cache.root),
+    )
+    print(cache.root)
+
+
+def _show(_: argparse.Namespace, cache: Cache) -> None:
+    _print(list(cache.items()), f"in {cache.root}")
+
+
+def _prune(args: argparse.Namespace, cache: Cache) -> None:
+    _print(cache.prune(args.days * _DAY_S), f"removed from {cache.root}")
+
+
+def _print(items: list[Item], summary: str) -> None:
+    for item in items:
+        # A download's folder is named by its hash, and the file in it says more.
+        name = next(item.path.glob("*-*-*.*"), item.path).name if item.kind == "downloads" else item.path.name
+        print(f"{item.size / 1e6:9.1f} MB  {(time.time() - item.last_used) / _DAY_S:4.0f} days  {item.kind:12}  {name}")
+    print(f"{sum(item.size for item in items) / 1e6:9.1f} MB  {summary}")

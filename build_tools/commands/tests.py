@@ -1,0 +1,44 @@
+"""Run the test suite against this checkout, compiling only the kernels that this machine can run."""
+
+import argparse
+import subprocess
+
+from build_tools.cache import Cache
+from build_tools.environments import locked_environment, overlay
+from build_tools.files import ROOT, explained_os_errors
+from build_tools.process import run as run_quietly
+from build_tools.wheel.generated import generate_in_place
+from build_tools.wheel.inputs import gather_inputs
+from build_tools.wheel.options import BuildOptions, local_architectures
+
+_PYTEST_USAGE_ERROR = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--slow", action="store_true", help="add the container, reproduction, soak and harness tests")
+    parser.add_argument("-k", metavar="EXPRESSION", help="only the tests whose names match, as in pytest")
+    parser.add_argument("pytest_args", nargs="*", metavar="PATH", help="test files; after `--`, any option of pytest")
+
+
+@explained_os_errors()
+def run(args: argparse.Namespace) -> int:
+    architectures = local_architectures()
+    options = BuildOptions.resolve("none" if architectures == "none" else "full", architectures)
+    base = locked_environment("test")
+    # Here first, where its progress shows. The install below then finds everything in the cache.
+    generate_in_place(gather_inputs(options))
+    with Cache.from_environment().scratch() as scratch:
+        environment = overlay(base, scratch / "environment")
+        variables = environment.variables()
+        build = {
+            "ENGINE_TOOLCHAIN": options.toolchain,
+            "ENGINE_NCCL": options.nccl,
+            "TORCH_CUDA_ARCH_LIST": architectures,
+        }
+        install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--editable", str(ROOT)]
+        run_quietly([environment.python, "-m", *install], env=variables | build)
+
+        command = [str(environment.python), "-m", "pytest", "--junitxml=reports/tests/junit.xml"]
+        command += ["--slow"] * args.slow + (["-k", args.k] if args.k else []) + args.pytest_args
+        status = subprocess.run(command, cwd=ROOT, env=variables).returncode
+    return 2 if status == _PYTEST_USAGE_ERROR else int(status != 0)

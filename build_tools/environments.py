@@ -1,0 +1,178 @@
+"""Virtual environments made from the locks. noxfile.py imports this, so it needs only what nox itself brings."""
+
+import importlib.util
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_tools.cache import Cache
+from build_tools.errors import ToolError, UsageError
+from build_tools.fetch.settings import pip_settings
+from build_tools.files import ROOT, fingerprint, write_text
+from build_tools.machine import gpu_architectures
+from build_tools.pins.locks import LOCK_GROUPS, read_inputs, read_lock
+from build_tools.process import run
+
+log = logging.getLogger(__name__)
+
+_CHECK_INDEX = "Check the network, the disk's free space and `pip config list`."
+
+
+@dataclass(frozen=True)
+class Environment:
+    path: Path
+    base: "Environment | None" = None  # whose packages and programs an overlay also sees
+
+    @property
+    def python(self) -> Path:
+        return self.path / "bin" / "python"
+
+    @property
+    def site_packages(self) -> Path:
+        return next(self.path.glob("lib/*/site-packages"))
+
+    def variables(self) -> dict[str, str]:
+        """This process's variables, with the environment activated."""
+        inherited = self.base.variables() if self.base else dict(os.environ)
+        for name in ("PYTHONHOME", "PYTHONPATH"):
+            inherited.pop(name, None)
+        search_path = os.pathsep.join([str(self.path / "bin"), inherited.get("PATH", os.defpath)])
+        return {**inherited, "VIRTUAL_ENV": str(self.path), "PATH": search_path}
+
+    def install(self, *arguments: str | Path) -> None:
+        """`pip install` with these arguments, done by uv under the user's pip settings."""
+        run_uv("pip", "install", "--python", self.python, *arguments, cure=_CHECK_INDEX)
+
+
+def run_uv(*arguments: str | Path, cwd: Path | None = None, cure: str = "", main_index_first: bool = False) -> str:
+    """Run the pinned uv under the user's pip settings."""
+    python = _installer()
+    settings = pip_settings(python)
+    variables = {**os.environ, **settings.uv_variables(main_index_first)}
+    no_index = [] if settings.index_urls else ["--no-index"]
+    return run([python, "-m", "uv", *arguments, *no_index, "--quiet"], cwd=cwd, env=variables, cure=cure)
+
+
+def create_environment(folder: Path, python: str | Path = sys.executable) -> Environment:
+    """An empty environment in place of whatever `folder` held."""
+    run([python, "-m", "venv", "--clear", "--without-pip", folder], cure="Name a Python 3.10 or later.")
+    return Environment(folder.absolute())
+
+
+def overlay(base: Environment, folder: Path) -> Environment:
+    """A new environment that sees the packages of `base`, and whose own installs shadow them."""
+    environment = Environment(create_environment(folder, base.python).path, base)
+    write_text(environment.site_packages / "base.pth", f"import site; site.addsitedir({str(base.site_packages)!r})\n")
+    return environment
+
+
+def locked_environment(
+    name: str,
+    *,
+    python: str | Path = sys.executable,
+    torch_build: str | None = None,
+    offline: bool = False,
+    root: Path = ROOT,
+) -> Environment:
+    """The environment of a lock. All checkouts share it, so install into an `overlay` instead.
+
+    `torch_build` is "cpu" or "cuda". Left out, it is "cpu" where there is no GPU and an index has that build.
+    """
+    interpreter, tag = _identify(python)
+    cache = Cache.from_environment()
+
+    def key(lock: str) -> str:
+        # The cache's place counts too: scripts name their interpreter by its full path.
+        return f"{lock}-{tag}-{fingerprint(read_lock(lock, root), interpreter, cache.root)}"
+
+    if torch_build:
+        lock = f"{name}-{torch_build}"
+    elif f"{name}-cpu" in LOCK_GROUPS and not gpu_architectures() and cache.find("environments", key(f"{name}-cpu")):
+        lock = f"{name}-cpu"  # Without asking the indexes, which may be out of reach by now.
+    else:
+        lock = choose_lock(name, tag, root)
+    if lock not in LOCK_GROUPS:
+        raise UsageError(f"there is no lock named {lock}. Choose from: {', '.join(LOCK_GROUPS)}.")
+
+    def fill(folder: Path) -> None:
+        log.info("Installing locks/%s.txt into %s", lock, folder)
+        environment = create_environment(folder, python)
+        # Copies, since links into uv's cache would let an edit elsewhere reach this environment.
+        options = ["--compile-bytecode", "--link-mode=copy", *_lock_arguments(lock, folder, root)]
+        if offline:
+            options += ["--offline", "--no-cache", *_wheelhouses(cache, lock)]
+        environment.install(*options)
+
+    return Environment(cache.entry("environments", key(lock), fill))
+
+
+def choose_lock(name: str, abi_tag: str, root: Path = ROOT) -> str:
+    """The lock to install for "test", "runtime" and so on, on this machine and a Python such as "cp311"."""
+    if name in LOCK_GROUPS:
+        return name
+    if f"{name}-cpu" in LOCK_GROUPS and not gpu_architectures() and _cpu_torch_is_offered(abi_tag, root):
+        return f"{name}-cpu"
+    return f"{name}-cuda"
+
+
+def _identify(python: str | Path) -> tuple[str, str]:
+    """What tells one interpreter from another, and its wheel tag."""
+    if str(python) == sys.executable:
+        answer = f"{sys.base_prefix} {sys.version}\ncp3{sys.version_info.minor}"
+    else:
+        script = "import sys; print(f'{sys.base_prefix} {sys.version}\\ncp3{sys.version_info.minor}')"
+        answer = run([python, "-c", script], cure="Name a Python 3.10 or later.")
+    interpreter, _, tag = answer.strip().rpartition("\n")
+    return interpreter, tag
+
+
+def _cpu_torch_is_offered(tag: str, root: Path) -> bool:
+    from build_tools.fetch.index import list_files
+
+    inputs = read_inputs(root)
+    offered = {
+        file.filename
+        for file in list_files("torch", strict=False)
+        if str(file.version) == f"{inputs.torch_version}+cpu" and file.is_linux_x86_64_wheel
+        if any(wheel_tag.abi == tag for wheel_tag in file.tags)
+    }
+    if offered & inputs.torch_cpu_wheels.keys():
+        return True
+    if offered:
+        reason = f"its hash is not locked; `nox -s pins -- --bump torch=={inputs.torch_version}` adds it"
+    else:
+        reason = "no configured index offers it; docs/building.md says how to add one"
+    log.warning("Taking torch's CUDA build, about 3 GB, instead of its CPU build for %s: %s.", tag, reason)
+    return False
+
+
+def _lock_arguments(lock: str, folder: Path, root: Path) -> list[str]:
+    write_text(folder / "lock.txt", read_lock(lock, root))
+    return ["--require-hashes", "--no-deps", "--requirement", str(folder / "lock.txt")]
+
+
+def _wheelhouses(cache: Cache, lock: str) -> list[str]:
+    if not (folders := [path for path in cache.folder("wheelhouses").glob("*") if path.is_dir()]):
+        raise ToolError(
+            f"the build is offline, and the cache in {cache.root} lacks the wheels of locks/{lock}.txt.\n"
+            "Run `nox -s cache -- fill` where there is a network, and copy that folder here."
+        )
+    return [f"--find-links={folder}" for folder in folders]
+
+
+def _installer() -> Path:
+    """A Python that has uv and pip: this one, unless nox came from elsewhere than locks/bootstrap.txt."""
+    if all(importlib.util.find_spec(name) for name in ("pip", "uv")):
+        return Path(sys.executable)
+    cache = Cache.from_environment()
+
+    def fill(folder: Path) -> None:
+        log.info("Installing locks/bootstrap.txt into %s", folder)
+        run([sys.executable, "-m", "venv", folder], cure="On Debian and Ubuntu, install python3-venv.")
+        pip = [str(Environment(folder).python), "-m", "pip", "install", "--quiet"]
+        run([*pip, *_lock_arguments("bootstrap", folder, ROOT)], cure=_CHECK_INDEX)
+
+    key = f"installer-{fingerprint(read_lock('bootstrap'), _identify(sys.executable), cache.root)}"
+    return Environment(cache.entry("environments", key, fill)).python

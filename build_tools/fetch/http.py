@@ -1,0 +1,245 @@
+"""Reading from indexes and mirrors, which may be slow, flaky or local folders."""
+
+import io
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
+
+import requests
+import urllib3
+
+from build_tools.errors import ToolError
+from build_tools.fetch.progress import transfer
+from build_tools.fetch.settings import PipSettings
+from build_tools.files import CHUNK, chunks
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_FIRST_WAIT_S = 0.25
+_LONGEST_WAIT_S = 60.0
+_READ_SIZE = 1 << 16
+# No input comes near either limit. They end a response that never would.
+_LARGEST_FILE = 8 << 30
+_LARGEST_PAGE = 64 << 20
+# A mirror that trickles never trips the socket's timeout, so it must deliver this much within each such period.
+_LEAST_PROGRESS = 4096
+
+
+class FetchError(ToolError):
+    """A server did not deliver."""
+
+
+class NotFoundError(FetchError):
+    """The server answered that it has no such thing."""
+
+
+class NoRangesError(FetchError):
+    """The server sends whole files only."""
+
+
+class _TransientError(Exception):
+    def __init__(self, reason: str, wait_s: float = 0) -> None:
+        super().__init__(reason)
+        self.wait_s = wait_s
+
+
+def local_path(url: str) -> Path | None:
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return Path(url2pathname(parts.path))
+    return None if parts.scheme else Path(url).expanduser()
+
+
+def redacted(text: str) -> str:
+    """Text without the passwords, tokens and signed queries that addresses may hold."""
+    return re.sub(r"(?<=://)[^/\s]*@|/t/[\w-]+(?=/)|\?\S*", "", text)
+
+
+class Client:
+    """HTTP under pip's settings, with a bounded number of retries."""
+
+    def __init__(self, settings: PipSettings) -> None:
+        self.settings = settings
+        self._session = requests.Session()
+
+    def page(self, url: str, accept: str) -> tuple[str, str, str]:
+        """The final address, content type and text of a page."""
+
+        def attempt() -> tuple[str, str, str]:
+            with self._get(url, {"Accept": accept}) as response:
+                body = b"".join(self._body(response, _LARGEST_PAGE))
+                return response.url, response.headers.get("Content-Type", ""), body.decode(errors="replace")
+
+        return self._retrying(url, attempt)
+
+    def download(self, url: str, partial: Path, label: str) -> None:
+        """Complete `partial`, keeping what an earlier attempt or process left in it."""
+        if source := local_path(url):
+            if not source.is_file():
+                raise NotFoundError(f"{source} does not exist")
+            with partial.open("wb") as file:
+                file.writelines(chunks(source))
+            return
+
+        def attempt() -> None:
+            have = partial.stat().st_size if partial.exists() else 0
+            with self._get(
+                url, {"Accept-Encoding": "identity", **({"Range": f"bytes={have}-"} if have else {})}
+            ) as got:
+                if got.status_code != 200 and _content_range(got)[0] != have:
+                    partial.unlink(missing_ok=True)
+                    raise _TransientError("it cannot resume")
+                have = have if got.status_code == 206 else 0
+                length = got.headers.get("Content-Length", "")
+                total = have + int(length) if length.isdecimal() else None
+                with partial.open("ab" if have else "wb") as file, transfer(label, have, total) as advance:
+                    for chunk in self._body(got, _LARGEST_FILE):
+                        advance(file.write(chunk))
+
+        self._retrying(url, attempt)
+
+    def read_range(self, url: str, start: int, length: int) -> tuple[bytes, int]:
+        """Some bytes of a file, and the size of the whole."""
+
+        def attempt() -> tuple[bytes, int]:
+            with self._get(url, {"Accept-Encoding": "identity", "Range": f"bytes={start}-{start + length - 1}"}) as got:
+                first, size = _content_range(got)
+                if got.status_code != 206 or first != start:
+                    raise NoRangesError(f"{redacted(url)} cannot be read in parts")
+                return b"".join(self._body(got, length)), size
+
+        return self._retrying(url, attempt)
+
+    @contextmanager
+    def _get(self, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
+        settings, parts = self.settings, urlsplit(url)
+        trusted = {parts.hostname, f"{parts.hostname}:{parts.port}"} & set(settings.trusted_hosts)
+        with self._session.get(
+            url,
+            headers=headers,
+            auth=self._credentials(url),
+            stream=True,
+            timeout=settings.timeout,
+            verify=False if trusted else settings.cert or True,
+            cert=settings.client_cert,
+            proxies={"http": settings.proxy, "https": settings.proxy} if settings.proxy else None,
+        ) as response:
+            status = f"HTTP {response.status_code}"
+            if response.status_code in (408, 429) or response.status_code >= 500:
+                raise _TransientError(status, _retry_after(response.headers.get("Retry-After", "")))
+            if response.status_code in (403, 404, 410):  # Indexes on object stores answer 403 for a missing name.
+                raise NotFoundError(f"{redacted(url)} answered {status}")
+            if response.status_code not in (200, 206, 416):
+                raise FetchError(f"{redacted(url)} answered {status}. Check the address and its credentials.")
+            yield response
+
+    def _credentials(self, url: str) -> tuple[str, str] | None:
+        """As in pip, the password in an index's address also opens the files on that host."""
+        wanted = urlsplit(url)
+        for index in (*self.settings.index_urls, *self.settings.find_links):
+            parts = urlsplit(index)
+            if parts.username and (parts.scheme, parts.hostname, parts.port) == (
+                wanted.scheme,
+                wanted.hostname,
+                wanted.port,
+            ):
+                return unquote(parts.username), unquote(parts.password or "")
+        return None
+
+    def _body(self, response: requests.Response, limit: int) -> Iterator[bytes]:
+        received, checkpoint, since = 0, 0, time.monotonic()
+        while chunk := response.raw.read1(_READ_SIZE, decode_content=True):
+            received += len(chunk)
+            if received > limit:
+                raise FetchError(f"{redacted(response.url)} sent more than {limit} bytes. Check your mirror.")
+            yield chunk
+            if received - checkpoint >= _LEAST_PROGRESS:
+                checkpoint, since = received, time.monotonic()
+            elif time.monotonic() - since > self.settings.timeout:
+                raise _TransientError("it stalled")
+
+    def _retrying(self, url: str, attempt: Callable[[], T]) -> T:
+        failures = 0
+        while True:
+            try:
+                return attempt()
+            except requests.exceptions.SSLError as error:
+                raise FetchError(
+                    f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
+                ) from None
+            except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                failures += 1
+                if failures > self.settings.retries:
+                    raise FetchError(
+                        f"{redacted(url)} failed {failures} times ({_reason(error)}). "
+                        "Check the network and your mirror settings, then run the command again."
+                    ) from None
+                asked = error.wait_s if isinstance(error, _TransientError) else 0
+                wait_s = min(max(asked, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
+                log.warning("%s: %s. Trying again in %.2g s.", redacted(url), _reason(error), wait_s)
+                time.sleep(wait_s)
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, client: Client, url: str) -> None:
+        self._client, self._url, self._position = client, url, 0
+        _, self._size = client.read_range(url, 0, 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        if (length := min(len(view), self._size - self._position)) <= 0:
+            return 0
+        data, _ = self._client.read_range(self._url, self._position, length)
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_remote(client: Client, url: str) -> io.BufferedIOBase:
+    """A seekable file that fetches only the parts that are read."""
+    if path := local_path(url):
+        return path.open("rb")
+    return io.BufferedReader(_RangeReader(client, url), CHUNK // 4)
+
+
+def _content_range(response: requests.Response) -> tuple[int, int]:
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2])) if match else (-1, -1)
+
+
+def _retry_after(value: str) -> float:
+    try:
+        return int(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
+    except ValueError:
+        return 0
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, requests.Timeout | urllib3.exceptions.TimeoutError):
+        return "it stalled"
+    if isinstance(error, urllib3.exceptions.ProtocolError):
+        return "the connection was cut"
+    if isinstance(error, requests.ConnectionError):
+        return "no connection to the proxy" if isinstance(error, requests.exceptions.ProxyError) else "no connection"
+    return redacted(str(error))

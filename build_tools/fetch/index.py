@@ -1,0 +1,132 @@
+"""Listing a project's files on the user's indexes (PEP 503 and PEP 691) and find-links."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from html.parser import HTMLParser
+from urllib.parse import parse_qs, unquote, urldefrag, urljoin, urlsplit
+
+from packaging.tags import Tag
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
+
+from build_tools.fetch.http import Client, FetchError, NotFoundError, local_path, redacted
+from build_tools.fetch.settings import pip_settings
+
+log = logging.getLogger(__name__)
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+_ACCEPT = f"{_JSON}, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01"
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    filename: str
+    url: str
+    sha256: str | None
+    version: Version
+    tags: frozenset[Tag]
+    yanked: bool
+    requires_python: str | None
+
+    @property
+    def is_wheel(self) -> bool:
+        return bool(self.tags)
+
+    @property
+    def is_linux_x86_64_wheel(self) -> bool:
+        platforms = (tag.platform for tag in self.tags)
+        return any(
+            name == "any" or (name.startswith(("manylinux", "linux")) and "x86_64" in name) for name in platforms
+        )
+
+
+@dataclass(frozen=True)
+class _Link:
+    url: str
+    sha256: str | None = None
+    yanked: bool = False
+    requires_python: str | None = None
+
+
+def list_files(project: str, client: Client | None = None, *, strict: bool = True) -> list[IndexFile]:
+    """Every file of a project, those on this machine first.
+
+    Unless `strict`, one index may fail so long as another has files: right for a caller that knows the hash it wants.
+    """
+    client = client or Client(pip_settings())
+    name = canonicalize_name(project)
+    pages = [*client.settings.find_links, *(f"{url.rstrip('/')}/{name}/" for url in client.settings.index_urls)]
+    files: list[IndexFile] = []
+    failure = None
+    for page in pages:
+        try:
+            files.extend(file for link in _links(client, page) if (file := _describe(link, name)))
+        except NotFoundError:
+            continue
+        except FetchError as error:
+            failure = error
+    if failure and (strict or not files):
+        raise failure
+    if failure:
+        log.warning("%s", failure)
+    return sorted(files, key=lambda file: local_path(file.url) is None)
+
+
+def list_releases(project: str, client: Client | None = None) -> list[Version]:
+    """The releases that are not yanked, oldest first, pre-releases included."""
+    return sorted({file.version for file in list_files(project, client) if not file.yanked})
+
+
+def _links(client: Client, page: str) -> list[_Link]:
+    if (path := local_path(page)) is None:
+        url, content_type, text = client.page(page, _ACCEPT)
+        return list(_json_links(url, text)) if content_type.startswith(_JSON) else _Anchors(url, text).links
+    path = path.resolve()
+    for document in (path, path / "index.html"):
+        if document.suffix in (".html", ".htm") and document.is_file():
+            return _Anchors(document.as_uri(), document.read_text(encoding="utf-8", errors="replace")).links
+    return [_Link(file.as_uri()) for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
+
+
+def _json_links(url: str, text: str) -> Iterator[_Link]:
+    try:
+        for file in json.loads(text)["files"]:
+            address = urldefrag(urljoin(url, file["url"])).url
+            yield _Link(address, file["hashes"].get("sha256"), bool(file.get("yanked")), file.get("requires-python"))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise FetchError(f"{redacted(url)} is not a package index page ({error!r}). Check pip's index-url.") from None
+
+
+class _Anchors(HTMLParser):
+    def __init__(self, url: str, text: str) -> None:
+        super().__init__()
+        self._base = url
+        self.links: list[_Link] = []
+        self.feed(text)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        attributes = dict(attrs)
+        if not (href := attributes.get("href")):
+            return
+        url, fragment = urldefrag(urljoin(self._base, href))
+        if tag == "base":
+            self._base = url
+        elif tag == "a":
+            sha256 = next(iter(parse_qs(fragment).get("sha256", [])), None)
+            self.links.append(_Link(url, sha256, "data-yanked" in attributes, attributes.get("data-requires-python")))
+
+
+def _describe(link: _Link, project: str) -> IndexFile | None:
+    filename = unquote(urlsplit(link.url).path).rpartition("/")[2]
+    tags: frozenset[Tag] = frozenset()
+    with suppress(ValueError):  # Pages also link to things that are no distribution.
+        if filename.endswith(".whl"):
+            name, version, _, tags = parse_wheel_filename(filename)
+        else:
+            name, version = parse_sdist_filename(filename)
+        if name == project:
+            return IndexFile(filename, link.url, link.sha256, version, tags, link.yanked, link.requires_python)
+    return None

@@ -1,0 +1,119 @@
+"""Where packages come from: the user's own pip and conda settings, as those tools read them."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from build_tools.errors import UsageError
+from build_tools.files import read_text
+from build_tools.process import run
+
+_CHANNEL = "conda-forge"
+
+# pip has no API, and `pip config` shows neither its defaults nor which source wins. So ask its own parser,
+# in a process of its own. The pin on pip keeps this working.
+_ASK_PIP = """
+import json
+from pip._internal.commands import create_command
+o, _ = create_command("install").parse_args([])
+print(json.dumps(dict(
+    index_urls=[] if o.no_index else [o.index_url, *o.extra_index_urls], find_links=o.find_links, cert=o.cert,
+    client_cert=o.client_cert, proxy=o.proxy or None, trusted_hosts=o.trusted_hosts, timeout=o.timeout,
+    retries=o.retries,
+)))
+"""
+
+
+@dataclass(frozen=True)
+class PipSettings:
+    index_urls: list[str]
+    find_links: list[str]
+    cert: str | None
+    client_cert: str | None
+    proxy: str | None
+    trusted_hosts: list[str]
+    timeout: float
+    retries: int
+
+    def uv_variables(self, main_index_first: bool) -> dict[str, str]:
+        """The same settings for uv, which reads none of pip's. Variables keep passwords off the command line.
+
+        pip takes the best version from anywhere. With `main_index_first`, the other indexes only fill gaps and local
+        folders are left out, so that what one machine happens to have cannot change a lock.
+        """
+        links = [] if main_index_first and self.index_urls else self.find_links
+        variables = {
+            "UV_INDEX_STRATEGY": "unsafe-first-match" if main_index_first else "unsafe-best-match",
+            # uv asks its default index last.
+            "UV_INDEX": " ".join(self.index_urls[:-1]),
+            "UV_DEFAULT_INDEX": "".join(self.index_urls[-1:]),
+            "UV_FIND_LINKS": ",".join(link for link in links if "://" in link or Path(link).exists()),
+            "UV_INSECURE_HOST": " ".join(self.trusted_hosts),
+            "UV_HTTP_TIMEOUT": str(max(30, round(self.timeout))),
+            "UV_SYSTEM_CERTS": "1",
+            "SSL_CERT_FILE": self.cert or os.environ.get("REQUESTS_CA_BUNDLE"),
+            "SSL_CLIENT_CERT": self.client_cert,
+            "HTTP_PROXY": self.proxy,
+            "HTTPS_PROXY": self.proxy,
+        }
+        return {name: value for name, value in variables.items() if value}
+
+
+def pip_settings(python: str | Path = sys.executable) -> PipSettings:
+    answer = run([python, "-c", _ASK_PIP], cure="Check pip's settings with `pip config debug`.")
+    return PipSettings(**json.loads(answer.splitlines()[-1]))
+
+
+@dataclass(frozen=True)
+class CondaSettings:
+    channel_urls: list[str]  # conda-forge, or its mirrors in the order to try them
+    cert: str | None
+    proxy: str | None
+
+
+def conda_settings() -> CondaSettings:
+    """Follow conda's and mamba's settings, then rattler's (which pixi shares), then rattler's default."""
+    from rattler import Channel, Config
+
+    condarc = _condarc()
+    default = Channel(_CHANNEL).base_url.rstrip("/")
+    rattler_mirrors = {
+        url.rstrip("/"): urls for url, urls in Config.load_from_default_locations("pixi").mirrors.items()
+    }
+    host = (
+        os.environ.get("CONDA_CHANNEL_ALIAS")
+        or (condarc.get("custom_channels") or {}).get(_CHANNEL)
+        or condarc.get("channel_alias")
+    )
+    urls = (
+        (host and [f"{host.rstrip('/')}/{_CHANNEL}"])
+        or (condarc.get("mirrored_channels") or {}).get(_CHANNEL)
+        or [url for url in condarc.get("channels") or [] if re.fullmatch(rf"\w+://.*/{_CHANNEL}/?", url)]
+        or rattler_mirrors.get(default)
+        or [default]
+    )
+    cert = os.environ.get("CONDA_SSL_VERIFY") or condarc.get("ssl_verify")
+    return CondaSettings(
+        channel_urls=[url.rstrip("/") for url in urls],
+        cert=cert if isinstance(cert, str) and Path(cert).exists() else None,
+        proxy=(condarc.get("proxy_servers") or {}).get("https"),
+    )
+
+
+def _condarc() -> dict[str, Any]:
+    import yaml
+
+    names = ["/etc/conda/.condarc", "/etc/conda/condarc", "~/.config/conda/.condarc", "~/.conda/.condarc"]
+    names += ["~/.condarc", "~/.mambarc", os.environ.get("CONDARC", "")]
+    merged: dict[str, Any] = {}
+    for path in (Path(os.path.expanduser(name)) for name in names):  # noqa: PTH111 - a user may have no home
+        if os.path.isfile(path):  # noqa: PTH113 - nor the right to look into it
+            try:
+                merged.update(yaml.safe_load(read_text(path)) or {})
+            except (yaml.YAMLError, ValueError, TypeError) as error:
+                raise UsageError(f"{path} is not a valid conda configuration: {error}\nCorrect it.") from None
+    return merged

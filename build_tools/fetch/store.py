@@ -1,0 +1,99 @@
+"""Getting a locked file: from the cache, or else from the user's indexes and channels."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from build_tools.cache import Cache
+from build_tools.errors import ToolError
+from build_tools.fetch.http import Client, FetchError, redacted
+from build_tools.fetch.index import IndexFile, list_files
+from build_tools.fetch.settings import conda_settings, pip_settings
+from build_tools.files import fingerprint, sha256_file
+from build_tools.pins.locks import LockedFile
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """Downloads, kept in the cache under their sha256."""
+
+    def __init__(self, cache: Cache | None = None, offline: bool = False) -> None:
+        self.cache = cache or Cache.from_environment()
+        self.offline = offline
+
+    @cached_property
+    def client(self) -> Client:
+        return Client(pip_settings())
+
+    def cached(self, sha256: str) -> Path | None:
+        folder = self.cache.find("downloads", sha256)
+        return folder and _only_file(folder)
+
+    def fetch(self, file: LockedFile) -> Path:
+        if cached := self.cached(file.sha256):
+            return cached
+        self.require_online([file.filename])
+        if file.subdir:
+            conda, pip = conda_settings(), self.client.settings
+            client = Client(dataclasses.replace(pip, cert=conda.cert or pip.cert, proxy=conda.proxy or pip.proxy))
+            urls = [f"{channel}/{file.subdir}/{file.filename}" for channel in conda.channel_urls]
+            return self._land(client, urls, file.filename, file.sha256)
+        offers = list_files(file.name, self.client, strict=False)
+        if not (urls := [offer.url for offer in offers if offer.filename == file.filename]):
+            raise FetchError(f"no configured index offers {file.filename}. Check `pip config list`, and your mirror.")
+        return self._land(self.client, urls, file.filename, file.sha256)
+
+    def download(self, file: IndexFile) -> Path:
+        """A file that no lock names, checked against the hash that its index publishes, if any."""
+        self.require_online([file.filename])
+        return self._land(self.client, [file.url], file.filename, file.sha256)
+
+    def require_online(self, missing: Iterable[str]) -> None:
+        """Fail if these things would have to be fetched, and that is not allowed."""
+        if self.offline and (listed := "".join(f"\n  {name}" for name in missing)):
+            raise ToolError(
+                f"the build is offline, and the cache in {self.cache.root} lacks:{listed}\n"
+                "Run `nox -s cache -- fill` where there is a network, and copy that folder here."
+            )
+
+    def _land(self, client: Client, urls: Sequence[str], filename: str, sha256: str | None) -> Path:
+        key = sha256 or f"unhashed-{fingerprint(urls)}"
+
+        def fill(folder: Path) -> None:
+            # Outside the entry, so that it outlives a failure and the next run resumes it.
+            partial = folder.with_name(f"{key}.part")
+            for url in urls:
+                try:
+                    _download_checked(client, url, partial, filename, sha256)
+                except FetchError as error:
+                    if url is urls[-1]:
+                        raise
+                    log.warning("%s", error)
+                else:
+                    partial.replace(folder / filename)
+                    return
+
+        return _only_file(self.cache.entry("downloads", key, fill))
+
+
+def _download_checked(client: Client, url: str, partial: Path, filename: str, sha256: str | None) -> None:
+    # Without a hash nothing could tell whether old and new parts belong together.
+    if sha256 is None:
+        partial.unlink(missing_ok=True)
+    # The first mismatch may be the fault of what was resumed, or of one bad transfer.
+    for _ in range(2):
+        client.download(url, partial, filename)
+        if sha256 is None or (found := sha256_file(partial)) == sha256:
+            return
+        partial.unlink()
+    raise FetchError(
+        f"{filename} from {redacted(url)} does not match its pin (sha256 {found}, expected {sha256}).\n"
+        "The download was removed. Check your mirror."
+    )
+
+
+def _only_file(folder: Path) -> Path:
+    return next(folder.glob("[!.]*"))

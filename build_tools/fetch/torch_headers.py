@@ -1,0 +1,85 @@
+"""The headers of torch's stable ABI.
+
+Their content is what is locked, not a wheel, so every build of the pinned release can supply them.
+They are read out of the wheel where it lies: a few megabytes in place of several hundred.
+"""
+
+import hashlib
+import logging
+from pathlib import Path
+
+from packaging.version import Version
+
+from build_tools.errors import ToolError
+from build_tools.fetch.archives import unzip
+from build_tools.fetch.http import FetchError, NoRangesError, local_path, open_remote
+from build_tools.fetch.index import IndexFile, list_files
+from build_tools.fetch.store import Store
+from build_tools.files import sha256_file, walk
+
+log = logging.getLogger(__name__)
+
+_INCLUDE = "torch/include"
+_HEADERS = tuple(
+    f"{_INCLUDE}/torch/{name}"
+    for name in (
+        "csrc/stable/",
+        "headeronly/",
+        "csrc/inductor/aoti_torch/c/macros.h",
+        "csrc/inductor/aoti_torch/c/shim.h",
+        "csrc/inductor/aoti_torch/c/shim_deprecated.h",
+        "csrc/inductor/aoti_torch/generated/c_shim_aten.h",
+    )
+)
+_WHEELS_TRIED = 3
+
+
+def cache_key(sha256: str) -> str:
+    return f"torch-headers-{sha256}"
+
+
+def torch_headers(store: Store, version: str, sha256: str) -> Path:
+    """The include folder whose content has this hash."""
+
+    def fill(folder: Path) -> None:
+        store.require_online([f"the headers of torch {version}"])
+        failures = []
+        for wheel in torch_wheels(store, version)[:_WHEELS_TRIED]:
+            try:
+                if (found := extract_headers(store, wheel, folder)) == sha256:
+                    return
+                failures.append(f"{wheel.filename}: its headers have sha256 {found}, expected {sha256}")
+            except ToolError as error:
+                failures.append(f"{wheel.filename}: {error}")
+            for file in list(walk(folder)):
+                file.unlink()
+        raise FetchError(
+            "\n  ".join([f"no wheel gave the pinned headers of torch {version}. Check your mirror.", *failures])
+        )
+
+    return store.cache.entry("downloads", cache_key(sha256), fill) / _INCLUDE
+
+
+def torch_wheels(store: Store, version: str) -> list[IndexFile]:
+    """The Linux wheels of a release, for any Python and accelerator, cheapest first."""
+    wheels = [
+        file
+        for file in list_files("torch", store.client, strict=False)
+        if file.is_linux_x86_64_wheel and Version(file.version.public) == Version(version)
+    ]
+    if not wheels:
+        raise FetchError(f"no configured index offers a Linux wheel of torch {version}. Check `pip config list`.")
+    return sorted(wheels, key=lambda file: (local_path(file.url) is None, file.version.local != "cpu", file.filename))
+
+
+def extract_headers(store: Store, wheel: IndexFile, folder: Path) -> str:
+    """Put a wheel's stable headers in an empty folder, and return the hash of their names and contents."""
+    log.info("Reading the headers in %s", wheel.filename)
+    try:
+        archive = open_remote(store.client, wheel.url)
+    except NoRangesError:
+        archive = store.download(wheel).open("rb")
+    with archive:
+        unzip(archive, folder, lambda name: name.startswith(_HEADERS), wheel.filename)
+    listing = "".join(f"{sha256_file(file)}  {file.relative_to(folder)}\n" for file in walk(folder))
+    return hashlib.sha256(listing.encode()).hexdigest()

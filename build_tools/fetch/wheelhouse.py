@@ -1,0 +1,63 @@
+"""Gathering the wheels of a lock, so that it installs with no network."""
+
+import shutil
+from pathlib import Path
+
+from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.utils import parse_wheel_filename
+
+from build_tools.fetch.http import FetchError
+from build_tools.fetch.index import list_files
+from build_tools.fetch.store import Store
+from build_tools.files import ROOT, fingerprint
+from build_tools.pins.declared import pinned_version
+from build_tools.pins.locks import LockedFile, LockedRequirement, parse_lock, read_lock
+
+# What a machine with glibc 2.28, the oldest that the wheel supports, can install.
+_PLATFORMS = [
+    *(f"manylinux_2_{minor}_x86_64" for minor in range(28, 4, -1)),
+    *(f"manylinux{name}_x86_64" for name in ("2014", "2010", "1")),
+]
+
+
+def wheelhouse(store: Store, lock: str, python: str, root: Path = ROOT) -> Path:
+    """A folder in the cache with a lock's wheels for one Python ("3.11"), for pip's --find-links."""
+    version = tuple(map(int, python.split(".")[:2]))
+    abi = "cp{}{}".format(*version)
+    tags = [*cpython_tags(version, [abi], _PLATFORMS), *compatible_tags(version, abi, _PLATFORMS)]
+    markers = {"python_version": python, "python_full_version": f"{python}.99"}
+    wanted = [
+        locked
+        for locked in parse_lock(read_lock(lock, root))
+        if not locked.requirement.marker or locked.requirement.marker.evaluate(markers)
+    ]
+    found = [(locked, _cached(store, locked, tags)) for locked in wanted]
+    store.require_online(f"{locked.requirement} (for Python {python})" for locked, wheel in found if not wheel)
+    wheels = [wheel or _fetch(store, locked, tags) for locked, wheel in found]
+
+    def fill(folder: Path) -> None:
+        for wheel in wheels:
+            shutil.copyfile(wheel, folder / wheel.name)
+
+    return store.cache.entry("wheelhouses", f"{lock}-{python}-{fingerprint([w.parent.name for w in wheels])}", fill)
+
+
+def _cached(store: Store, locked: LockedRequirement, tags: list[Tag]) -> Path | None:
+    files = filter(None, map(store.cached, sorted(locked.hashes)))
+    wheels = (file for file in files if file.suffix == ".whl")
+    return next((wheel for wheel in wheels if parse_wheel_filename(wheel.name)[3].intersection(tags)), None)
+
+
+def _fetch(store: Store, locked: LockedRequirement, tags: list[Tag]) -> Path:
+    name, version = locked.requirement.name, pinned_version(locked.requirement)
+    offers = [
+        file
+        for file in list_files(name, store.client, strict=False)
+        if file.sha256 in locked.hashes and file.tags.intersection(tags)
+    ]
+    if not offers:
+        raise FetchError(
+            f"no configured index lists a locked wheel of {name}=={version} for {tags[0]}. Check your mirror."
+        )
+    best = min(offers, key=lambda file: min(tags.index(tag) for tag in file.tags.intersection(tags)))
+    return store.fetch(LockedFile(name, str(version), best.filename, str(best.sha256)))

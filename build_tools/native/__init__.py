@@ -1,0 +1,1 @@
+"""Compiling csrc/ into the shared libraries of engine/lib/."""

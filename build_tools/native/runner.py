@@ -1,0 +1,87 @@
+"""Running a plan with ninja, behind ccache."""
+
+import ctypes
+import logging
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import ninja
+
+from build_tools.errors import ToolError
+from build_tools.machine import job_count
+from build_tools.native.plan import Step
+from build_tools.native.toolchain import Toolchain
+
+log = logging.getLogger(__name__)
+
+_MEMORY_PER_JOB = 2 << 30
+# Each nvcc compiles two architectures at once, which keeps the cores busy while the last files finish.
+_NVCC_THREADS = 2
+_PR_SET_PDEATHSIG = 1
+
+
+def run_plan(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_dir: Path) -> list[str]:
+    """Run the steps in `folder`, and return the sources that a compiler really ran on."""
+    jobs = job_count(_MEMORY_PER_JOB)
+    sources = [step.source for step in steps if step.source]
+    log.info("Compiling %d files with %s, %d at a time", len(sources), toolchain.record["compiler"], jobs)
+    (folder / "build.ninja").write_text(_ninja_file(steps, toolchain, jobs), encoding="utf-8")
+    (folder / "tmp").mkdir()
+    variables = {
+        **toolchain.variables,
+        "TMPDIR": "tmp",
+        "CCACHE_CONFIGPATH": "/dev/null",
+        "CCACHE_DIR": str(ccache_dir),
+        "CCACHE_TEMPDIR": str(folder / "tmp"),
+        "CCACHE_IGNOREOPTIONS": "--threads=*",
+        # The sources were written a moment ago, by us, and do not change.
+        "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
+        "CCACHE_STATSLOG": str(folder / "ccache.log"),
+    }
+    prctl = ctypes.CDLL(None).prctl
+    result = subprocess.run(
+        [Path(ninja.BIN_DIR) / "ninja", f"-j{jobs}"],
+        cwd=folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=sys.__stderr__,
+        # If this process is killed, ninja stops its compilers.
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+    if result.returncode:
+        raise ToolError("compiling csrc/ failed. The compiler's message above says where; fix that and build again.")
+    return sorted(set(sources) - _cache_hits(folder / "ccache.log"))
+
+
+def _ninja_file(steps: Sequence[Step], toolchain: Toolchain, jobs: int) -> str:
+    # It runs once, in a new folder, so it needs no header dependencies. ccache follows those, by content.
+    lines = ["rule run", "  command = $words", "  description = $title"]
+    for step in steps:
+        command = list(step.command)
+        identity = toolchain.identity
+        if command[0] == toolchain.nvcc:
+            command.append(f"--threads={min(jobs, _NVCC_THREADS)}")
+            identity += toolchain.cuda_identity
+        if step.source and toolchain.ccache:
+            command = [toolchain.ccache, f"compiler_check=string:{identity}", *command]
+        lines += [
+            f"build {_path(step.output)}: run {' '.join(map(_path, step.inputs))}",
+            f"  words = {shlex.join(command).replace('$', '$$')}",
+            f"  title = {_path(step.source or step.output)}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _path(name: str) -> str:
+    return name.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _cache_hits(statistics: Path) -> set[str]:
+    """ccache's log has a line `# SOURCE` for each call, followed by the counters that it raised."""
+    calls = ("\n" + statistics.read_text(encoding="utf-8")).split("\n# ") if statistics.exists() else []
+    hits = {"direct_cache_hit", "preprocessed_cache_hit"}
+    return {call.partition("\n")[0] for call in calls if hits.intersection(call.splitlines())}

@@ -1,0 +1,1 @@
+"""The pins in pyproject.toml, and the locks that derive from them."""

@@ -1,0 +1,116 @@
+"""Resolving locks/inputs.json: the exact files behind the compilers, NCCL and torch's headers."""
+
+import asyncio
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import rattler
+import rattler.exceptions
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from build_tools.errors import ToolError, UsageError
+from build_tools.fetch import torch_headers
+from build_tools.fetch.index import IndexFile, list_files
+from build_tools.fetch.nccl import unpack_nccl
+from build_tools.fetch.settings import conda_settings
+from build_tools.fetch.store import Store
+from build_tools.files import sha256_file
+from build_tools.pins.declared import Pins
+from build_tools.pins.locks import FORMAT_VERSION, LockedFile, LockedInputs
+
+log = logging.getLogger(__name__)
+
+# The oldest machine that the tools must run on, whatever machine resolves them.
+_OLDEST_MACHINE = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
+
+
+def resolve_inputs(pins: Pins, store: Store, previous: LockedInputs | None, find_cpu_torch: bool) -> LockedInputs:
+    """Lock what the pins name. Whatever `previous` locked for the same pins is kept, so indexes cannot move it."""
+    old: dict[str, Any] = previous.document if previous else {}
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for kind, resolve in (("wheels", _wheels), ("conda", _conda_packages)):
+        document[kind] = {}
+        for name, specs in pins.settings[kind].items():
+            kept = old.get(kind, {}).get(name, {})
+            if kept.get("from") != sorted(specs):
+                log.info("Resolving %s", ", ".join(specs))
+                kept = {"from": sorted(specs), "files": [asdict(file) for file in resolve(sorted(specs), store)]}
+            document[kind][name] = kept
+
+    inputs = LockedInputs(document)
+    if previous and previous.nccl == inputs.nccl:
+        document["nccl_library_sha256"] = previous.nccl_library_sha256
+    else:
+        document["nccl_library_sha256"] = sha256_file(unpack_nccl(store, inputs.nccl).library)
+
+    if previous and previous.torch_version == pins["torch"]:
+        document["torch"] = dict(old["torch"])
+    else:
+        with store.cache.scratch() as scratch:
+            wheel = torch_headers.torch_wheels(store, pins["torch"])[0]
+            headers = torch_headers.extract_headers(store, wheel, scratch / "headers")
+        document["torch"] = {"version": pins["torch"], "headers_sha256": headers, "cpu_wheels": {}}
+        find_cpu_torch = True
+    if find_cpu_torch:
+        document["torch"]["cpu_wheels"] = _cpu_torch(pins["torch"], store) | inputs.torch_cpu_wheels
+    return inputs
+
+
+def linux_wheels(name: str, version: str, store: Store) -> list[IndexFile]:
+    """The wheels of a release that suit Linux on x86-64, or an error that says why there are none."""
+    files = list_files(name, store.client)
+    release = [file for file in files if file.version == Version(version)]
+    if not release:
+        newest = ", ".join(map(str, sorted({file.version for file in files})[-5:])) or "none"
+        raise UsageError(f"there is no such release as {name}=={version} on the configured indexes. Newest: {newest}.")
+    if not (wheels := [file for file in release if file.is_linux_x86_64_wheel]):
+        raise UsageError(f"{name}=={version} has no wheel for Linux on x86-64. Choose a release that has one.")
+    return wheels
+
+
+def _wheels(specs: list[str], store: Store) -> list[LockedFile]:
+    locked = []
+    for requirement in map(Requirement, specs):
+        version = str(requirement.specifier).removeprefix("==")
+        wheel = min(linux_wheels(requirement.name, version, store), key=lambda file: file.filename)
+        locked.append(LockedFile(requirement.name, version, wheel.filename, _sha256(wheel, store)))
+    return locked
+
+
+def _cpu_torch(version: str, store: Store) -> dict[str, str]:
+    wheels = torch_headers.torch_wheels(store, version)
+    return {wheel.filename: _sha256(wheel, store) for wheel in wheels if wheel.version.local == "cpu"}
+
+
+def _sha256(file: IndexFile, store: Store) -> str:
+    return file.sha256 or sha256_file(store.download(file))
+
+
+def _conda_packages(specs: list[str], store: Store) -> list[LockedFile]:
+    machine = [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+        for name, version in _OLDEST_MACHINE.items()
+    ]
+    gateway = rattler.Gateway(cache_dir=store.cache.folder("downloads") / "conda-repodata")
+    channel = conda_settings().channel_urls[0]
+    try:
+        records = asyncio.run(
+            rattler.solve([channel], specs, gateway, platforms=["linux-64", "noarch"], virtual_packages=machine)
+        )
+    except rattler.exceptions.SolverError as error:
+        raise UsageError(f"conda-forge has no such release, or none that suits glibc 2.28: {error}") from None
+    except Exception as error:  # rattler's errors have no common base class.
+        raise ToolError(f"conda-forge could not be read: {error}\nCheck the network and your conda settings.") from None
+    files = (
+        LockedFile(record.name.normalized, str(record.version), record.file_name, _hex(record.sha256), record.subdir)
+        for record in records
+    )
+    return sorted(files, key=lambda file: file.name)
+
+
+def _hex(sha256: bytes | None) -> str:
+    if sha256 is None:
+        raise ToolError("this conda mirror publishes no sha256 hashes. Use one that does.")
+    return sha256.hex()

@@ -1,0 +1,28 @@
+"""Running a program for its output."""
+
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from build_tools.errors import ToolError
+
+_LINES_SHOWN = 40
+
+
+def run(
+    command: Sequence[str | Path], *, cwd: Path | None = None, env: Mapping[str, str] | None = None, cure: str = ""
+) -> str:
+    """Return the command's standard output, or raise with the end of what it said."""
+    words = [str(word) for word in command]
+    try:
+        result = subprocess.run(
+            words, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        )
+    except OSError as error:
+        raise ToolError(f"cannot run {words[0]}: {error.strerror}. {cure}".strip()) from None
+    if result.returncode:
+        said = "\n".join((result.stdout + result.stderr).splitlines()[-_LINES_SHOWN:])
+        name = shlex.join([Path(words[0]).name, *words[1:3]])
+        raise ToolError(f"`{name}` ended with status {result.returncode}:\n{said}\n{cure}".strip())
+    return result.stdout

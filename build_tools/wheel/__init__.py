@@ -1,0 +1,1 @@
+"""Assembling the wheel and the sdist."""

@@ -1,0 +1,103 @@
+"""Building the wheel that ships: assemble it out of sight, audit it, and only then hand it over."""
+
+import logging
+import re
+from pathlib import Path
+
+from filelock import FileLock
+
+from build_tools import files
+from build_tools.cache import Cache
+from build_tools.errors import UsageError
+from build_tools.files import ROOT, explained_os_errors, sha256_file
+from build_tools.timing import Timings
+from build_tools.wheel.inputs import BuildInputs, gather_inputs
+from build_tools.wheel.options import BuildOptions
+
+log = logging.getLogger(__name__)
+
+
+@explained_os_errors()
+def build_wheel(
+    options: BuildOptions, out: Path, root: Path = ROOT, *, container: bool = False, timings: Timings | None = None
+) -> Path:
+    """The audited wheel in `out`. One that is already there, made from the same inputs, is left as it is."""
+    timings = timings or Timings()
+    out = out.absolute()
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file. Give --out a folder.")
+    if container and options.toolchain != "pinned":
+        raise UsageError("a container build uses the pinned toolchain. Unset ENGINE_TOOLCHAIN.")
+    with timings.phase("inputs"):
+        inputs = gather_inputs(options, root)
+        out.mkdir(parents=True, exist_ok=True)
+        # A container build is asked for in order to see it happen, so it is never skipped.
+        wheel = None if container else _fresh_wheel(inputs, out)
+    if wheel:
+        log.info("%s is up to date.", wheel.name)
+        return wheel
+
+    cache = inputs.store.cache
+    with cache.scratch() as scratch:
+        built = _build_in_container(options, scratch, timings) if container else _assemble(inputs, scratch, timings)
+        with timings.phase("audit"):
+            from build_tools.audit.gate import gate
+
+            private = [root, cache.root, cache.outputs]
+            gate(built, memo_dir=cache.folder("audits"), private_paths=private, portable=options.toolchain == "pinned")
+        with timings.phase("deliver"):
+            wheel, sha256 = deliver(built, out, cache)
+            if not container:
+                files.write_text(_receipt(inputs), _checksum_line(sha256, wheel.name))
+    log.info("Phases: %s", timings)
+    log.info("sha256: %s", sha256)
+    return wheel
+
+
+def deliver(file: Path, out: Path, cache: Cache) -> tuple[Path, str]:
+    """Move a finished file into `out`, and list it in the SHA256SUMS there."""
+    target, sha256 = out / file.name, sha256_file(file)
+    with FileLock(cache.outputs / "deliver.lock"):
+        for abandoned in out.glob(f".{file.name}.*.part"):
+            abandoned.unlink()
+        listed = _checksums(out / "SHA256SUMS")
+        files.move(file, target)
+        kept = {name: digest for name, digest in listed.items() if (out / name).is_file()} | {target.name: sha256}
+        files.write_text(out / "SHA256SUMS", "".join(_checksum_line(kept[name], name) for name in sorted(kept)))
+    return target, sha256
+
+
+def _assemble(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
+    # Imported late, like the audit: a build with nothing to do should not wait for their libraries.
+    from build_tools.wheel.assemble import assemble_wheel
+
+    return assemble_wheel(inputs, folder, timings)
+
+
+def _build_in_container(options: BuildOptions, folder: Path, timings: Timings) -> Path:
+    from build_tools.containers.cibuildwheel import build_in_container
+
+    with timings.phase("container"):
+        return build_in_container(options, folder)
+
+
+def _receipt(inputs: BuildInputs) -> Path:
+    """Names the wheel that these inputs gave, once it has passed its audit."""
+    return inputs.store.cache.folder("receipts") / inputs.fingerprint
+
+
+def _fresh_wheel(inputs: BuildInputs, out: Path) -> Path | None:
+    listed = _checksums(out / "SHA256SUMS")
+    for name, sha256 in _checksums(_receipt(inputs)).items():
+        if listed.get(name) == sha256 and (out / name).is_file() and sha256_file(out / name) == sha256:
+            return out / name
+    return None
+
+
+def _checksums(path: Path) -> dict[str, str]:
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return {name: sha256 for sha256, name in re.findall(r"(?m)^([0-9a-f]{64}) [ *]([^/\0\n]+)$", text)}
+
+
+def _checksum_line(sha256: str, name: str) -> str:
+    return f"{sha256}  {name}\n"

@@ -25,6 +25,7 @@ def test_actionlint_finds_nothing():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the pinned zizmor needs Python 3.11")
 def test_zizmor_finds_nothing():
     zizmor = shutil.which("zizmor", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     options = ["--offline", "--strict-collection", "--persona=pedantic"]

@@ -26,6 +26,8 @@ LENGTHS = ((1, 12), (5, 3), (15, 16), (16, 8), (17, 1), (44, 16), (150, 10))
 TOKENS_A_STEP = 64
 TOP_TOKENS = 5
 
+transformers.logging.disable_progress_bar()
+
 
 @dataclass(frozen=True)
 class Run:
@@ -70,6 +72,10 @@ def checkpoint(pytestconfig, tmp_path_factory, add_note):
     if pytestconfig.getoption("require_weights"):
         pytest.fail(f"{model} cannot be had ({reason}), and --require-weights rules out its stand-in", pytrace=False)
     add_note(f"stand-in weights, seeded and random ({reason})")
+    defaults = transformers.AutoConfig.for_model(stand_in["model_type"])
+    # transformers would accept a misspelt key, and build the model without that feature.
+    if unknown := [key for key in stand_in if not hasattr(defaults, key)]:
+        pytest.fail(f"models.toml: {type(defaults).__name__} has no {', '.join(unknown)}", pytrace=False)
     config = transformers.AutoConfig.for_model(**stand_in)
     # Keeps activations near 1: smaller weights hide faults in attention, and larger ones amplify rounding.
     config.initializer_range = config.init_std = config.hidden_size**-0.5
@@ -121,12 +127,11 @@ def _generate(checkpoint, prompts, ranks, device, nccl_folder):
                 max_num_batched_tokens=TOKENS_A_STEP,
             ) as llm:
                 results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-                workers = [
-                    child for child in psutil.Process().children() if "engine.executor.worker" in child.cmdline()
-                ]
+                workers = psutil.Process().children()
         finally:
             nccl_logs = [path.read_text(errors="replace") for path in nccl_folder.iterdir()]
-            print(*(line for log in nccl_logs for line in log.splitlines() if "NCCL WARN" in line), sep="\n")
+            for warning in re.findall(r".*NCCL WARN.*", "".join(nccl_logs)):
+                print(warning)
     del llm
     gc.collect()
     torch.cuda.empty_cache()
@@ -178,8 +183,9 @@ def test_ranks_match_transformers(ranks, runs, oracle):
 
 
 def test_each_rank_is_a_process_that_ends_with_the_engine(runs):
-    assert len(runs[2].workers) == 2
-    assert not [worker for worker in runs[2].workers if worker.is_running()]
+    workers = runs[2].workers
+    assert len(workers) == 2
+    assert not [worker for worker in workers if worker.is_running()]
 
 
 def test_ranks_use_nccl_on_gpus_only(runs, config, device, add_note):

@@ -1,0 +1,93 @@
+"""dist_tests from end to end, on the real wheel and on copies with a fault planted in them."""
+
+import os
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+import zipfile
+
+import psutil
+import pytest
+
+from build_tools.files import ROOT
+
+pytestmark = pytest.mark.slow
+
+OPT = "facebook/opt-125m"
+GEMMA = "google/gemma-2-2b"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    options = ["--nccl=none", "--cuda-archs=none", f"--out={tmp_path_factory.mktemp('wheel')}"]
+    command = [sys.executable, "-m", "build_tools", "build_wheel", *options]
+    return ROOT / subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+@pytest.fixture
+def plant(wheel, tmp_path):
+    def plant(member, right, wrong):
+        with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(tmp_path / wheel.name, "w") as target:
+            text = source.read(member).decode()
+            assert text.count(right) == 1, f"{member} has changed: plant this fault anew"
+            for info in source.infolist():
+                target.writestr(info, text.replace(right, wrong) if info.filename == member else source.read(info))
+        return tmp_path / wheel.name
+
+    return plant
+
+
+@pytest.fixture
+def dist_tests(tmp_path):
+    """Runs the verb on the CPU with no hub, and returns the process and the JUnit test cases."""
+
+    def run(wheel, models, *options):
+        env = os.environ | {"TEST_DIST_MODEL": models, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+        env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "ENGINE_JOB_NOTES": str(tmp_path / "notes")}
+        # Neither of these may reach the tests.
+        env |= {"PYTHONPATH": str(ROOT), "PYTEST_ADDOPTS": "--collect-only"}
+        command = [sys.executable, "-m", "build_tools", "dist_tests", f"--wheel={wheel}", f"--reports={tmp_path}"]
+        process = subprocess.run([*command, *options], cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
+        return process, list(ET.parse(tmp_path / "junit.xml").iter("testcase"))
+
+    return run
+
+
+def test_a_stand_in_passes_and_is_labelled_everywhere(dist_tests, wheel, tmp_path):
+    process, (case,) = dist_tests(wheel, GEMMA)
+    assert process.returncode == 0
+    for report in (process.stdout, case.findtext("system-out"), (tmp_path / "notes").read_text()):
+        assert "stand-in weights, seeded and random (HF_HUB_OFFLINE is set)" in report
+
+
+def test_weights_that_are_required_or_unlisted_cannot_be_stood_in_for(dist_tests, wheel):
+    process, cases = dist_tests(wheel, f"{OPT},org/unlisted", "--require-weights")
+    assert process.returncode == 1
+    required, unlisted = (case.find("failure").get("message") for case in cases)
+    assert "--require-weights rules out" in required
+    assert "lists no stand-in" in unlisted
+
+
+def test_a_planted_sharding_bug_fails(dist_tests, plant, tmp_path):
+    # Every rank adds the bias, so the sum over two ranks holds it twice.
+    buggy = plant("engine/layers/linear.py", "bias and weights.group.rank == 0", "bias")
+    process, (case,) = dist_tests(buggy, OPT)
+    assert process.returncode == 1
+    failed = [line for line in case.findtext("failure").splitlines() if line.startswith("FAILED ") and "::" in line]
+    assert [line.split("::")[1].split()[0] for line in failed] == [
+        "test_two_ranks_match_one",
+        "test_ranks_match_transformers[2]",
+    ]
+
+
+def test_a_hung_model_shows_every_ranks_stack_and_the_next_one_runs(dist_tests, plant, tmp_path):
+    stall = 'print("stalled rank", __import__("os").getpid()); __import__("time").sleep(600)'
+    hanging = plant("engine/distributed/group.py", "dist.all_reduce(tensor)", stall)
+    process, (hung, following) = dist_tests(hanging, f"{GEMMA},org/unlisted", "--timeout=60")
+    assert process.returncode == 1
+    assert hung.find("failure").get("type") == "timed out"
+    log = hung.findtext("failure")
+    ranks = [int(line.split()[-1]) for line in log.splitlines() if line.startswith("stalled rank")]
+    assert len(ranks) == log.count(" in all_reduce\n") == 2
+    assert not any(map(psutil.pid_exists, ranks))
+    assert "lists no stand-in" in following.find("failure").get("message")

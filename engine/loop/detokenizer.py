@@ -17,6 +17,7 @@ class Detokenizer:
         self._tokenizer, self._params = tokenizer, params
         self._stops = list(params.stop or ())
         self._text = ""
+        self._clear = 0
         self._finished = False
         # Start on a whole character, of which UTF-8 has at most three more bytes.
         for size in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
@@ -31,11 +32,13 @@ class Detokenizer:
         """It only ever grows: an end that may turn into a stop string is held back."""
         if self._finished or self._params.include_stop_str_in_output:
             return self._text
-        held = 0
-        for stop in self._stops:
-            tail = self._text[1 - len(stop) :] if len(stop) > 1 else ""
-            held = max(held, next((n for n in range(len(tail), 0, -1) if stop.startswith(tail[-n:])), 0))
-        return self._text[: len(self._text) - held]
+        # What was ruled out as the start of a stop string stays so, and is not looked at again.
+        while self._clear < len(self._text) and self._stops:
+            tail = self._text[self._clear :]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return self._text[: self._clear]
+            self._clear += 1
+        return self._text
 
     def add(self, token: int, *, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completes, if any, and then cuts the text there."""

@@ -11,14 +11,20 @@ from engine.scheduling.sequence import Sequence
 
 
 class Completion:
+    """`tokens`, `logprobs` and `text` only ever grow, so a stream can follow them by position."""
+
     def __init__(self, request: "Request", sequence: Sequence) -> None:
         self.request, self.sequence = request, sequence
         self.finish_reason: str | None = None
-        self._stop_reason: str | int | None = None
-        self._tokens: list[int] = []
-        self._logprobs: list[Logprobs] = []
+        self.stop_reason: str | int | None = None
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []
         tokenizer = request.tokenizer
         self._detokenizer = Detokenizer(tokenizer, sequence.tokens, request.params) if tokenizer else None
+
+    @property
+    def text(self) -> str:
+        return self._detokenizer.text if self._detokenizer else ""
 
     def add(self, token: int, score: Score | None) -> None:
         """Take the next token, and finish if it is the last."""
@@ -26,13 +32,13 @@ class Completion:
         if sequence.max_length == sequence.prompt_length:
             self.finish("length")
             return
-        self._tokens.append(token)
+        self.tokens.append(token)
         if score is not None:
-            self._logprobs.append(self.request.logprobs(token, score))
+            self.logprobs.append(self.request.logprobs(token, score))
         ends = token in sequence.end_tokens
         stop = None
         if self._detokenizer and (not ends or params.include_stop_str_in_output):
-            stop = self._detokenizer.add(token, may_stop=len(self._tokens) >= params.min_tokens)
+            stop = self._detokenizer.add(token, may_stop=len(self.tokens) >= params.min_tokens)
         if stop is not None:
             self.finish("stop", stop)
         elif ends:
@@ -41,21 +47,21 @@ class Completion:
             self.finish("length")
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
-        self.finish_reason, self._stop_reason = reason, stop_reason
+        self.finish_reason, self.stop_reason = reason, stop_reason
         if self._detokenizer:
             self._detokenizer.finish()
 
     def output(self) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
-        chosen = (entry[token].logprob for token, entry in zip(self._tokens, self._logprobs, strict=True))
+        chosen = (entry[token].logprob for token, entry in zip(self.tokens, self.logprobs, strict=True))
         return CompletionOutput(
             index=self.sequence.index,
-            text=self._detokenizer.text if self._detokenizer else "",
-            token_ids=self._tokens[:],
+            text=self.text,
+            token_ids=self.tokens[:],
             cumulative_logprob=sum(chosen) if scored else None,
-            logprobs=self._logprobs[:] if scored else None,
+            logprobs=self.logprobs[:] if scored else None,
             finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            stop_reason=self.stop_reason,
         )
 
 

@@ -27,6 +27,7 @@ class Tokenizer:
                 f"The tokenizer in {folder} does not load: {' '.join(str(error).split())} {cure}"
             ) from None
         self._lead = self.encode("a", add_special_tokens=False)
+        self._pieces: dict[int, str] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True, parameter: str = "prompt") -> list[int]:
         try:
@@ -42,7 +43,9 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         """A token's text as it reads inside a sentence. Some tokenizers drop a leading space at the start of one."""
-        return self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+        return self._pieces[token]
 
     def render_chat(self, messages: Conversation, template: str | None = None, **options: Any) -> tuple[str, list[int]]:
         """The prompt, as text and as ids. The template writes the special tokens, so the tokenizer adds none."""

@@ -6,6 +6,7 @@ is bad. The last line of the output is NAME==VERSION. An interrupted run resumes
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
@@ -14,10 +15,11 @@ from packaging.version import InvalidVersion, Version
 from build_tools.bisection.search import candidates
 from build_tools.bisection.session import bisect
 from build_tools.bisection.trial import Experiment
-from build_tools.environments import locked_environment
+from build_tools.environments import choose_lock
 from build_tools.fetch.index import list_releases
 from build_tools.files import ROOT
 from build_tools.isolation import parse_timeout
+from build_tools.pins.locks import lock_path
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
 
@@ -48,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     releases = candidates(args.name, list_releases(args.name), args.good, args.bad)
     wheel = chosen_wheel(args.wheel)
-    lock = locked_environment("test").path / "lock.txt"
+    lock = lock_path(choose_lock("test", f"cp3{sys.version_info.minor}"))
     experiment = Experiment(args.name, args.command, wheel, lock, args.timeout, args.reports / args.name)
     first_bad = bisect(experiment, releases, restart=args.restart)
     print(f"{args.name}=={first_bad}")

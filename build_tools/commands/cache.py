@@ -56,11 +56,8 @@ def _fill(args: argparse.Namespace, cache: Cache) -> None:
     fill_cache(BuildOptions.resolve(args.nccl, args.cuda_archs))
     store = Store(cache)
     wheelhouse(store, "build", read_pins()["python"])  # for --container
-    tools = wheelhouse(store, "tools", args.python)
-    log.info(
-        "Without a network, install nox with: pip install --no-index -f CACHE/%s -r locks/bootstrap.txt",
-        tools.relative_to(cache.root),
-    )
+    wheelhouse(store, "tools", args.python)
+    log.info("Copy downloads/ and wheelhouses/ of this folder into ENGINE_BUILD_CACHE on the other machine.")
     print(cache.root)
 
 

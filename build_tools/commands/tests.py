@@ -30,13 +30,8 @@ def run(args: argparse.Namespace) -> int:
     with Cache.from_environment().scratch() as scratch:
         environment = overlay(base, scratch / "environment")
         variables = environment.variables()
-        build = {
-            "ENGINE_TOOLCHAIN": options.toolchain,
-            "ENGINE_NCCL": options.nccl,
-            "TORCH_CUDA_ARCH_LIST": architectures,
-        }
         install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--editable", str(ROOT)]
-        run_quietly([environment.python, "-m", *install], env=variables | build)
+        run_quietly([environment.python, "-m", *install], env=variables | options.variables())
 
         command = [str(environment.python), "-m", "pytest", "--junitxml=reports/tests/junit.xml"]
         command += ["--slow"] * args.slow + (["-k", args.k] if args.k else []) + args.pytest_args

@@ -26,8 +26,6 @@ def build_wheel(
     out = out.absolute()
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file. Give --out a folder.")
-    if container and options.toolchain != "pinned":
-        raise UsageError("a container build uses the pinned toolchain. Unset ENGINE_TOOLCHAIN.")
     with timings.phase("inputs"):
         inputs = gather_inputs(options, root)
         out.mkdir(parents=True, exist_ok=True)
@@ -39,7 +37,7 @@ def build_wheel(
 
     cache = inputs.store.cache
     with cache.scratch() as scratch:
-        built = _build_in_container(options, scratch, timings) if container else _assemble(inputs, scratch, timings)
+        built = _build_in_container(inputs, scratch, timings) if container else _assemble(inputs, scratch, timings)
         with timings.phase("audit"):
             from build_tools.audit.gate import gate
 
@@ -74,11 +72,11 @@ def _assemble(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
     return assemble_wheel(inputs, folder, timings)
 
 
-def _build_in_container(options: BuildOptions, folder: Path, timings: Timings) -> Path:
+def _build_in_container(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
     from build_tools.containers.cibuildwheel import build_in_container
 
     with timings.phase("container"):
-        return build_in_container(options, folder)
+        return build_in_container(inputs.options, folder, inputs.root)
 
 
 def _receipt(inputs: BuildInputs) -> Path:

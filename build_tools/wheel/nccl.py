@@ -10,7 +10,7 @@ from build_tools.errors import ToolError
 from build_tools.fetch.nccl import unpack_nccl
 from build_tools.fetch.store import Store
 from build_tools.files import fingerprint
-from build_tools.pins.locks import REGENERATE, LockedInputs
+from build_tools.pins.locks import LockedInputs
 from build_tools.wheel.options import BuildOptions
 
 
@@ -25,7 +25,8 @@ def bundled_nccl(options: BuildOptions, inputs: LockedInputs, store: Store) -> B
     original = unpack_nccl(store, inputs.nccl)
     if (found := store.cache.sha256_of(original.library)) != inputs.nccl_library_sha256:
         raise ToolError(
-            f"NCCL's library does not match its pin (sha256 {found}, expected {inputs.nccl_library_sha256}). {REGENERATE}"
+            f"NCCL's library does not match its pin (sha256 {found}, expected {inputs.nccl_library_sha256}). "
+            "Remove locks/inputs.json, and run `nox -s pins`."
         )
     name = f"libnccl.so.{inputs.nccl.version}"
     pruned = options.nccl == "pruned"

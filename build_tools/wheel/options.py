@@ -45,6 +45,11 @@ class BuildOptions:
                 "a release must be reproducible, so it needs the pinned toolchain. Unset ENGINE_TOOLCHAIN."
             )
 
+    def variables(self) -> dict[str, str]:
+        """What makes a PEP 517 build choose the same content."""
+        architectures = " ".join(self.architectures) or "none"
+        return {"ENGINE_TOOLCHAIN": self.toolchain, "ENGINE_NCCL": self.nccl, "TORCH_CUDA_ARCH_LIST": architectures}
+
     @classmethod
     def resolve(
         cls,

@@ -1,0 +1,51 @@
+"""Build the runtime or test image on Docker or podman, and generate text in it."""
+
+import argparse
+import re
+
+from build_tools.containers import shipping
+from build_tools.containers.engine import connect
+from build_tools.environments import choose_lock
+from build_tools.pins.declared import read_pins
+from build_tools.pins.derived import python_tag
+from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
+
+_IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]{0,127})?", re.ASCII)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    parser.add_argument("--wheel", type=wheel_file, metavar="FILE", help=WHEEL_HELP)
+    parser.add_argument("--target", choices=["runtime", "test"], default="runtime", help="(default: runtime)")
+    parser.add_argument("--tag", type=_image_name, help="(default: pinion-TARGET)")
+    parser.add_argument(
+        "--torch",
+        choices=["cpu", "cuda"],
+        help="torch's build (default: cpu where there is no GPU and an index offers it, otherwise cuda)",
+    )
+    parser.add_argument(
+        "--base", metavar="IMAGE", help="(default: the one from `base_image` if it is here, otherwise Python's slim)"
+    )
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="the hub id or folder to generate from (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the image's tag."""
+    tag = args.tag or f"pinion-{args.target}"
+    abi = python_tag(read_pins()["python"])
+    with connect() as engine:
+        lock = f"{args.target}-{args.torch}" if args.torch else choose_lock(args.target, abi)
+        shipping.build(engine, chosen_wheel(args.wheel), target=args.target, lock=lock, tag=tag, base=args.base)
+        shipping.generate(engine, tag, args.model)
+    print(tag)
+    return 0
+
+
+def _image_name(text: str) -> str:
+    if not _IMAGE_NAME.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an image name. Use lower case, as in team/pinion:1.0")
+    return text

@@ -1,0 +1,91 @@
+"""Build the wheel with cibuildwheel, in a container that has no network and nothing compiled from before."""
+
+import configparser
+import csv
+import io
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from importlib import resources, util
+from pathlib import Path
+
+from build_tools.containers.bootstrap import BUILDER_IMAGE, choose_image
+from build_tools.containers.engine import connect
+from build_tools.errors import ToolError, UsageError
+from build_tools.fetch.store import Store
+from build_tools.fetch.wheelhouse import wheelhouse
+from build_tools.files import ROOT, move
+from build_tools.pins.declared import read_pins
+from build_tools.wheel.inputs import fill_cache
+from build_tools.wheel.options import BuildOptions
+from build_tools.wheel.sdist import build_sdist
+
+IMAGE_VARIABLE = "CIBW_MANYLINUX_X86_64_IMAGE"
+
+
+def build_in_container(options: BuildOptions, out_dir: Path, root: Path = ROOT) -> Path:
+    """Build the sdist of `root` into a wheel in `out_dir`, and return it unaudited."""
+    if options.toolchain != "pinned":
+        raise UsageError("--container builds with the pinned toolchain. Unset ENGINE_TOOLCHAIN.")
+    if util.find_spec("cibuildwheel") is None:
+        raise ToolError("--container needs cibuildwheel, and so Python 3.11 or later. Run nox with such a Python.")
+    store = Store(offline=options.offline)
+    with connect() as engine:
+        wanted = os.environ.get(IMAGE_VARIABLE)
+        image = choose_image(
+            engine,
+            given=wanted and pinned_image(wanted),
+            bootstrapped=BUILDER_IMAGE,
+            published=pinned_image("manylinux_2_28"),
+            offline=options.offline,
+        )
+    fill_cache(options, root)
+    create_arguments = [
+        "--network=none",
+        "--security-opt=label=disable",  # SELinux would keep the container from reading the mounts.
+        _mount(store.cache.folder("downloads"), "/cache/downloads"),
+        _mount(wheelhouse(store, "build", read_pins(root)["python"], root), "/wheelhouse"),
+        "--env=ENGINE_BUILD_CACHE=/cache",
+        "--env=ENGINE_OFFLINE=1",
+        "--env=PIP_FIND_LINKS=/wheelhouse",
+        "--env=PIP_NO_INDEX=1",
+    ]
+    # Other CIBW_ variables would overrule pyproject.toml, and with it the promise of the same bytes.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("CIBW_")}
+    variables |= options.variables() | {
+        IMAGE_VARIABLE: image,
+        "CIBW_CONTAINER_ENGINE": f"{engine.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}",
+        "CIBW_BUILD_VERBOSITY": "1",  # or pip would hide the compilers' progress
+    }
+    with tempfile.TemporaryDirectory(prefix="pinion-") as scratch:
+        sdist = build_sdist(Path(scratch), root)
+        command = [sys.executable, "-m", "cibuildwheel", "--platform=linux", f"--output-dir={scratch}", str(sdist)]
+        if status := _wait(subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=2)):
+            raise ToolError(f"cibuildwheel ended with status {status}. Its log above says why.")
+        (wheel,) = Path(scratch).glob("*.whl")
+        move(wheel, out_dir / wheel.name)
+    return out_dir / wheel.name
+
+
+def pinned_image(name: str) -> str:
+    """cibuildwheel's digest pin for a name such as manylinux_2_28. Any other name stands for itself."""
+    pins = configparser.ConfigParser(inline_comment_prefixes=["#"])
+    pins.read_string((resources.files("cibuildwheel") / "resources" / "pinned_docker_images.cfg").read_text("utf-8"))
+    return pins["x86_64"].get(name, name)
+
+
+def _mount(source: Path, target: str) -> str:
+    """Read-only, because what the container's root wrote into the cache its owner could not remove."""
+    fields = io.StringIO()
+    csv.writer(fields, lineterminator="").writerow(["type=bind", f"source={source}", f"target={target}", "readonly"])
+    return f"--mount={fields.getvalue()}"
+
+
+def _wait(process: subprocess.Popen[bytes]) -> int:
+    """On Ctrl-C, give cibuildwheel the time to remove its container, which `subprocess.run` would not."""
+    try:
+        return process.wait()
+    finally:
+        process.wait()

@@ -1,0 +1,1 @@
+"""Build again under changed conditions, and compare the bytes."""

@@ -12,6 +12,10 @@ constexpr int kMaxHeadSize = 512;
 
 enum class DType { Float32, Float16, BFloat16 };
 
+// Storage only: each device converts them in its own way.
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
 // In the order of ACTIVATIONS in engine/native/ops.py.
 enum class Activation { Silu, Gelu, GeluTanh };
 

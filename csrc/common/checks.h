@@ -75,9 +75,11 @@ class Checker {
     const bool empty = tensor.numel() == 0;
     int64_t dense = 1;
     for (size_t i = sizes.size(); i-- > 0;) {
-      require(sizes[i] <= INT_MAX / 2 && dense <= INT_MAX / 2, name, " is too large: a row or a dimension holds 2^30 or more");
+      require(sizes[i] <= INT_MAX / 2 && dense <= INT_MAX / 2, name,
+              " is too large: a row or a dimension holds 2^30 or more");
       if (i < strided) continue;
-      require(empty || sizes[i] == 1 || strides[i] == dense, name, " must be dense in dimension ", i, "; call .contiguous()");
+      require(empty || sizes[i] == 1 || strides[i] == dense, name, " must be dense in dimension ", i,
+              "; call .contiguous()");
       dense *= sizes[i];
     }
     return tensor.data_ptr();

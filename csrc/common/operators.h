@@ -47,7 +47,8 @@ void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   a.window = window == 0 ? kLongest : std::min(window, kLongest);
   a.scale = scale, a.soft_cap = soft_cap;
   check.require(std::isfinite(a.scale) && a.scale > 0, "scale must be positive and finite, not ", scale);
-  check.require(std::isfinite(a.soft_cap) && a.soft_cap >= 0, "soft_cap must be positive, or 0 for none, not ", soft_cap);
+  check.require(std::isfinite(a.soft_cap) && a.soft_cap >= 0, "soft_cap must be positive, or 0 for none, not ",
+                soft_cap);
   if (a.tokens > 0 && a.seqs > 0) Device(q).run(a);
 }
 

@@ -39,8 +39,8 @@ static std::vector<Isa> detect_isas() {
   __builtin_cpu_init();
   // No CPU has AVX2 and FMA without F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq")) {
       isas.push_back({"avx512", &avx512::kernels});
     }
     isas.push_back({"avx2", &avx2::kernels});

@@ -12,9 +12,15 @@ struct Kernels {
   void (*activation)(const ActivationArgs&);
 };
 
-namespace portable { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
 
 // Calls `task(context, i)` for each i below `count`. Threads take tasks in order as they fall idle.
 // `cost` is the whole job's size in elements touched: small jobs stay on the calling thread.

@@ -17,9 +17,6 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-enum class Half : uint16_t {};
-enum class BFloat : uint16_t {};
-
 // What each instruction set defines.
 inline Vec fma(Vec a, Vec b, Vec c);
 inline Words widen(Shorts x);

@@ -1,0 +1,103 @@
+// Instructions that only sm_90a has: warpgroup matrix products, and the barriers that feed them.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace pinion::cuda {
+
+// A barrier in shared memory that completes a phase after a set number of arrivals.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void initialise(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+  // Phase -1 counts as complete.
+  __device__ void await(int phase) const {
+    asm volatile(
+        "{\n.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(address),
+        "r"(phase & 1)
+        : "memory");
+  }
+};
+
+// Makes this thread's writes to shared memory visible to wgmma.
+__device__ inline void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kStillPending>
+__device__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
+}
+
+// Stops the compiler from moving work on registers across the start or end of a product that uses them.
+template <int kGroups>
+__device__ void pin(float (&values)[kGroups][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kGroups; ++i) asm volatile("" : "+f"(values[i / 4][i % 4])::"memory");
+}
+
+template <int kGroups>
+__device__ void pin(uint32_t (&values)[kGroups][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kGroups; ++i) asm volatile("" : "+r"(values[i / 4][i % 4])::"memory");
+}
+
+// Describes a SharedTile, `offset` bytes in: the 128-byte swizzle, with 1024 bytes to each 8 rows.
+template <class Tile>
+__device__ uint64_t descriptor(const Tile& tile, int offset) {
+  const uint32_t low = (tile.base >> 4) + ((offset >> 4) | (Tile::kPanelBytes >> 4 << 16));
+  return uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | low;
+}
+
+// clang-format off
+#define PINION_GROUP(MODE, g) MODE(d[g][0]), MODE(d[g][1]), MODE(d[g][2]), MODE(d[g][3])
+#define PINION_64_COLUMNS(MODE, g)                                                                                  \
+  PINION_GROUP(MODE, g), PINION_GROUP(MODE, g + 1), PINION_GROUP(MODE, g + 2), PINION_GROUP(MODE, g + 3),           \
+  PINION_GROUP(MODE, g + 4), PINION_GROUP(MODE, g + 5), PINION_GROUP(MODE, g + 6), PINION_GROUP(MODE, g + 7)
+#define PINION_128_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0), PINION_64_COLUMNS(MODE, 8)
+#define PINION_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                    \
+                        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PINION_FIRST_64 PINION_FIRST_32 ", "                                                                        \
+                        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "          \
+                        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PINION_WGMMA(SHAPE, OPERANDS, ...)                                                                          \
+  if constexpr (std::is_same_v<T, Half>) {                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " OPERANDS ";" : __VA_ARGS__);                 \
+  } else {                                                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.bf16.bf16 " OPERANDS ";" : __VA_ARGS__);               \
+  }
+
+// d (+)= a[64, 16] times the transpose of b[128, 16], both in shared memory.
+template <class T>
+__device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
+  if (accumulate) {
+    PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, %64, %65, 1, 1, 1, 0, 0",
+                 PINION_128_COLUMNS("+f") : "l"(a), "l"(b))
+  } else {
+    PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0",
+                 PINION_128_COLUMNS("=f") : "l"(a), "l"(b))
+  }
+}
+
+// d += a[64, 16], in registers, times b[16, 128 or 64], in shared memory.
+template <class T>
+__device__ void multiply(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
+  PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1",
+               PINION_128_COLUMNS("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+template <class T>
+__device__ void multiply(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b) {
+  PINION_WGMMA("m64n64k16", "{" PINION_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
+               PINION_64_COLUMNS("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+// clang-format on
+
+}  // namespace pinion::cuda

@@ -1,0 +1,101 @@
+// Which queries and keys a block works on.
+//
+// The query heads that share a KV head are laid out as rows, token by token, so that a tile of rows reads each
+// key once for the whole group.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace pinion::cuda {
+
+// Keys are fetched in runs of this many from a multiple of it, so that a run never leaves its cache block.
+constexpr int kRun = 16;
+
+// The last sequence from `first` on whose `start` is at most `index`. A whole warp must call this together.
+template <class Start>
+__device__ int find_sequence(int first, int seqs, int index, const Start& start) {
+  int found = first;
+#pragma unroll 1
+  for (int base = first + 1; base < seqs; base += 32) {
+    const int seq = base + threadIdx.x % 32;
+    found += __popc(__ballot_sync(kWholeWarp, seq < seqs && start(seq) <= index));
+  }
+  return found;
+}
+
+struct RowTile {
+  const int32_t* table;
+  int kv_head, group;
+  int first_token;  // Of the sequence.
+  int context;      // The position of that token.
+  int first_row;
+  int rows;                // 0 or less for a spare tile.
+  int first_key, end_key;  // What any row sees: nothing, for padding.
+
+  __device__ RowTile(const AttentionArgs& a, int seq, int kv_head, int first_token, int queries, int first_row,
+                     int max_rows)
+      : table(a.block_table + seq * a.table_stride),
+        kv_head(kv_head),
+        group(a.heads / a.kv_heads),
+        first_token(first_token),
+        context(a.seq_lens[seq] - queries),
+        first_row(first_row),
+        rows(min(max_rows, queries * group - first_row)) {
+    first_key = context < 0 ? 0 : max(0, position(0) - a.window + 1);
+    end_key = context < 0 || rows <= 0 ? 0 : position(rows - 1) + 1;
+  }
+
+  __device__ int position(int r) const { return context + (first_row + r) / group; }
+  __device__ int head(int r) const { return kv_head * group + (first_row + r) % group; }
+
+  template <class T>
+  __device__ T* vector(const Rows& tensor, int r, int head_size) const {
+    return row<T>(tensor, first_token + (first_row + r) / group) + head(r) * head_size;
+  }
+
+  __device__ int first_run() const { return first_key & -kRun; }
+  __device__ int steps(int keys) const { return end_key == 0 ? 0 : divide_up(end_key - first_run(), keys); }
+
+  // Whether some row must not see some of the `keys` keys from `key` on.
+  __device__ bool needs_mask(int key, int keys, int window) const {
+    return key + keys - 1 > position(0) || key < end_key - window;
+  }
+
+  // Keys past the end get the last block, so that no stale table entry is read.
+  __device__ int block_of(int key, const Cache& cache) const {
+    return table[min(key, end_key - 1) >> cache.block_shift];
+  }
+};
+
+// Prefill work is numbered so that each sequence has room for its tiles, wherever the boundaries fall. The count
+// then follows from shapes alone, at the price of at most one spare tile a sequence.
+template <int kRows>
+struct PrefillTiles {
+  static int count(const AttentionArgs& a) {
+    const int64_t seqs = a.seqs - a.num_decodes;
+    const int64_t tokens = llmin(a.tokens - a.num_decodes, seqs * a.max_query_len);
+    return (tokens * (a.heads / a.kv_heads) / kRows + seqs) * a.kv_heads;
+  }
+
+  // Counts backwards, so that each sequence's longest rows start first.
+  __device__ static RowTile find(const AttentionArgs& a, int item, int count) {
+    const int tile = (count - 1 - item) / a.kv_heads, group = a.heads / a.kv_heads;
+    const auto first_tile = [&](int seq) {
+      return (a.query_start[seq] - a.num_decodes) * group / kRows + seq - a.num_decodes;
+    };
+    const int seq = find_sequence(a.num_decodes, a.seqs, tile, first_tile), first_token = a.query_start[seq];
+    return RowTile(a, seq, item % a.kv_heads, first_token, a.query_start[seq + 1] - first_token,
+                   (tile - first_tile(seq)) * kRows, kRows);
+  }
+};
+
+// Calls `body` with the smallest built head size that is large enough. Kernels fill the difference with zeros.
+template <class Body>
+void with_head_size(int head_size, const Body& body) {
+  if (head_size <= 64) return body(std::integral_constant<int, 64>{});
+  if (head_size <= 128) return body(std::integral_constant<int, 128>{});
+  if (head_size <= 256) return body(std::integral_constant<int, 256>{});
+  body(std::integral_constant<int, kMaxHeadSize>{});
+}
+
+}  // namespace pinion::cuda

@@ -1,0 +1,63 @@
+#include "cuda/launch.cuh"
+
+namespace pinion::cuda {
+
+constexpr int kRopeThreads = 128;
+
+// A thread's job is to rotate a pack from each half of a head of q or k, or to copy a pack of k or v.
+struct RopeJobs {
+  int rotations, copies;
+
+  __host__ __device__ RopeJobs(const RopeCacheArgs& a, int pack_size) {
+    const int packs = a.head_size / pack_size;
+    rotations = a.cos_sin ? (a.heads + a.kv_heads) * packs / 2 : 0;
+    copies = (a.cos_sin ? 1 : 2) * a.kv_heads * packs;
+  }
+  __host__ __device__ int blocks_a_token() const { return divide_up(rotations + copies, kRopeThreads); }
+};
+
+template <class P>
+__global__ void rope_cache_kernel(const RopeCacheArgs a) {
+  const RopeJobs jobs(a, P::kSize);
+  const int token = blockIdx.x / jobs.blocks_a_token();
+  const int job = blockIdx.x % jobs.blocks_a_token() * kRopeThreads + threadIdx.x;
+  const int packs = a.head_size / P::kSize, width = a.kv_heads * packs;
+  await_previous_kernel();
+  const int slot = a.slots ? a.slots[token] : -1;
+  const auto cached = [&](const Rows& cache) {
+    return packed_row<P>(cache, slot >> a.cache.block_shift) + (slot & ((1 << a.cache.block_shift) - 1)) * width;
+  };
+
+  if (job < jobs.rotations) {
+    const int half = packs / 2, head = job / half, column = job % half;
+    const bool is_query = head < a.heads;
+    const int offset = (is_query ? head : head - a.heads) * packs + column;
+    P* from = packed_row<P>(is_query ? a.q : a.k, token) + offset;
+    const P x = from[0], y = from[half];
+    using Angles = Pack<float, P::kSize>;
+    const Angles* angles = reinterpret_cast<const Angles*>(a.cos_sin) + int64_t{a.positions[token]} * packs + column;
+    const Angles cos = angles[0], sin = angles[half];
+    if (!is_query && slot < 0) return;
+    P* to = is_query ? from : cached(a.cache.keys) + offset;
+    to[0] = P::of([&](int i) { return x[i] * cos[i] - y[i] * sin[i]; });
+    to[half] = P::of([&](int i) { return y[i] * cos[i] + x[i] * sin[i]; });
+  } else if (const int copy = job - jobs.rotations; copy < jobs.copies) {
+    const bool is_value = copy < width;
+    const int column = is_value ? copy : copy - width;
+    const P pack = packed_row<P>(is_value ? a.v : a.k, token)[column];
+    if (slot >= 0) cached(is_value ? a.cache.values : a.cache.keys)[column] = pack;
+  }
+}
+
+void rope_cache(const Queue& queue, const RopeCacheArgs& a) {
+  const int run = a.cos_sin ? a.head_size / 2 : a.head_size;
+  // The angles for a 16-byte pack of 16-bit elements take 32 bytes.
+  const bool aligned = Alignment(a.dtype).holds(a.q, a.k, a.v, a.cache.keys, a.cache.values, run) &&
+                       reinterpret_cast<uintptr_t>(a.cos_sin) % 32 == 0;
+  with_pack(a.dtype, aligned, [&](auto pack) {
+    using P = decltype(pack);
+    launch<rope_cache_kernel<P>>(queue, a.tokens * RopeJobs(a, P::kSize).blocks_a_token(), kRopeThreads, a);
+  });
+}
+
+}  // namespace pinion::cuda

@@ -1,0 +1,150 @@
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from tiny_project import CPU_ONLY, member, record
+
+from build_tools.errors import ToolError, UsageError
+from build_tools.pins.locks import read_inputs
+
+
+def answer(wheel, folder):
+    """Load the wheel's library as the engine does, after torch, and call it."""
+    import torch  # noqa: F401 - provides libtorch_cpu.so
+
+    library = folder / f"{hashlib.sha256(wheel.read_bytes()).hexdigest()}.so"
+    library.write_bytes(member(wheel, "libpinion_cpu.so"))
+    return ctypes.CDLL(str(library)).answer()
+
+
+def test_the_verb_prints_a_working_wheel_with_its_record_and_checksum(project, tmp_path):
+    result = project.run("build_wheel", *CPU_ONLY)
+    (wheel,) = (project.root / "dist").glob("*.whl")
+    assert result.stdout == f"{wheel}\n"
+    assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
+    assert answer(wheel, tmp_path) == 42
+    facts = record(wheel)
+    assert (facts["commit"], facts["dirty"], facts["reproducible"]) == (project.git("rev-parse", "HEAD"), False, True)
+    assert (facts["cuda"], facts["nccl"]) == (None, None)
+    assert member(wheel, "licenses/NOTICE")
+    assert b"CycloneDX" in member(wheel, ".cdx.json")
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=wheel.parent, check=True)
+
+
+def test_an_unchanged_tree_keeps_its_wheel_and_a_damaged_wheel_is_replaced(project):
+    wheel = project.build()
+    content, inode = wheel.read_bytes(), wheel.stat().st_ino
+    assert project.build().stat().st_ino == inode
+    wheel.write_bytes(content[:-1] + b"x")
+    assert project.build().read_bytes() == content
+
+
+def test_each_change_compiles_only_what_it_touches_and_equals_a_clean_build(project, clean_build, tmp_path):
+    project.build()
+    assert project.timings.compiled == ["csrc/cpu/answer.cpp", "csrc/cpu/where.cpp"]
+
+    project.write("engine/more.py", "MORE = 1\n")
+    assert member(project.build(), "engine/more.py") == b"MORE = 1\n"
+    assert "compile" not in project.timings.seconds
+
+    project.edit("csrc/cpu/where.cpp", "__FILE__", '"here"')
+    project.build()
+    assert project.timings.compiled == ["csrc/cpu/where.cpp"]
+
+    # As when a backup is moved back: the same size, and a date older than the build's.
+    project.edit("csrc/answer.h", "42", "43")
+    os.utime(project.root / "csrc/answer.h", (1e9, 1e9))
+    assert answer(project.build(), tmp_path) == 43
+    assert project.timings.compiled == ["csrc/cpu/answer.cpp"]
+
+    (project.root / "csrc/cpu/where.cpp").unlink()
+    (project.root / "engine/more.py").unlink()
+    assert project.build().read_bytes() == clean_build(project)
+
+
+def test_a_changed_flag_compiles_again(project, tmp_path):
+    project.write(
+        "csrc/answer.h", "#ifdef NDEBUG\nconstexpr int kAnswer = 1;\n#else\nconstexpr int kAnswer = 2;\n#endif\n"
+    )
+    assert answer(project.build(), tmp_path) == 1
+    project.edit("build_tools/native/plan.py", '"-DNDEBUG", ', "")
+    project.run("build_wheel", *CPU_ONLY)
+    assert answer(*(project.root / "dist").glob("*.whl"), tmp_path) == 2
+
+
+def test_files_for_an_instruction_set_alone_get_its_flags(project):
+    project.write("csrc/cpu/a_avx2.cpp", "#if !defined(__FMA__) || defined(__AVX512F__)\n#error\n#endif\n")
+    project.write("csrc/cpu/a_avx512.cpp", "#if !defined(__F16C__) || !defined(__AVX512BW__)\n#error\n#endif\n")
+    project.write("csrc/cpu/a plain$one.cpp", "#ifdef __AVX__\n#error\n#endif\n")
+    project.build()
+    assert len(project.timings.compiled) == 5
+
+
+def test_editors_litter_and_an_editable_install_stay_out_of_the_wheel(project):
+    clean = project.build().read_bytes()
+    for name in ("engine/cli.py~", "engine/.#cli.py", "engine/lib/build_record.json", "csrc/cpu/answer.cpp.orig"):
+        project.write(name, "litter")
+    assert project.build().read_bytes() == clean
+
+
+def test_a_compile_error_is_shown_and_leaves_no_wheel(project):
+    project.write("csrc/cpu/broken.cpp", "int broken(\n")
+    result = project.run("build_wheel", *CPU_ONLY, status=1)
+    assert "csrc/cpu/broken.cpp:1" in result.stderr
+    assert not list((project.root / "dist").iterdir())
+
+
+def test_a_wheel_that_fails_its_audit_is_not_delivered(project):
+    project.edit("csrc/cpu/where.cpp", "__FILE__", f'"{project.root}/csrc/cpu/where.cpp"')
+    with pytest.raises(ToolError, match="failed its audit"):
+        project.build()
+    assert not list((project.root / "dist").iterdir())
+
+
+def test_drifted_pins_fail_the_build(project):
+    project.edit("pyproject.toml", "ccache==", "ccache==0.")
+    with pytest.raises(ToolError, match=r"locks/inputs\.json was made from ccache=="):
+        project.build()
+
+
+def test_the_system_toolchain_honours_flags_and_is_marked_as_not_reproducible(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("ENGINE_TOOLCHAIN", "system")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(ToolError, match="ENGINE_TOOLCHAIN=pinned"):
+        project.build()
+    if not shutil.which("c++"):
+        pytest.skip("this machine has no compiler of its own")
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("CXXFLAGS", "-DVALUE=7")
+    project.edit("csrc/answer.h", "42", "VALUE")
+    wheel = project.build()
+    assert wheel.name.endswith("-py3-none-linux_x86_64.whl")
+    assert not record(wheel)["reproducible"]
+    assert answer(wheel, tmp_path) == 7
+
+
+@pytest.mark.slow
+def test_cuda_code_and_the_unmodified_nccl_are_bundled(project):
+    wheel = project.build("full", "sm_90, 8.0")
+    locked, facts = read_inputs(), record(wheel)
+    assert (facts["cuda"]["architectures"], facts["cuda"]["ptx"]) == (["8.0", "9.0"], "9.0")
+    assert hashlib.sha256(member(wheel, facts["nccl"]["file"])).hexdigest() == locked.nccl_library_sha256
+    assert facts["nccl"]["sha256"] == locked.nccl_library_sha256
+    assert b"NVIDIA" in member(wheel, "NCCL-LICENSE.txt")
+
+    project.edit("csrc/cuda/hidden.cu", "= 0", "= 1")
+    wheel = project.build("pruned", "8.0 9.0")
+    assert project.timings.compiled == ["csrc/cuda/hidden.cu"]
+    assert (record(wheel)["nccl"]["mode"], record(wheel)["nccl"]["architectures"]) == ("pruned", ["8.0", "9.0"])
+    assert wheel.stat().st_size < 100e6
+    assert zipfile.ZipFile(wheel).testzip() is None
+
+
+@pytest.mark.slow
+def test_an_architecture_that_nvcc_lacks_is_refused_with_those_it_has(project):
+    with pytest.raises(UsageError, match=r"cannot compile for 9\.9\. Choose from: 8\.0 8\.6"):
+        project.build(architectures="9.9")

@@ -1,0 +1,115 @@
+"""A checkout with the real build tools, pins and compilers, and sources that compile in a moment."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from build_tools.files import ROOT
+from build_tools.timing import Timings
+from build_tools.wheel.build import build_wheel
+from build_tools.wheel.options import BuildOptions
+
+CPU_ONLY = ("--nccl", "none", "--cuda-archs", "none")
+BUILD_VARIABLES = (
+    *("ENGINE_TOOLCHAIN", "ENGINE_NCCL", "ENGINE_OFFLINE", "TORCH_CUDA_ARCH_LIST"),
+    *("SOURCE_DATE_EPOCH", "MAX_JOBS", "CXX", "CXXFLAGS"),
+)
+
+_COPIED = ("LICENSE", "NOTICE", ".gitignore", "noxfile.py", "pyproject.toml", "setup.py", "versions.json")
+_EXPORT = 'extern "C" __attribute__((visibility("default")))'
+_SOURCES = {
+    "README.md": "# Tiny\n",
+    "engine/__init__.py": "",
+    "engine/cli.py": "def main():\n    print('tiny')\n",
+    "csrc/answer.h": "constexpr int kAnswer = 42;\n",
+    "csrc/cpu/answer.cpp": f'#include "answer.h"\n{_EXPORT} int answer() {{ return kAnswer; }}\n',
+    "csrc/cpu/where.cpp": f"{_EXPORT} const char* where() {{ return __FILE__; }}\n",
+    "csrc/cuda/fill.cu": (
+        '#include <torch/headeronly/util/Exception.h>\n#include "answer.h"\n'
+        "namespace { __global__ void fill(int* out) { out[threadIdx.x] = kAnswer; } }\n"
+        f"{_EXPORT} void launch(int* out) {{ STD_TORCH_CHECK(out != nullptr); fill<<<1, 32>>>(out); }}\n"
+    ),
+    # Nothing in this one has external linkage, as in a file that only registers operators.
+    "csrc/cuda/hidden.cu": (
+        "namespace { __global__ void clear(int* out) { *out = 0; }\n"
+        "[[gnu::used]] void launch(int* out) { clear<<<1, 1>>>(out); } }\n"
+    ),
+}
+
+
+class TinyProject:
+    def __init__(self, root):
+        self.root = root
+        self.timings = None
+
+    @classmethod
+    def create(cls, root):
+        project = cls(root)
+        for name, text in _SOURCES.items():
+            project.write(name, text)
+        for name in _COPIED:
+            shutil.copy(ROOT / name, root / name)
+        for name in (".ci", "build_tools", "locks"):
+            shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
+        project.git("init", "--quiet")
+        project.commit()
+        return project
+
+    def copy(self, root):
+        shutil.copytree(self.root, root)
+        return TinyProject(root)
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(text)
+
+    def edit(self, name, old, new):
+        text = (self.root / name).read_text()
+        assert old in text
+        self.write(name, text.replace(old, new))
+
+    def git(self, *arguments):
+        settings = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        variables = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull}
+        command = ["git", *settings, *map(str, arguments)]
+        return subprocess.check_output(command, cwd=self.root, env=variables, text=True).strip()
+
+    def commit(self):
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--allow-empty", "--message", "Change")
+
+    def build(self, nccl="none", architectures="none", out=None, **options):
+        """Build in this process."""
+        self.timings = Timings()
+        resolved = BuildOptions.resolve(nccl, architectures, root=self.root, **options)
+        return build_wheel(resolved, out or self.root / "dist", self.root, timings=self.timings)
+
+    def start(self, *arguments, python=sys.executable, prefix=(), **variables):
+        """Start a verb of this checkout's own copy of the tools."""
+        command = [*map(str, prefix), str(python), "-m", "build_tools", *map(str, arguments)]
+        variables = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.root, env=variables, text=True, start_new_session=True, **pipes)
+
+    def run(self, *arguments, status=0, **keywords):
+        return finish(self.start(*arguments, **keywords), status)
+
+
+def finish(process, status=0):
+    stdout, stderr = process.communicate()
+    assert process.returncode == status, stderr
+    assert "Traceback" not in stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def member(wheel, suffix):
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith(suffix))
+        return archive.read(name)
+
+
+def record(wheel):
+    return json.loads(member(wheel, "engine/lib/build_record.json"))

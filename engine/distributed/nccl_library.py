@@ -1,5 +1,6 @@
 """Which NCCL to load: the user's, else the bundled one, else torch's."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -93,14 +94,16 @@ def _bundled(gpu: Capability | None) -> Candidate:
 
 
 def _from_torch() -> Candidate:
-    """torch links its NCCL, so the file is already mapped, wherever its package manager put it."""
-    ours = {build_record.LIBRARY_DIR.resolve() / path.name for path in build_record.LIBRARY_DIR.glob("libnccl*")}
-    if torch.version.cuda or torch.version.hip:
-        for mapping in psutil.Process().memory_maps():
-            path = Path(mapping.path)
-            if re.fullmatch(r"lib[nr]ccl\.so[.\d]*", path.name) and path not in ours:
-                return Candidate("torch", path, True, "torch ships one", "Reinstall torch.")
+    if path := _mapped_by_torch():
+        return Candidate("torch", path, True, "torch ships one", "Reinstall torch.")
     return Candidate("torch", None, False, f"torch {torch.__version__} has no NCCL library")
+
+
+@functools.cache
+def _mapped_by_torch() -> Path | None:
+    """torch links its NCCL, so until we load another it is the one mapped, wherever its package manager put it."""
+    mapped = (Path(mapping.path) for mapping in psutil.Process().memory_maps())
+    return next((path for path in mapped if re.fullmatch(r"lib[nr]ccl\.so[.\d]*", path.name)), None)
 
 
 def _sha256(path: Path) -> str:

@@ -10,7 +10,14 @@ from engine.models.files import read_json
 from engine.models.registry import ARCHITECTURES
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
 
 
 def read_config(folder: Path) -> Any:
@@ -35,8 +42,8 @@ def read_config(folder: Path) -> Any:
     if not generates or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise ModelError(f"{path} describes {whole.architectures}, and only causal language models are supported.")
     for name in _SIZES:
-        if getattr(config, name) < 1:
-            raise ModelError(f"{path} has {name} {getattr(config, name)}, which must be positive.")
+        if (size := vars(config).get(config.attribute_map.get(name, name), 1)) < 1:
+            raise ModelError(f"{path} has {name} {size}, which must be positive.")
     config.dtype = config.dtype or whole.dtype
     return config
 

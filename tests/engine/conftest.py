@@ -1,0 +1,71 @@
+import functools
+import json
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tiny models gain nothing from threads, which on a busy machine spend their time waiting for each other."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Family name -> (folder, transformers model)."""
+    from tiny_models import FAMILIES, save_checkpoint
+
+    @functools.cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, save_checkpoint(FAMILIES[family], folder)
+
+    return make
+
+
+@pytest.fixture
+def edited(checkpoint, tmp_path):
+    """A copy of a family's checkpoint with other settings in config.json. `...` removes one."""
+
+    def make(family, **changes):
+        folder = shutil.copytree(checkpoint(family)[0], tmp_path / "edited", dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def load(device):
+    """Makes an LLM with the oracle's options, and closes it after the test."""
+    from oracle import OPTIONS
+
+    from engine import LLM
+
+    opened = []
+
+    def make(folder, **options):
+        opened.append(LLM(folder, **{**OPTIONS, "device": device, "num_kv_blocks": 256, **options}))
+        return opened[-1]
+
+    yield make
+    for llm in opened:
+        llm.close()
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The name of a real model. Tests that take it need the hub or its cache."""
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,142 @@
+"""Real ranks in real processes, started from a script with no `__main__` guard."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+from engine.errors import CrashError, ModelError, RankError
+from engine.executor.processes import Ranks
+
+SCRIPT = """
+import sys
+from engine import LLM, EngineError, SamplingParams
+
+llm = LLM(sys.argv[1], tensor_parallel_size=2, device=sys.argv[2], dtype="float32", skip_tokenizer_init=True,
+          max_num_seqs=4, max_num_batched_tokens=32, num_kv_blocks=64)
+for line in sys.stdin:
+    try:
+        print("started", flush=True)
+        results = llm.generate([{"prompt_token_ids": [5, 6, 7]}] * int(line), SamplingParams(temperature=0))
+        print(results[0].outputs[0].token_ids, flush=True)
+    except KeyboardInterrupt:
+        print("interrupted", flush=True)
+    except EngineError as error:
+        print(error, flush=True)
+"""
+
+
+def is_gone(processes):
+    """An orphan stays a zombie where process 1 reaps nothing."""
+    for _ in range(300):
+        try:
+            processes = [p for p in psutil.wait_procs(processes, 0.1)[1] if p.status() != psutil.STATUS_ZOMBIE]
+        except psutil.NoSuchProcess:
+            continue
+        if not processes:
+            return True
+    return False
+
+
+def test_ranks_listen_on_loopback_survive_ctrl_c_and_die_together(checkpoint, device, tmp_path):
+    folder, model = checkpoint("llama")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", folder, device]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "ENGINE_SHARE_GPU": "1"}}
+    with psutil.Popen(command, text=True, bufsize=1, start_new_session=True, **options) as script:
+
+        def ask(prompts, meanwhile=None):
+            print(prompts, file=script.stdin)
+            assert script.stdout.readline() == "started\n"
+            if meanwhile:
+                threading.Timer(1, meanwhile).start()
+            return script.stdout.readline().strip()
+
+        expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=16)[0, 3:].tolist()
+        assert ask(1) == str(expected)
+        ranks = script.children()
+        assert len(ranks) == 2
+        listening = [
+            c.laddr.ip for p in (script, *ranks) for c in p.net_connections() if c.status == psutil.CONN_LISTEN
+        ]
+        assert listening
+        assert all(ipaddress.ip_address(address).is_loopback for address in listening)
+
+        assert ask(3000, lambda: os.killpg(script.pid, signal.SIGINT)) == "interrupted"
+        assert ask(1) == str(expected)
+
+        assert "was killed by SIGKILL" in ask(3000, ranks[1].kill)
+        assert is_gone(ranks)
+        assert "was killed by SIGKILL" in ask(1)
+    assert script.returncode == 0
+
+
+PROBE = """
+import os, time
+from engine.errors import ModelError
+
+class Probe:
+    def __init__(self, rank, size, rendezvous):
+        self.rank = rank
+
+    def pid(self):
+        return os.getpid()
+
+    def fail(self, how):
+        if self.rank == 0:
+            time.sleep(600)
+        if how == "exit":
+            os._exit(3)
+        raise ModelError("a weight is missing") if how == "refuse" else ZeroDivisionError("planted")
+"""
+
+
+@pytest.fixture
+def probe(tmp_path, monkeypatch):
+    (tmp_path / "rank_probe.py").write_text(PROBE)
+    monkeypatch.syspath_prepend(tmp_path)
+    return __import__("rank_probe").Probe
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ("exit", RankError, "Rank 1 exited with status 3"),
+        ("refuse", ModelError, "^a weight is missing$"),
+        ("crash", CrashError, "ZeroDivisionError: planted"),
+    ],
+)
+def test_one_ranks_failure_ends_a_call_that_another_is_stuck_in(probe, how, error, message):
+    before = set(psutil.Process().children())
+    ranks = Ranks([os.environ] * 2, probe)
+    with pytest.raises(error, match=message):
+        ranks.call("fail", how)
+    assert set(psutil.Process().children()) == before
+    ranks.close()
+
+
+def test_busy_ranks_die_with_a_killed_parent(probe, tmp_path):
+    script = (
+        "import os, rank_probe; from engine.executor.processes import Ranks;"
+        "ranks = Ranks([os.environ], rank_probe.Probe); ranks.call('fail', 'exit', reply=False); print(flush=True); input()"
+    )
+    with psutil.Popen([sys.executable, "-c", script], cwd=tmp_path, stdin=-1, stdout=-1) as parent:
+        parent.stdout.readline()
+        ranks = parent.children()
+        parent.kill()
+    assert len(ranks) == 1
+    assert is_gone(ranks)
+
+
+def test_importing_the_engine_imports_no_torch_and_leaves_cuda_alone():
+    script = (
+        "import sys, engine; assert 'torch' not in sys.modules;"
+        "from engine import LLM; import torch; assert not torch.cuda.is_initialized()"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

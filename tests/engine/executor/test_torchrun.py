@@ -1,0 +1,86 @@
+"""Two hosts, each a network namespace, joined by a cable that the test can pull."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import sys
+from engine import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True, num_kv_blocks=64)
+for _ in range(int(sys.argv[2])):
+    results = llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0))
+    print(results[0].outputs[0].token_ids, flush=True)
+"""
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@pytest.fixture
+def hosts():
+    names = [f"pinion-{os.getpid()}-{index}" for index in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], check=False).returncode:
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    try:
+        ip("netns", "add", names[1])
+        ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            for link in ("lo", "cable"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+    finally:
+        for name in names:
+            pids = subprocess.run(["ip", "netns", "pids", name], capture_output=True, text=True, check=False).stdout
+            for pid in pids.split():
+                subprocess.run(["kill", "-9", pid], check=False)
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+@pytest.fixture
+def launch(hosts, checkpoint, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+
+    def start(node, calls):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+        command = [
+            *torchrun,
+            f"--master-addr={ADDRESSES[0]}",
+            tmp_path / "script.py",
+            checkpoint("llama")[0],
+            str(calls),
+        ]
+        # The namespaces have no name server to ask.
+        variables = {**os.environ, "GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
+        return subprocess.Popen(
+            ["ip", "netns", "exec", hosts[node], *command], env=variables, stdout=-1, stderr=-1, text=True
+        )
+
+    return lambda calls: [start(node, calls) for node in range(2)]
+
+
+def test_two_hosts_generate_what_transformers_does(launch, checkpoint):
+    expected = checkpoint("llama")[1].generate(torch.tensor([[5, 6, 7]]), max_new_tokens=16)[0, 3:].tolist()
+    for node in launch(1):
+        out, errors = node.communicate(timeout=240)
+        assert (node.returncode, out.strip()) == (0, str(expected)), errors
+
+
+def test_a_host_that_falls_silent_ends_the_job_on_both(launch, hosts):
+    nodes = launch(100_000)
+    assert nodes[0].stdout.readline().startswith("[")
+    ip("-n", hosts[1], "link", "set", "cable", "down")
+    for node in nodes:
+        _, errors = node.communicate(timeout=120)
+        assert node.returncode != 0
+        assert "its host was silent" in errors

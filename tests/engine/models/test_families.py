@@ -1,0 +1,117 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from oracle import GREEDY, TOLERANCE, assert_greedy_match, mixed_batch, prompt, rounding_error, worst_error
+from tiny_models import FAMILIES, WINDOW, save_checkpoint
+from torchrun_job import run_on_two_ranks
+
+from engine import SamplingParams
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_rank_matches_transformers(checkpoint, load, family):
+    folder, model = checkpoint(family)
+    results = load(folder).generate(*mixed_batch())
+    assert [len(result.outputs[0].token_ids) for result in results] == [20, 19, 18, 17, 16, 15]
+    assert_greedy_match(model, results)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(checkpoint, device, tmp_path_factory):
+    return run_on_two_ranks(device, [checkpoint(family)[0] for family in FAMILIES], tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_ranks_match_transformers(checkpoint, two_ranks, family):
+    folder, model = checkpoint(family)
+    greedy, sampled, disagreement = two_ranks[0][folder]
+    assert_greedy_match(model, greedy)
+    # The ranks have different random generators, and must still feed the same tokens.
+    assert worst_error(model, sampled) < TOLERANCE
+    assert [o.token_ids for o in two_ranks[1][folder][1][0].outputs] == [o.token_ids for o in sampled[0].outputs]
+    assert "every rank must make the same calls" in disagreement
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma2", {"sliding_window": WINDOW + 1}),
+        ("gemma2", {"query_pre_attn_scalar": 16}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("gemma4", {"sliding_window": WINDOW + 1}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"sliding_window": 512}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
+        ("llama", {"attention_bias": False}),
+    ],
+    ids=str,
+)
+def test_the_comparison_notices_a_dropped_feature(checkpoint, edited, load, family, change):
+    results = load(edited(family, **change)).generate(prompt(70), SamplingParams(**GREEDY, prompt_logprobs=1))
+    assert worst_error(checkpoint(family)[1], results) > 100 * TOLERANCE
+
+
+ROPES = {
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+    "yarn": {"factor": 8.0, "original_max_position_embeddings": 64},
+    "yarn weighted": {"factor": 8.0, "original_max_position_embeddings": 64, "mscale": 2.0, "mscale_all_dim": 0.5},
+}
+
+
+@pytest.mark.parametrize("spelling", ["type", "rope_type", "rope_parameters"])
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_scaling_matches_in_every_spelling(checkpoint, edited, load, name, spelling):
+    kind = name.split()[0]
+    modern = {"rope_type": kind, "rope_theta": 500.0, **ROPES[name]}
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        edited("llama", rope_parameters=modern), attn_implementation="eager"
+    )
+    older = {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {spelling: kind, **ROPES[name]}}
+    folder = edited("llama", **({"rope_parameters": modern} if spelling == "rope_parameters" else older))
+    results = load(folder).generate(prompt(70), SamplingParams(**GREEDY, max_tokens=2, prompt_logprobs=1))
+    assert_greedy_match(oracle, results)
+    assert worst_error(checkpoint("llama")[1], results) > 100 * TOLERANCE
+
+
+def test_gemma2_serves_its_whole_context(checkpoint, load):
+    folder, model = checkpoint("gemma2")
+    (result,) = load(folder).generate(prompt(500), SamplingParams(**GREEDY, max_tokens=None))
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (12, "length")
+    assert_greedy_match(model, [result])
+
+
+def test_gemma4_layers_that_share_kv_hold_no_cache(checkpoint, load):
+    model = load(checkpoint("gemma4")[0])._engine.executor.runner.model
+    caches = [layer.attention.cache for layer in model.layers]
+    assert model.caches == caches[:4]
+    assert caches[4:] == [caches[3], caches[3], caches[2]]
+
+
+def test_gemma4_loads_from_a_multimodal_checkpoint(checkpoint, load, tmp_path):
+    from safetensors.torch import save_file
+
+    _, model = checkpoint("gemma4")
+    transformers.Gemma4Config(text_config=copy.deepcopy(model.config)).save_pretrained(tmp_path)
+    weights = {f"model.language_model.{name}": tensor for name, tensor in model.model.state_dict().items()}
+    save_file(weights | {"model.vision_tower.weight": torch.zeros(1)}, tmp_path / "model.safetensors")
+    assert_greedy_match(model, load(tmp_path).generate(prompt(30), SamplingParams(**GREEDY)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4", "opt"])
+def test_sixteen_bits_lose_no_more_than_in_transformers(checkpoint, load, family, dtype):
+    folder, model = checkpoint(family)
+    results = load(folder, dtype=dtype).generate(*mixed_batch())
+    assert TOLERANCE < worst_error(model, results) < 2 * rounding_error(model, results, dtype)
+
+
+def test_a_model_of_one_layer_runs(load, tmp_path):
+    config = copy.deepcopy(FAMILIES["llama"])
+    config.num_hidden_layers = 1
+    model = save_checkpoint(config, tmp_path)
+    assert_greedy_match(model, load(tmp_path).generate(*mixed_batch()))

@@ -1,0 +1,168 @@
+import json
+import os
+import re
+
+import pytest
+import torch
+from oracle import GREEDY, OPTIONS, assert_greedy_match, prompt
+from safetensors.torch import load_file, save_file
+
+from engine import LLM, SamplingParams
+from engine.errors import ConfigError, ModelError
+
+
+def generate(folder, **options):
+    with LLM(folder, **{**OPTIONS, "device": "cpu", **options}) as llm:
+        return llm.generate(prompt(20), SamplingParams(**GREEDY, max_tokens=3))
+
+
+@pytest.fixture
+def weights(checkpoint):
+    return lambda family: load_file(checkpoint(family)[0] / "model.safetensors")
+
+
+def test_sharded_safetensors_load(checkpoint, tmp_path):
+    _, model = checkpoint("llama")
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_greedy_match(model, generate(tmp_path))
+
+
+@pytest.mark.parametrize("form", ["archive", "legacy", "sharded"])
+@pytest.mark.parametrize(("family", "prefix"), [("opt-350m", "model."), ("gpt2", "transformer.")])
+def test_bin_weights_load_without_their_prefix(checkpoint, edited, weights, family, prefix, form):
+    folder = edited(family)
+    (folder / "model.safetensors").unlink()
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in weights(family).items()}
+    files = {name: f"part-{i % 2}.bin" if form == "sharded" else "pytorch_model.bin" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=form != "legacy")
+    if form == "sharded":
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_greedy_match(checkpoint(family)[1], generate(folder))
+
+
+def test_bin_weights_cannot_run_code(edited, tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    folder = edited("opt")
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Planted()}, folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="could run code"):
+        generate(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+NAME = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (None, f"lack {NAME}"),
+        (torch.zeros(96, 131), r"shape \(96, 131\), but config.json implies \(131, 96\)"),
+        (torch.zeros(131, 96, dtype=torch.int8), "quantised"),
+    ],
+)
+def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
+    folder = edited("llama")
+    tensors = weights("llama") | {NAME: replacement}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=message):
+        generate(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "supported types are gemma2, .*qwen3"),
+        ({"model_type": ...}, "supported types"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "only causal language models"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*bfloat16"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic'.*linear, llama3, yarn",
+        ),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'.*linear, llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "mish"}, "'mish'.*silu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "must be positive"),
+        ({"num_key_value_heads": 4}, "do not divide"),
+        ({"num_key_value_heads": 0}, "must be positive"),
+    ],
+    ids=str,
+)
+def test_an_unsupported_config_is_refused_with_what_is_supported(edited, change, message):
+    with pytest.raises(ModelError, match=message):
+        generate(edited("llama", **change))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", None, "config.json cannot be read"),
+        ("config.json", b'{"model_type": ', "not usable JSON"),
+        ("config.json", b"[" * 100_000, "not usable JSON"),
+        ("config.json", b"[]", "JSON object"),
+        ("generation_config.json", b'{"top_p": 7}', "generation_config.json, top_p must be"),
+        ("generation_config.json", b'{"eos_token_id": "x"}', "eos_token_id"),
+        ("model.safetensors", None, "neither model.safetensors nor pytorch_model.bin"),
+        ("model.safetensors", b"version 1 of a pointer to a large file", "cannot be read.*Download"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_missing_or_damaged_file_is_named(edited, file, content, message):
+    folder = edited("llama")
+    (folder / file).unlink()
+    if content:
+        (folder / file).write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        generate(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_loads(checkpoint, edited, encoding):
+    config = edited("llama") / "config.json"
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode(encoding))
+    assert_greedy_match(checkpoint("llama")[1], generate(config.parent))
+
+
+def test_dummy_weights_need_only_a_config_and_repeat(edited):
+    folder = edited("gemma4")
+    (folder / "model.safetensors").unlink()
+    first, second = (generate(folder, load_format="dummy")[0].outputs[0] for _ in range(2))
+    assert first == second
+    assert -30 < first.cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 513}, "at most 512 tokens"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+        ({"tensor_parallel_size": 0}, "from 1 to 64"),
+        ({"gpu_memory_utilization": float("nan")}, "above 0"),
+        ({"gpu_memory_utilization": 1e-9}, "no memory for a KV cache"),
+        ({"gpu_memory_utilization": 0.5, "num_kv_blocks": 8}, "only one"),
+        ({"quantization": "awq"}, "no option quantization. Its options are tensor_parallel_size"),
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused(checkpoint, options, message):
+    with pytest.raises(ConfigError, match=message):
+        generate(checkpoint("llama")[0], **options)
+
+
+def test_a_folder_that_is_missing_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(ModelError, match=re.escape(f"{tmp_path / 'typo'} is not a folder. Give")):
+        generate(tmp_path / "typo")
+
+
+def test_a_folder_without_a_tokenizer_names_the_way_round(checkpoint):
+    with pytest.raises(ModelError, match=r"no tokenizer.*skip_tokenizer_init"):
+        generate(checkpoint("llama")[0], skip_tokenizer_init=False)

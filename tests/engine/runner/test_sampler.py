@@ -1,0 +1,74 @@
+import pytest
+import torch
+import transformers as tf
+
+from engine import SamplingParams
+from engine.runner.sampler import Sampler
+from engine.scheduling.plan import Draw
+
+LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
+DRAWS = 20_000
+
+
+def frequencies(device, **fields):
+    """Each is drawn in a batch with other settings."""
+    draws = [Draw(0, SamplingParams(**fields))] * DRAWS + [Draw(0, SamplingParams(top_k=1)), Draw(0, SamplingParams())]
+    tokens = Sampler(0, torch.device(device))(LOGITS.to(device).expand(len(draws), -1), draws)
+    return tokens[:DRAWS].cpu().bincount(minlength=len(LOGITS)) / DRAWS
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.5},
+        {"temperature": 3.0, "top_k": 4},
+        {"temperature": 3.0, "top_k": 1000},
+        {"temperature": 3.0, "top_p": 0.7},
+        {"temperature": 3.0, "top_p": 1e-9},
+        {"temperature": 3.0, "min_p": 0.3},
+        {"temperature": 4.0, "top_k": 8, "top_p": 0.8, "min_p": 0.2},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_that_transformers_gives(device, fields):
+    warpers = {
+        "temperature": tf.TemperatureLogitsWarper,
+        "top_k": tf.TopKLogitsWarper,
+        "top_p": tf.TopPLogitsWarper,
+        "min_p": tf.MinPLogitsWarper,
+    }
+    scores = LOGITS[None]
+    for name, value in fields.items():
+        scores = warpers[name](value)(None, scores)
+    expected, actual = scores[0].softmax(0), frequencies(device, **fields)
+    assert not actual[expected == 0].any()
+    torch.testing.assert_close(actual, expected, atol=0.012, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, 0),
+        ({"presence_penalty": 0.9}, 0),
+        ({"presence_penalty": 1.1}, 1),  # Token 1 is only in the prompt, which this penalty does not count.
+        ({"frequency_penalty": 0.4}, 0),
+        ({"frequency_penalty": 0.6}, 1),
+        ({"repetition_penalty": 1.9}, 0),
+        ({"repetition_penalty": 2.1}, 2),
+        ({"repetition_penalty": 2.0, "logit_bias": {0: -5.0, 1: -5.0, 2: -3.5, 3: -100}}, 2),
+        ({"logit_bias": {3: 3.5}}, 3),
+    ],
+    ids=str,
+)
+def test_penalties_and_bias_move_the_greedy_token(device, fields, expected):
+    logits = torch.tensor([[4.0, 3.0, 2.0, 1.0]] * 2, device=device)
+    params = SamplingParams(temperature=0, **fields)
+    draws = [Draw(0, SamplingParams(temperature=0)), Draw(1, params, history=([1, 0, 0], 1))]
+    assert Sampler(0, torch.device(device))(logits, draws).tolist() == [0, expected]
+    assert logits[1].tolist() == [4, 3, 2, 1]
+
+
+def test_a_ban_beats_a_bias(device):
+    draw = Draw(0, SamplingParams(temperature=0, logit_bias={0: 100}), banned=frozenset({0}))
+    assert Sampler(0, torch.device(device))(torch.tensor([[2.0, 1.0, 0.0]], device=device), [draw]).tolist() == [1]

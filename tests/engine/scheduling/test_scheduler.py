@@ -1,0 +1,216 @@
+"""Drives the real scheduler against a model of the cache that knows what every slot holds."""
+
+import sys
+from collections import Counter, deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine import SamplingParams
+from engine.config import BLOCK_SIZE
+from engine.scheduling.block_manager import peak_blocks
+from engine.scheduling.plan import Limits
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+
+
+def next_token(history, index):
+    return hash((history, index)) % 3
+
+
+def make_request(tokens, max_tokens, n=1, **fields):
+    params = SamplingParams(n=n, **fields)
+    sequences = [Sequence(list(tokens), params, len(tokens) + max_tokens, index=index) for index in range(n)]
+    sequences[0].forks = sequences[1:]
+    return sequences
+
+
+class World:
+    """A slot holds the whole history of the token written there, as real KV depends on all of it."""
+
+    def __init__(self, limits, *, prefix_caching=True):
+        self.limits, self.scheduler = limits, Scheduler(limits, prefix_caching=prefix_caching)
+        self.slots, self.previous, self.in_flight = {}, [], deque()
+        self.live, self.scored = set(), Counter()
+
+    def add(self, sequences):
+        self.live.update(sequences)
+        self.scheduler.add(sequences[0])
+
+    def finish(self, sequence):
+        if sequence in self.live:
+            self.live.remove(sequence)
+            self.scheduler.finish(sequence)
+
+    def step(self):
+        while len(self.in_flight) < self.limits.steps_in_flight and (step := self.scheduler.schedule()):
+            self.in_flight.append((step, self.run(step)))
+        assert self.in_flight or not self.live, "stuck"
+        if self.in_flight:
+            step, tokens = self.in_flight.popleft()
+            for sequence, token in zip(step.drawn, tokens, strict=True):
+                if sequence in self.live:
+                    assert token == next_token(tuple(sequence.tokens), sequence.index)
+                    self.scheduler.advance(sequence, token)
+                    # Some end early, as on an end token, with a step already planned.
+                    if len(sequence.tokens) == sequence.max_length or sequence.tokens[-4:] == [2, 1, 2, 1]:
+                        self.finish(sequence)
+        self.check_references()
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.live and not self.in_flight:
+                return
+            self.step()
+        raise AssertionError("a request never ended")
+
+    def run(self, step):
+        plan = step.plan
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
+        assert max(len(plan.chunks), len(plan.draws)) <= self.limits.max_num_seqs
+        blocks = Counter(block for pair in plan.copies for block in pair)
+        for source, target in plan.copies:
+            assert blocks[target] == 1
+            self.slots.update({(target, i): self.slots.get((source, i)) for i in range(BLOCK_SIZE)})
+        owners = {id(sequence.tables): sequence for sequence in self.scheduler.running}
+        histories, written = [], set()
+        for chunk in plan.chunks:
+            fed = [self.previous[~token] if token < 0 else token for token in chunk.tokens]
+            histories.append((*owners[id(chunk.tables)].tokens[: chunk.start], *fed))
+            for position in range(chunk.start, len(histories[-1])):
+                for group, table in enumerate(chunk.tables):
+                    slot = table[position // BLOCK_SIZE], position % BLOCK_SIZE
+                    assert slot not in written
+                    written.add(slot)
+                    self.slots[slot] = group, histories[-1][: position + 1]
+        # Whoever shares a block that is being written must find there just what it would have written itself.
+        for sequence in self.scheduler.running:
+            ran = next((c for c in plan.chunks if c.tables is sequence.tables), None)
+            self.check_readable(sequence, ran.start if ran else sequence.computed)
+        rows = [h[: len(h) - back] for c, h in zip(plan.chunks, histories, strict=True) for back in range(c.kept)[::-1]]
+        for sequence, (row, targets, _) in zip(step.scored, plan.scorings, strict=True):
+            for offset, target in enumerate(targets):
+                self.scored[sequence] += 1
+                assert [*rows[row + offset], target] == sequence.tokens[: self.scored[sequence] + 1]
+        tokens = [next_token(rows[draw.row], s.index) for draw, s in zip(plan.draws, step.drawn, strict=True)]
+        self.previous = tokens or self.previous
+        return tokens
+
+    def check_readable(self, sequence, first_query):
+        for group, (table, window) in enumerate(zip(sequence.tables, self.limits.windows, strict=True)):
+            first = max(0, first_query - window + 1) if window else 0
+            for position in range(first, min(sequence.computed, len(sequence.tokens))):
+                held = self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE]
+                assert held == (group, tuple(sequence.tokens[: position + 1]))
+
+    def check_references(self):
+        held = Counter(
+            block
+            for sequence in self.scheduler.running
+            for table, released in zip(sequence.tables, sequence.released, strict=True)
+            for block in table[released:]
+        )
+        assert held == self.scheduler.blocks.pool.references
+        assert all(0 <= block < self.limits.num_blocks for block in held)
+
+
+def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1):
+    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight)
+
+
+arrivals = st.tuples(
+    st.integers(0, 1), st.integers(0, 60), st.integers(1, 20), st.integers(1, 30), st.integers(1, 4), st.booleans()
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    events=st.lists(st.one_of(arrivals, arrivals, st.integers(0, 20)), min_size=4, max_size=16),
+    windows=st.sampled_from([(0,), (0,), (20,), (1, 0), (17, 17, 0)]),
+    tokens=st.sampled_from([1, 7, 16, 33, 200]),
+    spare=st.sampled_from([0, 0, 1, 3, 40]),
+    in_flight=st.integers(1, 2),
+    prefix_caching=st.booleans(),
+)
+def test_every_request_ends_on_its_own_kv_and_no_block_leaks(events, windows, tokens, spare, in_flight, prefix_caching):
+    longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
+    blocks = peak_blocks(windows, longest, tokens) + spare
+    world = World(limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight), prefix_caching=prefix_caching)
+    requests, aborted = [], set()
+    for index, event in enumerate(events):
+        if isinstance(event, tuple):
+            stem, shared, own, max_tokens, n, scored = event
+            prompt = [stem] * shared + [10 + index] * own
+            requests.append(make_request(prompt, max_tokens, n, prompt_logprobs=0 if scored else None))
+            world.add(requests[-1])
+        elif requests:
+            for _ in range(event):
+                world.step()
+            for sequence in requests[event % len(requests)] if event % 2 else ():
+                aborted.add(sequence)
+                world.finish(sequence)
+    world.drain()
+    assert world.scheduler.blocks.pool.num_free == blocks
+    for first in {request[0] for request in requests} - aborted:
+        assert world.scored[first] == (0 if first.params.prompt_logprobs is None else first.prompt_length - 1)
+
+
+def test_completions_share_the_prompt_and_copy_only_its_last_block():
+    world = World(limits(100))
+    world.add(make_request(range(10, 50), 4, n=4))
+    world.step()
+    assert len(world.scheduler.blocks.pool.references) == 3
+    world.step()
+    assert len(world.scheduler.blocks.pool.references) == 2 + 4
+
+
+def test_a_sliding_group_holds_an_eighth_at_eight_times_its_window():
+    world = World(limits(1000, (256, 0), tokens=512))
+    (sequence,) = make_request(range(10, 10 + 8 * 256 - 2), 10)
+    world.add([sequence])
+    while len(sequence.tokens) < 8 * 256:
+        world.step()
+    sliding, full = (len(table) - gone for table, gone in zip(sequence.tables, sequence.released, strict=True))
+    assert (sliding, full, len(world.scheduler.blocks.pool.references)) == (17, 128, 145)
+
+
+def test_the_newest_request_is_the_one_preempted():
+    world = World(limits(6))
+    older, newer = make_request([10] * 32, 40), make_request([11] * 32, 40)
+    world.add(older)
+    world.add(newer)
+    while not world.scheduler.counters.preemptions:
+        world.step()
+    assert (list(world.scheduler.running), list(world.scheduler.waiting)) == (older, newer)
+    world.drain()
+
+
+@pytest.mark.parametrize("abort", [False, True])
+def test_scheduling_work_is_linear_in_the_queue(abort):
+    def lines_run(count):
+        scheduler = Scheduler(limits(24, seqs=16), prefix_caching=True)
+        sequences = [make_request([index], 1)[0] for index in range(count)]
+        lines = 0
+
+        def trace(*_):
+            nonlocal lines
+            lines += 1
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            for sequence in sequences:
+                scheduler.add(sequence)
+            for sequence in sequences[::-2] if abort else ():
+                scheduler.finish(sequence)
+            while step := scheduler.schedule():
+                for sequence in step.drawn:
+                    scheduler.finish(sequence)
+        finally:
+            sys.settrace(previous)
+        assert not scheduler.waiting
+        return lines
+
+    assert lines_run(10_000) < 10.5 * lines_run(1_000)

@@ -1,0 +1,109 @@
+"""The doctor, and the engine's own refusals, on installations that do not fit."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import engine
+from engine import LLM, build_record
+from engine.build_record import BuildRecord, GpuCode
+from engine.cli import main
+from engine.errors import InstallationError
+from engine.machine import Driver, Gpu, cuda_problems
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Installs a build record with some fields changed."""
+    original = build_record.read().raw
+
+    def install(**changes):
+        monkeypatch.setattr(build_record, "LIBRARY_DIR", tmp_path)
+        (tmp_path / "build_record.json").write_text(json.dumps(original | {"nccl": None} | changes))
+
+    return install
+
+
+def doctor(capsys):
+    status = main(["doctor", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert status == bool(report["problems"])
+    return report
+
+
+def test_a_sound_installation_passes_and_explains_each_choice(capsys):
+    report = doctor(capsys)
+    assert report["problems"] == []
+    assert report["build"] == build_record.read().raw
+    assert [candidate["source"] for candidate in report["nccl"]] == ["variable", "bundled", "torch"]
+    assert [backend["name"] for backend in report["attention_backends"]] == ["native", "flash-attn", "xformers"]
+    assert report["attention_backends"][0]["usable"]
+    assert main(["doctor"]) == 0
+    assert report["torch"]["version"] in capsys.readouterr().out
+
+
+def test_a_torch_that_is_too_old_gets_the_same_words_from_doctor_and_engine(record, capsys, checkpoint):
+    record(torch_minimum="99.1")
+    (problem,) = doctor(capsys)["problems"]
+    assert "too old" in problem
+    assert "pip install 'torch>=99.1'" in problem
+    with pytest.raises(InstallationError) as caught:
+        LLM(checkpoint("llama")[0])
+    assert str(caught.value) == problem
+
+
+@pytest.mark.parametrize(("change", "message"), [({"format_version": 2}, "newer release"), ({"cuda": 1}, "damaged")])
+def test_an_unreadable_record_is_a_problem(record, capsys, change, message):
+    record(**change)
+    assert message in doctor(capsys)["problems"][0]
+
+
+def test_a_truncated_kernel_library_is_a_problem_and_no_bus_error(tmp_path):
+    copy = shutil.copytree(Path(engine.__file__).parent, tmp_path / "engine", ignore=shutil.ignore_patterns("libnccl*"))
+    os.truncate(copy / "lib" / "libpinion_cpu.so", 20_000)
+    run = subprocess.run([sys.executable, "-m", "engine", "doctor"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert any("PROBLEM" in line and "truncated" in line and "Reinstall" in line for line in run.stdout.splitlines())
+
+
+WHEEL = BuildRecord({}, "2.10", "13.0.88", GpuCode(("8.0", "10.0"), "10.0"), None)
+
+
+@pytest.mark.parametrize(
+    ("driver", "gpu", "torch_cuda", "messages"),
+    [
+        ((13, 0), (8, 9), "13.0", []),
+        ((13, 0), (12, 0), "12.8", []),
+        ((13, 0), (8, 0), "13.2", []),
+        ((13, 0), (9, 0), "13.0", ["no code for the Card (9.0)"]),
+        ((13, 0), (7, 5), "13.0", ["8.0 or later"]),
+        ((12, 8), (8, 0), "12.8", ["CUDA mismatch: this wheel was built for CUDA 13.0.88"]),
+        ((12, 8), (8, 0), "13.0", ["CUDA mismatch: torch", "CUDA mismatch: this wheel"]),
+        ((13, 0), (8, 0), None, ["torch was built without CUDA"]),
+    ],
+)
+def test_the_wheel_is_held_against_driver_gpu_and_torch(driver, gpu, torch_cuda, messages):
+    problems = cuda_problems(WHEEL, Driver(driver, (Gpu("Card", gpu),) * 2), torch_cuda)
+    assert all(message in problem for message, problem in zip(messages, problems, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cuda", "message"),
+    [
+        ({"version": "13.0.88", "architectures": ["99.0"], "ptx": "99.0"}, "holds no code for the"),
+        ({"version": "99.0.1", "architectures": ["8.0"], "ptx": "8.0"}, "CUDA mismatch"),
+    ],
+)
+def test_a_wheel_for_another_gpu_gets_the_same_words_from_doctor_and_engine(record, capsys, checkpoint, cuda, message):
+    record(cuda=cuda)
+    (problem,) = doctor(capsys)["problems"]
+    assert message in problem
+    with pytest.raises(InstallationError) as caught:
+        LLM(checkpoint("llama")[0])
+    assert str(caught.value) == problem

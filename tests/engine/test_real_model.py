@@ -1,0 +1,75 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from oracle import worst_error
+
+from engine import LLM, RequestError, SamplingParams
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def llm(smollm2):
+    with LLM(smollm2, device="cpu") as llm:
+        yield llm
+
+
+def test_chat_uses_the_templates_ids_and_ends_its_turn(llm, smollm2):
+    (result,) = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40, logprobs=2))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    assert result.prompt_token_ids == tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    (output,) = result.outputs
+    assert (output.finish_reason, output.token_ids[-1]) == ("stop", tokenizer.eos_token_id)
+    assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+    assert "Paris" in output.text
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        smollm2, dtype=torch.float32, attn_implementation="eager"
+    )
+    assert worst_error(oracle, [result]) < 2e-4
+
+
+def test_a_stop_string_inside_a_token_cuts_the_text(llm):
+    (result,) = llm.generate("The capital of France is", SamplingParams(temperature=0, stop=["never", "ris"]))
+    (output,) = result.outputs
+    assert (output.text, output.finish_reason, output.stop_reason) == (" Pa", "stop", "ris")
+
+
+def test_a_stop_string_waits_for_min_tokens(llm):
+    (result,) = llm.generate("1, 2, 3, 4", SamplingParams(temperature=0, stop=",", min_tokens=3))
+    assert result.outputs[0].text == ", 5"
+
+
+def test_chat_takes_several_conversations_and_another_template(llm):
+    template = "{{ messages[0].content }}{{ ending }}"
+    options = {"chat_template": template, "chat_template_kwargs": {"ending": "!"}}
+    results = llm.chat([QUESTION, [{"role": "user", "content": "Hi"}]], SamplingParams(max_tokens=1), **options)
+    assert [result.prompt for result in results] == ["What is the capital of France?!", "Hi!"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate(""), "empty"),
+        (lambda llm: llm.generate("\ud800"), "not valid Unicode"),
+        (lambda llm: llm.generate("a" * 3_000_000), "the limit is 2097152"),
+        (lambda llm: llm.generate(["a", "b"], [SamplingParams()]), "2 prompts and 1 SamplingParams"),
+        (lambda llm: llm.chat([]), "non-empty list"),
+        (lambda llm: llm.chat("Hi"), "non-empty list"),
+        (lambda llm: llm.chat(QUESTION, chat_template="{{ raise_exception('take turns') }}"), "take turns"),
+    ],
+)
+def test_bad_text_is_refused(llm, call, message):
+    with pytest.raises(RequestError, match=message):
+        call(llm)
+
+
+def test_the_command_is_greedy_and_imports_no_server_library(smollm2):
+    script = (
+        "import sys; from engine.cli import main; main(sys.argv[1:]);"
+        "assert not {'fastapi', 'uvicorn', 'prometheus_client'} & sys.modules.keys()"
+    )
+    arguments = ["generate", smollm2, "The capital of France is", "--max-tokens", "2", "--device", "cpu"]
+    assert subprocess.check_output([sys.executable, "-c", script, *arguments], text=True) == " Paris.\n"

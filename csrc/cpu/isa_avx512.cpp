@@ -10,8 +10,13 @@ namespace pinion::cpu::avx512 {
 constexpr __mmask16 kAll = 0xffff;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline Words widen(Shorts x) { return (Words)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)x); }
 inline Vec from_half(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)x); }
 inline Shorts to_half(Vec x) { return (Shorts)_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT); }
+
+// One permutation moves each value to the high half of its lane, and its mask clears the low half.
+inline Vec from_bfloat(Shorts x) {
+  return (Vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(lane_numbers() << 16),
+                                             _mm512_castsi256_si512((__m256i)x));
+}
 
 }  // namespace pinion::cpu::avx512

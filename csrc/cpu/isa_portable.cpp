@@ -6,6 +6,7 @@ namespace pinion::cpu::portable {
 
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+inline Vec from_bfloat(Shorts x) { return (Vec)(widen(x) << 16); }
 
 inline Vec from_half(Shorts x) {
   const Words bits = widen(x), magnitude = bits & 0x7fff;

@@ -3,8 +3,10 @@
 
 #include "cpu/activation.h"
 #include "cpu/attention.h"
+#include "cpu/linear.h"
 #include "cpu/norm.h"
 #include "cpu/rope_cache.h"
+#include "cpu/sum.h"
 
 namespace pinion::cpu::PINION_ISA {
 
@@ -13,6 +15,8 @@ const Kernels kernels = {
     [](const RopeCacheArgs& a) { with_type(a.dtype, [&](auto type) { rope_cache<decltype(type)>(a); }); },
     [](const NormArgs& a) { with_type(a.dtype, [&](auto type) { norm<decltype(type)>(a); }); },
     [](const ActivationArgs& a) { with_type(a.dtype, [&](auto type) { gated_activation<decltype(type)>(a); }); },
+    [](const LinearArgs& a) { with_type(a.weight_type, [&](auto type) { linear<decltype(type)>(a); }); },
+    [](const SumArgs& a) { with_type(a.dtype, [&](auto type) { sum_rows<decltype(type)>(a); }); },
 };
 
 }  // namespace pinion::cpu::PINION_ISA

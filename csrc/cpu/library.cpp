@@ -5,14 +5,15 @@
 #include <atomic>
 #include <vector>
 
-#include "common/operators.h"
-#include "cpu/runtime.h"
+#include "cpu/operators.h"
 
 namespace pinion::cpu {
 
+int thread_count() { return torch::stable::get_num_threads(); }
+
 void run_tasks(int64_t count, int64_t cost, void (*task)(const void*, int64_t), const void* context) {
   constexpr int64_t kCostPerThread = 1 << 14;
-  const int64_t threads = std::min({count, cost / kCostPerThread, int64_t{torch::stable::get_num_threads()}});
+  const int64_t threads = std::min({count, cost / kCostPerThread, int64_t{thread_count()}});
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(context, i);
     return;
@@ -67,28 +68,7 @@ static void select_cpu_isa(std::string name) {
   selected = &*found;
 }
 
-class Device {
- public:
-  explicit Device(const Tensor&) : kernels_(*selected.load()->kernels) {}
-
-  void run(const AttentionArgs& a) const {
-    check_indices(a);
-    kernels_.attention(a);
-  }
-  void run(const RopeCacheArgs& a) const {
-    check_indices(a);
-    kernels_.rope_cache(a);
-  }
-  void run(const CopyArgs& a) const {
-    check_indices(a);
-    copy_blocks(a);
-  }
-  void run(const NormArgs& a) const { kernels_.norm(a); }
-  void run(const ActivationArgs& a) const { kernels_.activation(a); }
-
- private:
-  const Kernels& kernels_;
-};
+const Kernels& selected_kernels() { return *selected.load()->kernels; }
 
 STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
@@ -104,14 +84,28 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def("rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual) -> Tensor");
   library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? residual) -> Tensor");
   library.def("gated_activation(Tensor x, int kind) -> Tensor");
+  library.def("packed_linear(Tensor x, Tensor panels, Tensor? bias, int outputs) -> Tensor");
+  library.def("shared_all_reduce(Tensor(a!) x, Tensor(b!) mailboxes, int rank) -> ()");
+  library.def("shared_all_gather(Tensor x, Tensor(a!) mailboxes, int rank, Tensor(b!) out) -> ()");
+  library.def("start_recording() -> ()");
+  library.def("stop_recording() -> Tensor");
+  library.def("replay(Tensor calls) -> ()");
   library.def("cpu_isa() -> str");
   library.def("supported_cpu_isas() -> str");
   library.def("select_cpu_isa(str name) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) { register_operators<Device>(library); }
+STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) {
+  register_operators<Device>(library);
+  library.impl("packed_linear", TORCH_BOX(&packed_linear));
+  library.impl("shared_all_reduce", TORCH_BOX(&shared_all_reduce));
+  library.impl("shared_all_gather", TORCH_BOX(&shared_all_gather));
+  library.impl("replay", TORCH_BOX(&replay));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(pinion, CompositeExplicitAutograd, library) {
+  library.impl("start_recording", TORCH_BOX(&start_recording));
+  library.impl("stop_recording", TORCH_BOX(&stop_recording));
   library.impl("cpu_isa", TORCH_BOX(&cpu_isa));
   library.impl("supported_cpu_isas", TORCH_BOX(&supported_cpu_isas));
   library.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));

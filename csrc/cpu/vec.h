@@ -19,7 +19,7 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // What each instruction set defines.
 inline Vec fma(Vec a, Vec b, Vec c);
-inline Words widen(Shorts x);
+inline Vec from_bfloat(Shorts x);
 inline Vec from_half(Shorts x);
 inline Shorts to_half(Vec x);
 
@@ -70,7 +70,7 @@ void store_bits(T* to, V bits, int count) {
 
 inline Vec load(const float* from, int count = kLanes) { return load_bits<Vec>(from, count); }
 inline Vec load(const Half* from, int count = kLanes) { return from_half(load_bits<Shorts>(from, count)); }
-inline Vec load(const BFloat* from, int count = kLanes) { return (Vec)(widen(load_bits<Shorts>(from, count)) << 16); }
+inline Vec load(const BFloat* from, int count = kLanes) { return from_bfloat(load_bits<Shorts>(from, count)); }
 
 inline void store(float* to, Vec x, int count = kLanes) { store_bits(to, x, count); }
 inline void store(Half* to, Vec x, int count = kLanes) { store_bits(to, to_half(x), count); }

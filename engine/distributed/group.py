@@ -5,11 +5,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.distributed import nccl_library
+from engine.distributed.mailboxes import open_mailboxes
 from engine.distributed.nccl import Communicator
+from engine.native import ops
 
 
 class Group:
     """One rank alone, whose collectives do nothing."""
+
+    replayable = True
+    """Whether a step with its collectives can be recorded and run again."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -35,6 +40,8 @@ class Group:
 class GlooGroup(Group):
     """Ranks on CPUs, over torch's default process group."""
 
+    replayable = False
+
     def __init__(self) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size())
 
@@ -57,8 +64,30 @@ class GlooGroup(Group):
         return int(tensor)
 
 
+class SharedMemoryGroup(GlooGroup):
+    """Ranks on the CPUs of one machine. Tensors go through shared memory, and gloo carries only the set-up."""
+
+    replayable = True
+
+    def __init__(self, mailboxes: Tensor) -> None:
+        super().__init__()
+        self._mailboxes = mailboxes
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        ops.shared_all_reduce(tensor, self._mailboxes, self.rank)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return ops.shared_all_gather(tensor, self._mailboxes, self.rank)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(self.all_gather(tensor)[0])
+
+
 class NcclGroup(GlooGroup):
     """Ranks on GPUs. Tensors go through our NCCL binding, and gloo carries only the set-up."""
+
+    replayable = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -81,6 +110,12 @@ class NcclGroup(GlooGroup):
         return tensor
 
 
-def join(device: torch.device) -> Group:
-    """The group of this process, once torch's default process group has been set up with gloo."""
-    return NcclGroup(device) if device.type == "cuda" else GlooGroup()
+def join(device: torch.device, ranks_here: int = 1) -> Group:
+    """The group of this process, once torch's default process group has been set up with gloo.
+
+    `ranks_here` is how many of the ranks are on this machine.
+    """
+    if device.type == "cuda":
+        return NcclGroup(device)
+    mailboxes = open_mailboxes() if ranks_here == dist.get_world_size() else None
+    return GlooGroup() if mailboxes is None else SharedMemoryGroup(mailboxes)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,7 +50,7 @@ def gpu_sharing_variables(rank: int, ranks_here: int, *, allowed: bool) -> dict[
 def place(device_type: str, rank: int, size: int) -> Placement:
     """Choose the device of one of this machine's `size` ranks."""
     if device_type == "cpu":
-        return Placement(torch.device("cpu"), size, join)
+        return Placement(torch.device("cpu"), size, partial(join, ranks_here=size))
     gpus = torch.cuda.device_count()
     torch.cuda.set_device(rank % gpus)
     return Placement(torch.device("cuda", rank % gpus), len(range(rank % gpus, size, gpus)), join)

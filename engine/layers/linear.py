@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine.distributed.group import Group
 from engine.layers.weights import Weights
+from engine.native import ops
+from engine.native.ops import PANEL
+
+_PACKED_AT_ONCE = 2**18
 
 
 class Projection(NamedTuple):
@@ -36,27 +42,91 @@ class Linear:
         """Some of the outputs, over the same memory."""
         return Linear(self.weight[span], None if self.bias is None else self.bias[span], self.summed_over)
 
-    @classmethod
-    def whole(cls, weights: Weights, inputs: int, outputs: int) -> "Linear":
-        return cls(weights.read("weight", outputs, inputs))
+    def lookup(self, indices: Tensor) -> Tensor:
+        """These rows of the weight."""
+        return F.embedding(indices, self.weight)
 
-    @classmethod
-    def split_by_output(cls, parts: Sequence[Projection], inputs: int, *, bias: bool) -> "Linear":
-        """Several projections of one input as a single product, of which each rank computes its shares."""
-        sizes = [len(part.share) for part in parts]
-        weight = parts[0].weights.empty(sum(sizes), inputs)
-        for part, out in zip(parts, weight.split(sizes), strict=True):
-            part.weights.read("weight", part.outputs, inputs, rows=part.share, out=out)
-        if not bias:
-            return cls(weight)
-        biases = parts[0].weights.empty(sum(sizes))
-        for part, out in zip(parts, biases.split(sizes), strict=True):
-            part.weights.read("bias", part.outputs, rows=part.share, out=out)
-        return cls(weight, biases)
+    @staticmethod
+    def whole(weights: Weights, inputs: int, outputs: int) -> "Linear":
+        return Linear.split_by_output([Projection(weights, outputs, range(outputs))], inputs, bias=False)
 
-    @classmethod
-    def split_by_input(cls, weights: Weights, inputs: int, outputs: int, share: range, *, bias: bool) -> "Linear":
+    @staticmethod
+    def split_by_output(parts: Sequence[Projection], inputs: int, *, bias: bool, padding: int = 0) -> "Linear":
+        """Several projections of one input as a single product, of which each rank computes its shares.
+
+        `padding` adds outputs whose weights are zero.
+        """
+        linear = _load(parts, inputs, range(inputs), padding)
+        if bias:
+            linear.bias = _load_bias(parts)
+        return linear
+
+    @staticmethod
+    def split_by_input(weights: Weights, inputs: int, outputs: int, share: range, *, bias: bool) -> "Linear":
         """Each rank multiplies its share of the inputs, and the ranks' results are summed."""
-        weight = weights.read("weight", outputs, inputs, columns=share)
-        adds_bias = bias and weights.group.rank == 0
-        return cls(weight, weights.read("bias", outputs) if adds_bias else None, weights.group)
+        parts = [Projection(weights, outputs, range(outputs))]
+        linear = _load(parts, inputs, share)
+        linear.summed_over = weights.group
+        if bias and weights.group.rank == 0:
+            linear.bias = _load_bias(parts)
+        return linear
+
+
+class PackedLinear(Linear):
+    """The CPU's form. `weight` is in the panels of `ops.packed_linear`, and may be narrower than `dtype`."""
+
+    def __init__(self, panels: Tensor, span: range, dtype: torch.dtype) -> None:
+        """`span` is the outputs in use. It starts in the first panel, as does the bias, and ends in the last."""
+        super().__init__(panels)
+        self._span, self._dtype = span, dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._dtype == torch.float32:
+            y = ops.packed_linear(x, self.weight, self.bias, self._span.stop)
+        else:
+            y = ops.packed_linear(x.float(), self.weight, self.bias, self._span.stop).to(self._dtype)
+        y = y[:, self._span.start :] if self._span.start else y
+        return self.summed_over.all_reduce(y) if self.summed_over else y
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._span) * self.weight.shape[1] * self.weight.itemsize
+
+    def outputs(self, span: slice) -> "Linear":
+        wanted = self._span[span]
+        first = wanted.start - wanted.start % PANEL
+        panels = self.weight[first // PANEL : -(-wanted.stop // PANEL)]
+        part = PackedLinear(panels, range(wanted.start - first, wanted.stop - first), self._dtype)
+        part.bias, part.summed_over = None if self.bias is None else self.bias[first : wanted.stop], self.summed_over
+        return part
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        return self.weight[indices // PANEL, :, indices % PANEL].to(self._dtype)
+
+
+def _load(parts: Sequence[Projection], inputs: int, columns: range, padding: int = 0) -> Linear:
+    weights, sizes = parts[0].weights, [len(part.share) for part in parts]
+    outputs, packed = sum(sizes) + padding, weights.device.type == "cpu"
+    if packed:
+        dtype = reduce(torch.promote_types, (part.weights.matrix_dtype for part in parts))
+        matrix = weights.arena.empty(outputs + -outputs % PANEL, len(columns), dtype)
+    else:
+        matrix = weights.empty(outputs, len(columns))
+    *shares, spare = matrix.split([*sizes, len(matrix) - sum(sizes)])
+    spare.zero_()
+    for part, out in zip(parts, shares, strict=True):
+        part.weights.read("weight", part.outputs, inputs, rows=part.share, columns=columns, out=out)
+    return PackedLinear(pack(matrix), range(outputs), weights.dtype) if packed else Linear(matrix)
+
+
+def _load_bias(parts: Sequence[Projection]) -> Tensor:
+    bias = torch.cat([part.weights.read("bias", part.outputs, rows=part.share) for part in parts])
+    return bias.float() if bias.is_cpu else bias
+
+
+def pack(matrix: Tensor) -> Tensor:
+    """Rearrange [outputs, inputs] into panels, in place: a panel takes the bytes of its own PANEL rows."""
+    count, inputs = len(matrix) // PANEL, matrix.shape[1]
+    for group in matrix.view(count, PANEL, inputs).split(max(1, _PACKED_AT_ONCE // max(1, PANEL * inputs))):
+        group.view(len(group), inputs, PANEL).copy_(group.clone().transpose(1, 2))
+    return matrix.view(count, inputs, PANEL)

@@ -1,6 +1,6 @@
 """How layers read their weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -8,10 +8,13 @@ from torch import Tensor
 
 from engine.attention.backend import Backend
 from engine.distributed.group import Group
+from engine.layers.arena import Arena
 
 
 class Checkpoint(Protocol):
     def has_prefix(self, prefix: str) -> bool: ...
+
+    def dtype(self, name: str) -> torch.dtype: ...
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
         """Fill `out` with part of a tensor. Raises ModelError when the tensor is missing or has another shape."""
@@ -31,6 +34,7 @@ class Weights:
     """Matrices are stored as [inputs, outputs]."""
     part: tuple[int, int] = (0, 1)
     """This projection is part `i` of `n` equal ones that are stored as one."""
+    arena: Arena = field(default_factory=Arena)
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}." if name else self.prefix)
@@ -41,6 +45,14 @@ class Weights:
 
     def split(self, parts: int) -> list["Weights"]:
         return [replace(self, part=(index, parts)) for index in range(parts)]
+
+    @property
+    def matrix_dtype(self) -> torch.dtype:
+        """The type to keep this place's matrix in. The CPU widens 16-bit weights as it goes, which loses nothing."""
+        if self.device.type != "cpu" or self.dtype != torch.float32:
+            return self.dtype
+        stored = self.checkpoint.dtype(self.prefix + "weight")
+        return stored if stored.itemsize == 2 else self.dtype
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

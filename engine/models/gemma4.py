@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
@@ -12,8 +11,8 @@ from engine.attention.batch import Batch
 from engine.errors import ModelError
 from engine.layers.attention import Attention, HeadNorms, Projections
 from engine.layers.decoder import Decoder
-from engine.layers.embedding import Embedding
-from engine.layers.linear import Linear
+from engine.layers.embedding import Embedding, Table
+from engine.layers.linear import Linear, Projection
 from engine.layers.mlp import MLP, activation
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
@@ -28,9 +27,10 @@ class PerLayerInput:
     def __init__(self, config: Any, body: Weights, index: int) -> None:
         hidden, size, layer = config.hidden_size, config.hidden_size_per_layer_input, body / f"layers.{index}"
         ours, total = range(index * size, (index + 1) * size), config.num_hidden_layers * size
-        self._table = (body / "embed_tokens_per_layer").read("weight", config.vocab_size, total, columns=ours)
+        self._table = Table(body / "embed_tokens_per_layer", config.vocab_size, total, columns=ours)
         self._table_scale = torch.tensor(size**0.5, dtype=body.dtype).item()
-        self._context = Linear((body / "per_layer_model_projection").read("weight", total, hidden, rows=ours))
+        context = Projection(body / "per_layer_model_projection", total, ours)
+        self._context = Linear.split_by_output([context], hidden, bias=False)
         self._context_scale = hidden**-0.5
         self._context_norm = RMSNorm(body / "per_layer_projection_norm", size, config.rms_norm_eps)
         self._gate = Linear.whole(layer / "per_layer_input_gate", hidden, size)
@@ -40,7 +40,7 @@ class PerLayerInput:
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         context = self._context_norm(self._context(batch.embedded) * self._context_scale)
-        mixed = (context + F.embedding(batch.token_ids, self._table) * self._table_scale) * 0.5**0.5
+        mixed = (context + self._table(batch.token_ids) * self._table_scale) * 0.5**0.5
         return self._out_norm(self._out(self._activation(self._gate(hidden)) * mixed))
 
 

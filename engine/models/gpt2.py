@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers.attention import Attention, Projections
 from engine.layers.decoder import Decoder, Layer
-from engine.layers.embedding import Embedding
+from engine.layers.embedding import Embedding, Table
 from engine.layers.mlp import MLP
 from engine.layers.norm import LayerNorm
 from engine.layers.weights import Weights
@@ -20,14 +19,14 @@ class GPT2(Decoder):
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         body, shape = weights.first_of("transformer", ""), (config.vocab_size, config.n_embd)
         self._tokens = Embedding(body / "wte", *shape)
-        self._positions = (body / "wpe").read("weight", config.n_positions, config.n_embd, rows=range(max_length))
+        self._positions = Table(body / "wpe", config.n_positions, config.n_embd, rows=range(max_length))
         blocks = replace(body, transposed=True)
         self.layers = [_layer(config, blocks / f"h.{index}", index) for index in range(config.n_layer)]
         self._final_norm = LayerNorm(body / "ln_f", config.n_embd, config.layer_norm_epsilon)
         self.head = self._tokens if config.tie_word_embeddings else Embedding(weights / "lm_head", *shape)
 
     def embed(self, batch: Batch) -> Tensor:
-        return self._tokens(batch.token_ids) + F.embedding(batch.positions, self._positions)
+        return self._tokens(batch.token_ids) + self._positions(batch.positions)
 
     def finish(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         return self._final_norm(hidden, residual)

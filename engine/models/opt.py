@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers.attention import Attention, Projections
 from engine.layers.decoder import Decoder, Layer
-from engine.layers.embedding import Embedding
+from engine.layers.embedding import Embedding, Table
 from engine.layers.linear import Linear
 from engine.layers.mlp import MLP
 from engine.layers.norm import LayerNorm
@@ -37,7 +36,7 @@ class OPT(Decoder):
         self._tokens = Embedding(body / "embed_tokens", config.vocab_size, narrow)
         stored = config.max_position_embeddings + _POSITION_OFFSET
         used = range(_POSITION_OFFSET, _POSITION_OFFSET + max_length)
-        self._positions = (body / "embed_positions").read("weight", stored, size, rows=used)
+        self._positions = Table(body / "embed_positions", stored, size, rows=used)
         self._widen = Linear.whole(body / "project_in", narrow, size) if narrow != size else None
         self._narrow = Linear.whole(body / "project_out", size, narrow) if narrow != size else None
         self.layers = [_layer(config, body / f"layers.{index}") for index in range(config.num_hidden_layers)]
@@ -48,7 +47,7 @@ class OPT(Decoder):
 
     def embed(self, batch: Batch) -> Tensor:
         tokens = self._tokens(batch.token_ids)
-        return (self._widen(tokens) if self._widen else tokens) + F.embedding(batch.positions, self._positions)
+        return (self._widen(tokens) if self._widen else tokens) + self._positions(batch.positions)
 
     def finish(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         if self._final_norm:

@@ -18,6 +18,9 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 # In the order of `Activation` in csrc/common/arguments.h.
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
 
+# Outputs in one panel of a packed matrix: `kPanel` in csrc/cpu/runtime.h.
+PANEL = 16
+
 
 class _Overloads:
     """Resolves each operator at its first use, so that importing this module loads no library."""
@@ -125,3 +128,25 @@ def gated_activation(x: Tensor, kind: Activation) -> Tensor:
 def cpu_isa() -> str:
     """The CPU path in use: "avx512", "avx2" or "portable"."""
     return str(_native.cpu_isa())
+
+
+def packed_linear(x: Tensor, panels: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    """On the CPU, `x @ weight.T + bias` for float32 `x` and `bias`, and a weight of any of the three types.
+
+    `panels[p, k, j]` is `weight[p * PANEL + j, k]`, and what lies past `outputs` is ignored. A row's result does not
+    depend on the other rows or on the number of threads.
+    """
+    out: Tensor = _native.packed_linear(x, panels, bias, outputs)
+    return out
+
+
+def shared_all_reduce(x: Tensor, mailboxes: Tensor, rank: int) -> None:
+    """Sum dense `x` in place over processes that all map `mailboxes`, uint8 `[ranks, bytes]`, which start as zeros."""
+    _native.shared_all_reduce(x, mailboxes, rank)
+
+
+def shared_all_gather(x: Tensor, mailboxes: Tensor, rank: int) -> Tensor:
+    """Like `shared_all_reduce`, but stacks the ranks' tensors, which may be of any type."""
+    out = x.new_empty((len(mailboxes), *x.shape))
+    _native.shared_all_gather(x, mailboxes, rank, out)
+    return out

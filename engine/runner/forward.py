@@ -10,13 +10,14 @@ from engine.attention.batch import Batch
 from engine.layers.decoder import Decoder, State
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import make_batch, upload
+from engine.runner.replays import Replays
 from engine.scheduling.plan import Chunk
 
 
 class Forward:
     """Graphs are captured by sending made-up steps through here, so they cannot disagree with real ones on the trim."""
 
-    def __init__(self, model: Decoder, graphs: Graphs, device: torch.device, *, trim_prefill: bool) -> None:
+    def __init__(self, model: Decoder, graphs: Graphs | Replays, device: torch.device, *, trim_prefill: bool) -> None:
         self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
 
     def trims(self, chunks: Sequence[Chunk]) -> bool:

@@ -19,16 +19,17 @@ from engine.models.checkpoint import DummyCheckpoint, FileCheckpoint
 from engine.models.registry import ARCHITECTURES
 from engine.models.settings import context_length, read_config
 from engine.native import loader
-from engine.runner import memory, rehearsal
+from engine.runner import memory, rehearsal, threads
 from engine.runner.forward import Forward
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import upload
+from engine.runner.replays import Replays
 from engine.runner.sampler import Sampler
 from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import Limits, Plan, StepResult
 
-_BATCHED_TOKENS = {"cpu": 2048, "cuda": 8192}
+_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ class Runner:
         device = self._device = placement.device
         on_gpu = device.type == "cuda"
         loader.load(device.type)
+        if not on_gpu:
+            threads.limit_threads(placement.sharers)
         meter = memory.GpuMeter() if on_gpu else None
         self.group = placement.join(device)
 
@@ -60,11 +63,13 @@ class Runner:
         length = context_length(settings, config.max_model_len)
         dtype = _dtype(config.dtype, settings, device)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
-        checkpoint = DummyCheckpoint() if config.load_format == "dummy" else FileCheckpoint(folder)
+        checkpoint = DummyCheckpoint(settings.dtype) if config.load_format == "dummy" else FileCheckpoint(folder)
         weights = Weights(checkpoint, self.group, self._graphs, device, dtype)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         self.cache = KVCache(self.model.caches, dtype, device)
-        self._forward = Forward(self.model, self._graphs, device, trim_prefill=config.trim_prefill)
+        replays = not (on_gpu or config.enforce_eager) and self.group.replayable
+        graphs = Replays(blocks_for(length)) if replays else self._graphs
+        self._forward = Forward(self.model, graphs, device, trim_prefill=config.trim_prefill)
         self._sampler = Sampler(config.seed, device)
         self._pending: deque[_Pending] = deque()
         self._previous: Tensor | None = None

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from engine.cli import bench, doctor, generate
+from engine.cli import bench, doctor, generate, serve
 from engine.errors import EngineError
 
-_COMMANDS = {"generate": generate, "bench": bench, "doctor": doctor}
+_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

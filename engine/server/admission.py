@@ -1,0 +1,66 @@
+"""Who is let in: the queue's limit, and the end of service. It lives on the event loop."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from engine.server.api.errors import ApiError
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One open request."""
+
+    revoked: "asyncio.Future[ApiError]"
+    seats: int = 0
+
+
+class Admission:
+    """A sequence holds a seat from before it is tokenised until its last byte is sent."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.taken = capacity, 0
+        self.closed_because: str | None = None
+        self._tickets: set[Ticket] = set()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._tickets)
+
+    def require_open(self) -> None:
+        if self.closed_because:
+            raise ApiError(503, self.closed_because, code="unavailable")
+
+    def require_room(self, seats: int) -> None:
+        if self.taken + seats > self.capacity:
+            message = f"The queue is full ({self.taken} of {self.capacity} sequences). Try again shortly."
+            raise ApiError(429, message, code="queue_full")
+
+    @contextmanager
+    def enter(self) -> Iterator[Ticket]:
+        self.require_open()
+        self.require_room(1)
+        self._tickets.add(ticket := Ticket(asyncio.get_running_loop().create_future()))
+        try:
+            yield ticket
+        finally:
+            self._tickets.remove(ticket)
+            self.taken -= ticket.seats
+
+    def seat(self, ticket: Ticket, seats: int) -> None:
+        """Bring a ticket up to this many seats."""
+        self.require_room(seats - ticket.seats)
+        self.taken += seats - ticket.seats
+        ticket.seats = seats
+
+    def close(self, reason: str) -> None:
+        """Refuse new requests."""
+        self.closed_because = reason
+
+    def evict(self, reason: str) -> None:
+        """Refuse new requests, and fail the open ones."""
+        self.close(reason)
+        for ticket in self._tickets:
+            if not ticket.revoked.done():
+                ticket.revoked.set_result(ApiError(503, reason, code="unavailable"))

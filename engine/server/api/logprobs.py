@@ -1,0 +1,130 @@
+"""Log-probabilities, in the two shapes that OpenAI gives them."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from engine.loop.tokenizer import Tokenizer
+from engine.outputs import Logprob, Logprobs
+
+# OpenAI's stand-in for minus infinity, which JSON cannot hold.
+_IMPOSSIBLE = -9999.0
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies write a visible byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+
+
+class Spelling(NamedTuple):
+    text: str
+    data: bytes
+    special: bool
+
+
+class Vocabulary:
+    """Tokens as OpenAI writes them: one that is only part of a character reads `bytes:\\xe2\\x80`."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._special = {token for token, added in tokenizer.wrapped.added_tokens_decoder.items() if added.special}
+        self._known: dict[int, Spelling] = {}
+
+    def __getitem__(self, token: int) -> Spelling:
+        if token not in self._known:
+            text = self.tokenizer.piece(token)
+            data = text.encode()
+            if "\ufffd" in text and (stored := self._stored_bytes(token)) not in (None, data):
+                data = stored or data
+                text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            self._known[token] = Spelling(text, data, token in self._special)
+        return self._known[token]
+
+    def _stored_bytes(self, token: int) -> bytes | None:
+        entry = self.tokenizer.wrapped.convert_ids_to_tokens(token)
+        if match := _BYTE_TOKEN.fullmatch(entry):
+            return bytes.fromhex(match[1])
+        return bytes(_BYTE_OF[letter] for letter in entry) if set(entry) <= _BYTE_OF.keys() else None
+
+
+class Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, vocabulary: Vocabulary, *, skip_special_tokens: bool) -> None:
+        self._vocabulary, self._skip_special_tokens = vocabulary, skip_special_tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._position = 0
+
+    def of_prompt(self, tokens: Iterable[int], text: str) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(min(self._position, len(text)))
+            spelling = self._vocabulary[token]
+            piece = self._decoder.decode(spelling.data)
+            if not text.startswith(piece, self._position):
+                # The tokenizer added something: a start token, or a space before the first word.
+                piece = "" if spelling.special else piece.removeprefix(" ")
+            self._position += len(piece)
+        self._position = len(text)
+        return offsets
+
+    def of_output(self, tokens: Iterable[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._position)
+            spelling = self._vocabulary[token]
+            if not (spelling.special and self._skip_special_tokens):
+                self._position += len(self._decoder.decode(spelling.data))
+        return offsets
+
+
+def for_completion(
+    vocabulary: Vocabulary, tokens: list[int], entries: list[Logprobs | None], offsets: list[int], top: int
+) -> dict[str, Any]:
+    """Each token's alternatives are the `top` likeliest, and the token itself."""
+
+    def alternatives(token: int, entry: Logprobs) -> dict[str, float]:
+        # Least likely first, so that of two tokens that read alike, the likelier has the last word.
+        listed = reversed([*_likeliest(entry, top), token])
+        return dict(reversed({vocabulary[other].text: _finite(entry[other]) for other in listed}.items()))
+
+    pairs = list(zip(tokens, entries, strict=True))
+    return {
+        "tokens": [vocabulary[token].text for token in tokens],
+        "token_logprobs": [entry and _finite(entry[token]) for token, entry in pairs],
+        "top_logprobs": [entry and alternatives(token, entry) for token, entry in pairs],
+        "text_offset": offsets,
+    }
+
+
+def for_chat(vocabulary: Vocabulary, tokens: list[int], entries: list[Logprobs], top: int) -> dict[str, Any]:
+    def describe(token: int, entry: Logprobs) -> dict[str, Any]:
+        spelling = vocabulary[token]
+        return {"token": spelling.text, "logprob": _finite(entry[token]), "bytes": list(spelling.data)}
+
+    content = [
+        describe(token, entry) | {"top_logprobs": [describe(other, entry) for other in _likeliest(entry, top)]}
+        for token, entry in zip(tokens, entries, strict=True)
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_prompt(tokens: list[int], entries: list[Logprobs | None], top: int) -> list[Any]:
+    """vLLM's shape, for its `prompt_logprobs`."""
+
+    def describe(score: Logprob) -> dict[str, Any]:
+        return {"logprob": _finite(score), "rank": score.rank, "decoded_token": score.decoded_token}
+
+    return [
+        entry and {other: describe(entry[other]) for other in (token, *_likeliest(entry, top))}
+        for token, entry in zip(tokens, entries, strict=True)
+    ]
+
+
+def _likeliest(entry: Logprobs, count: int) -> list[int]:
+    return sorted(entry, key=lambda token: entry[token].rank)[:count]
+
+
+def _finite(score: Logprob) -> float:
+    return score.logprob if score.logprob > _IMPOSSIBLE else _IMPOSSIBLE

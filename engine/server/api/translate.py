@@ -1,0 +1,132 @@
+"""From a body to the engine's requests. All of it is safe on any thread, and none of it belongs on the event loop."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from jinja2 import TemplateSyntaxError
+
+from engine.errors import ConfigError, RequestError
+from engine.loop.core import Engine
+from engine.loop.intake import MAX_CHARACTERS_A_TOKEN, Prompt
+from engine.loop.request import Request
+from engine.loop.tokenizer import Tokenizer
+from engine.sampling_params import SamplingParams, check
+from engine.server.api.bodies import Body, ChatBody, CompletionBody, Message, Sampling
+
+_COMPLETION_TOKENS = 16
+_TOKEN_ID = re.compile(r"[0-9]{1,10}")
+
+
+class Translator:
+    def __init__(self, engine: Engine, chat_template: str | None, max_choices: int) -> None:
+        assert engine.tokenizer is not None
+        self.tokenizer = engine.tokenizer
+        self._intake, self._context = engine.intake, engine.limits.max_model_len
+        self._defaults, self._max_choices = engine.generation.defaults, max_choices
+        self._template = chat_template
+        self._knows_developer = "developer" in str(chat_template or self.tokenizer.wrapped.chat_template)
+        renderers = Tokenizer.render_chat, self.tokenizer.wrapped.apply_chat_template
+        self._reserved = {name for renderer in renderers for name in inspect.signature(renderer).parameters}
+        if chat_template is not None:
+            self._check_template()
+
+    def completion(self, body: CompletionBody) -> list[Request]:
+        several = isinstance(body.prompt, list) and len(body.prompt) > 0 and not isinstance(body.prompt[0], int)
+        prompts = cast(Sequence[str | list[int]], body.prompt if several else [body.prompt])
+        options: dict[str, Any] = {"logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None:
+            options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        params = self._params(body, len(prompts), _COMPLETION_TOKENS, options)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                fields: Prompt = prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}
+                requests.append(self._prepare(fields, params, body.max_tokens))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}" if several else str(error), error.parameter) from None
+        return requests
+
+    def chat(self, body: ChatBody) -> list[Request]:
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        options: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
+        names, asked = {"prompt": "messages"}, body.max_tokens
+        if body.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+            asked = options["max_tokens"] = check.integer("max_completion_tokens", body.max_completion_tokens, 0)
+        with _known_as(names):
+            params = self._params(body, 1, None, options)
+            text, tokens = self._render(body)
+            return [self._prepare({"prompt": text, "prompt_token_ids": tokens}, params, asked)]
+
+    def _params(self, body: Body, prompts: int, max_tokens: int | None, options: Mapping[str, Any]) -> SamplingParams:
+        if prompts * body.n > self._max_choices:
+            raise RequestError(
+                f"The request asks for {prompts * body.n} choices (prompts times n), and the limit is "
+                f"{self._max_choices}. Split it.",
+                "n" if body.n > 1 else "prompt",
+            )
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+        given = {name: getattr(body, name) for name in body.model_fields_set & Sampling.model_fields.keys()}
+        if body.logit_bias:
+            given["logit_bias"] = {_token_id(token): bias for token, bias in body.logit_bias.items()}
+        return SamplingParams(**{"max_tokens": max_tokens, **self._defaults, **given, **options})
+
+    def _prepare(self, prompt: Prompt, params: SamplingParams, asked: int | None) -> Request:
+        """The engine would cut the output short at the end of the context, where OpenAI refuses."""
+        request = self._intake.prepare(prompt, params)
+        if (length := len(request.prompt_token_ids)) + (asked or 0) > self._context:
+            raise RequestError(
+                f"The model's maximum context length is {self._context} tokens, and the prompt has {length}. "
+                f"Shorten it, or ask for at most {self._context - length} tokens.",
+                "max_tokens",
+            )
+        return request
+
+    def _render(self, body: ChatBody) -> tuple[str, list[int]]:
+        if taken := sorted(body.chat_template_kwargs.keys() & self._reserved):
+            raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
+        messages = [self._message(message) for message in body.messages]
+        size, most = sum(len(message["content"]) for message in messages), MAX_CHARACTERS_A_TOKEN * self._context
+        if size > most:
+            raise RequestError(f"The messages have {size} characters, and the limit is {most}.", "messages")
+        return self.tokenizer.render_chat(
+            messages,
+            self._template,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            **body.chat_template_kwargs,
+        )
+
+    def _message(self, message: Message) -> dict[str, str]:
+        role = "system" if message.role == "developer" and not self._knows_developer else message.role
+        content = message.content if isinstance(message.content, str) else "\n".join(p.text for p in message.content)
+        return {"role": role, "content": content} | ({} if message.name is None else {"name": message.name})
+
+    def _check_template(self) -> None:
+        """It is free to refuse this conversation, but it must compile."""
+        try:
+            self.tokenizer.render_chat([{"role": "user", "content": "Hello"}], self._template)
+        except RequestError as error:
+            if isinstance(cause := error.__context__, TemplateSyntaxError):
+                raise ConfigError(f"--chat-template is not valid Jinja, on line {cause.lineno}: {cause}") from None
+
+
+def _token_id(key: str) -> int:
+    if not _TOKEN_ID.fullmatch(key):
+        check.refuse("logit_bias", "keyed by token ids", key)
+    return int(key)
+
+
+@contextmanager
+def _known_as(names: Mapping[str, str]) -> Iterator[None]:
+    """Name a refused parameter as the client did."""
+    try:
+        yield
+    except RequestError as error:
+        error.parameter = names.get(error.parameter or "", error.parameter)
+        raise

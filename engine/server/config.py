@@ -1,0 +1,60 @@
+"""The options and limits of one server. docs/serving.md states each."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from engine.config import check
+from engine.errors import ConfigError
+
+KEY_VARIABLES = ("ENGINE_API_KEY", "VLLM_API_KEY")
+
+MAX_N = 128
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_MESSAGES = 4096
+MAX_ENTRIES = 1024
+"""Of logit_bias, stop_token_ids and other small collections."""
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    names: Sequence[str]
+    """What clients may call the model."""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    chat_template: str | None = None
+    max_body_size: int = 8 * 2**20
+    max_queue_length: int = 1024
+    client_timeout: float = 60
+    shutdown_timeout: float = 25
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(name and name.isprintable() for name in self.names):
+            check.refuse("--served-model-name", "printable and not empty", self.names)
+        # To a socket, the empty string means every interface.
+        if not self.host:
+            check.refuse("--host", "an address or a host name", self.host)
+        check.integer("--port", self.port, 0, 65535)
+        check.integer("--max-body-size", self.max_body_size, 1)
+        check.integer("--max-queue-length", self.max_queue_length, 0)
+        check.number("--client-timeout", self.client_timeout, 0, 86400, above=True)
+        check.number("--shutdown-timeout", self.shutdown_timeout, 0, 86400)
+        for key in self.api_keys:
+            check_api_key(key)
+
+
+def keys_from_environment() -> list[str]:
+    return [os.environ[name] for name in KEY_VARIABLES if name in os.environ][:1]
+
+
+def check_api_key(key: str) -> str:
+    """An empty key is more often a secret that failed to arrive than a wish to have none."""
+    if not key or not all("!" <= character <= "~" for character in key):
+        raise ConfigError(
+            "An API key must be one or more visible ASCII characters, with no space or line break. "
+            f"Check --api-key, {' and '.join(KEY_VARIABLES)}."
+        )
+    return key

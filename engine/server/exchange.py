@@ -1,0 +1,155 @@
+"""One generating request, from the first byte of its body to the last of its reply."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.server.admission import Ticket
+from engine.server.api.errors import ApiError
+from engine.server.api.replies import Progress, Reply, event
+from engine.server.driver import Job
+from engine.server.gateway import Record, record_of
+from engine.server.service import Service
+
+_HEAVY_BYTES = 32 * 1024
+_HEAVY_SCORES = 512
+_PART_BYTES = 64 * 1024
+_JSON = [(b"content-type", b"application/json")]
+_EVENTS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+logger = logging.getLogger(__name__)
+
+
+class Exchange(Response):
+    """It speaks ASGI itself. FastAPI would parse on the event loop, and miss a disconnect unless streaming."""
+
+    def __init__(self, service: Service, read: Callable[[bytes], Reply]) -> None:
+        super().__init__()
+        self._service, self._read = service, read
+        self._arrived = time.monotonic()
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._receive, self._send, self._record = receive, send, record_of(scope)
+        with self._service.admission.enter() as ticket:
+            self._abandoned: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+            answering = asyncio.create_task(self._answer(Headers(scope=scope), ticket))
+            endings: list[asyncio.Future[Any]] = [answering, self._abandoned, ticket.revoked]
+            try:
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                was_cut_short = answering.cancel()
+        if not was_cut_short:
+            answering.result()
+        elif self._abandoned.done():
+            self._record.note = self._abandoned.result()
+        else:
+            await self._fail(ticket.revoked.result())
+
+    async def _answer(self, headers: Headers, ticket: Ticket) -> None:
+        service = self._service
+        raw = await self._body(int(headers.get("content-length", 0)))
+        watching = asyncio.create_task(self._watch())
+        try:
+            service.admission.seat(ticket, 1)
+            reply = await service.off_loop(partial(self._read, raw), heavy=len(raw) > _HEAVY_BYTES)
+            service.admission.seat(ticket, len(reply.choices))
+            if service.config.log_prompts:
+                _log_prompts(self._record, reply)
+            await self._generate(reply)
+        finally:
+            watching.cancel()
+
+    async def _body(self, declared: int) -> bytes:
+        limit, body, more = self._service.config.max_body_size, bytearray(), True
+        while more and max(declared, len(body)) <= limit:
+            try:
+                message = await asyncio.wait_for(self._receive(), self._service.config.client_timeout)
+            except asyncio.TimeoutError:
+                raise ApiError(408, "The body stopped arriving. Send the request again.") from None
+            if message["type"] == "http.disconnect":
+                self._abandon("the client left")
+                await asyncio.Future()  # Until this task is cancelled.
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        if max(declared, len(body)) > limit:
+            raise ApiError(413, f"The body is over the limit of {limit} bytes. Send less.", code="request_too_large")
+        return bytes(body)
+
+    async def _generate(self, reply: Reply) -> None:
+        job = Job(reply.requests, self._arrived, streamed=reply.streamed)
+        self._service.driver.submit(job)
+        try:
+            await (self._stream if reply.streamed else self._reply)(job, reply)
+        finally:
+            if job.unfinished:
+                self._service.driver.abort(job)
+        usage = reply.usage()
+        self._record.note = f"{usage['prompt_tokens']} prompt tokens, {usage['completion_tokens']} output tokens"
+
+    async def _reply(self, job: Job, reply: Reply) -> None:
+        news: dict[int, Progress] = {}
+        while job.unfinished:
+            news |= await job.news()
+        body = await self._render(reply, news)
+        await self._start([*_JSON, (b"content-length", b"%d" % len(body))])
+        await self._write(body, last=True)
+
+    async def _stream(self, job: Job, reply: Reply) -> None:
+        await self._start(_EVENTS)
+        self._streaming = True
+        await self._write(reply.opening())
+        while job.unfinished:
+            await self._write(await self._render(reply, await job.news()))
+        await self._write(reply.closing(), last=True)
+
+    async def _render(self, reply: Reply, news: dict[int, Progress]) -> bytes:
+        render = partial(reply.events if reply.streamed else reply.whole, news)
+        return await self._service.off_loop(render, heavy=True) if reply.scores_due(news) > _HEAVY_SCORES else render()
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        """In parts, so that a reader who has stopped is noticed, and the reply does not wait in a buffer for ever."""
+        loop, timeout = asyncio.get_running_loop(), self._service.config.client_timeout
+        for start in range(0, len(data), _PART_BYTES):
+            end = start + _PART_BYTES
+            timer = loop.call_later(timeout, self._abandon, "the client stopped reading")
+            try:
+                more = not last or end < len(data)
+                await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more})
+            finally:
+                timer.cancel()
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._abandon("the client left")
+
+    def _abandon(self, reason: str) -> None:
+        if not self._abandoned.done():
+            self._abandoned.set_result(reason)
+
+    async def _fail(self, error: ApiError) -> None:
+        """A stream's status is sent already. OpenAI's clients raise when an event holds an error."""
+        if not self._streaming:
+            raise error
+        self._record.note = str(error)
+        await self._write(event(error.body()), last=True)
+
+
+def _log_prompts(record: Record, reply: Reply) -> None:
+    for request in reply.requests:
+        logger.info("%s prompt: %r", record.id, request.prompt or request.prompt_token_ids)

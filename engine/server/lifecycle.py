@@ -1,0 +1,154 @@
+"""Start, drain and exit.
+
+The engine has the main thread to itself. It was loaded there, and torch's device and CPU workers belong to a thread.
+HTTP runs on a second one.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from engine import logs
+from engine.config import EngineConfig
+from engine.errors import ConfigError
+from engine.loop.core import Engine
+from engine.server import torchrun
+from engine.server.config import ServerConfig
+from engine.server.routes import create_app
+from engine.server.service import Service
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# After the engine has failed, probes and clients get a 503 for this long, which says more than a closed port.
+_LINGER_SECONDS = 2
+_LAST_BYTES_SECONDS = 2
+_LAST_STEP_SECONDS = 10
+# Longer than proxies keep an idle connection, so that it is never closed as they send on it.
+_KEEP_ALIVE_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Returns once a signal has drained the server, and raises if the engine fails."""
+    logs.configure()
+    if torchrun.is_follower(engine_config):
+        torchrun.follow(engine_config)
+        return
+    # Bound first, so that a taken port does not cost the wait for a model, but closed to probes until that is over.
+    with _bind(config) as listener, closing(Engine(engine_config)) as engine, torchrun.leading(engine):
+        front = _Front(engine, config)
+        # Whatever exists now stays, and a collection that walked it all would pause every stream.
+        gc.freeze()
+        gc.collect()
+        with _explaining(config):
+            listener.listen()
+        front.run(listener)
+
+
+class _Front:
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self._config, self._loop = config, asyncio.new_event_loop()
+        self._service = Service(engine, config, self._loop)
+        self._deadline: float | None = None
+        self._failed = False
+        settings = uvicorn.Config(
+            create_app(self._service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_BYTES_SECONDS,
+        )
+        self._http = uvicorn.Server(settings)
+
+    def run(self, listener: socket.socket) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(self._drain))
+        host, port = listener.getsockname()[:2]
+        serving = ThreadPoolExecutor(1, "server-http").submit(self._run_http, listener)
+        logger.info("Serving %s on http://%s:%d", self._config.names[0], f"[{host}]" if ":" in host else host, port)
+        try:
+            self._service.driver.run()
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._fail)
+            raise
+        finally:
+            serving.result()
+
+    def _run_http(self, listener: socket.socket) -> None:
+        try:
+            self._loop.run_until_complete(self._serve(listener))
+        finally:
+            self._service.driver.stop()
+            watchdog = threading.Timer(_LAST_STEP_SECONDS, _give_up)
+            watchdog.daemon = True
+            watchdog.start()
+
+    def _drain(self) -> None:
+        """A second signal ends the wait."""
+        patience = self._config.shutdown_timeout if self._deadline is None else 0
+        self._deadline = time.monotonic() + patience
+        admission = self._service.admission
+        admission.close("The server is shutting down. Try again.")
+        logger.info("Shutting down. Waiting up to %g s for %d open request(s).", patience, admission.open_requests)
+
+    def _fail(self) -> None:
+        self._service.admission.evict("The engine has failed, and the server is exiting. Try again.")
+        self._failed, self._deadline = True, time.monotonic() + _LINGER_SECONDS
+
+    async def _serve(self, listener: socket.socket) -> None:
+        admission = self._service.admission
+        serving = asyncio.create_task(self._http.serve([listener]))
+        while not serving.done() and not self._is_over():
+            await asyncio.wait([serving], timeout=0.1)
+        admission.evict("The server shut down before this request was done. Try again.")
+        self._http.should_exit = True
+        await serving
+
+    def _is_over(self) -> bool:
+        if self._deadline is None:
+            return False
+        return time.monotonic() >= self._deadline or not (self._failed or self._service.admission.open_requests)
+
+
+def _give_up() -> None:
+    logger.error("error: The engine's last step did not end within %d s of the shutdown.", _LAST_STEP_SECONDS)
+    os._exit(1)  # The ranks die with their parent.
+
+
+@contextmanager
+def _bind(config: ServerConfig) -> Iterator[socket.socket]:
+    with _explaining(config):
+        # IPv4 first, because `localhost` often has an IPv6 address that a container cannot bind.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+    with listener:
+        with _explaining(config):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        yield listener
+
+
+@contextmanager
+def _explaining(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"Cannot listen on port {config.port} of {config.host}: {reason}. Choose another --port or --host."
+        ) from None

@@ -1,0 +1,50 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from engine.loop.core import Engine
+
+_SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_SchedulerCollector(engine))
+
+        def seconds(name: str, description: str) -> Histogram:
+            return Histogram(f"pinion_{name}_seconds", description, buckets=_SECONDS, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From a request's arrival to a prompt's first token.")
+        self.next_token = seconds("time_per_output_token", "From one of a prompt's output tokens to the next.")
+        self.duration = seconds("request_duration", "From a request's arrival to a prompt's last token.")
+        self.generated = Counter("pinion_generation_tokens", "Output tokens of ended sequences.", registry=registry)
+        self.ended = Counter("pinion_sequences_ended", "By finish reason.", ["reason"], registry=registry)
+        self.responses = Counter("pinion_http_responses", "By status.", ["status"], registry=registry)
+        self.open = Gauge("pinion_sequences_open", "Counted against the queue's limit.", registry=registry)
+
+
+class _SchedulerCollector(Collector):
+    """Reads only sizes and counts, which is safe while the engine's thread changes them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
+        pool, counters = scheduler.blocks.pool, scheduler.counters
+        used = pool.num_blocks - pool.num_free
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield gauge("pinion_sequences_running", "In the running batch.", len(scheduler.running))
+        yield gauge("pinion_sequences_waiting", "Queued for a seat or for KV blocks.", len(scheduler.waiting))
+        yield gauge("pinion_kv_blocks", "The size of the KV cache.", pool.num_blocks)
+        yield gauge("pinion_kv_blocks_used", "Held by sequences; merely cached ones are free.", used)
+        yield gauge("pinion_kv_cache_usage_ratio", "The share of blocks that sequences hold.", used / pool.num_blocks)
+        yield counter("pinion_prompt_tokens", "Prompt tokens admitted to the batch.", counters.prompt_tokens)
+        yield counter("pinion_prefix_cache_hit_tokens", "Those that were cached.", counters.cached_prompt_tokens)
+        yield counter("pinion_preemptions", "Sequences put back in the queue for want of blocks.", counters.preemptions)

@@ -1,28 +1,13 @@
 """Times whole `generate` calls."""
 
-import statistics
 import time
-from dataclasses import dataclass
 
 import torch
 
-from engine.bench.workloads import Workload
+from engine.bench.workloads import Rates, Workload
 from engine.errors import ConfigError
 from engine.llm import LLM
 from engine.sampling_params import SamplingParams
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Tokens a second."""
-
-    median: float
-    lowest: float
-    highest: float
-
-    @classmethod
-    def of(cls, rates: list[float]) -> "Rates":
-        return cls(statistics.median(rates), min(rates), max(rates))
 
 
 def run_once(llm: LLM, workload: Workload, seed: int) -> float:

@@ -1,6 +1,7 @@
 """The workloads behind the published figures. Every request is greedy and ignores the end token."""
 
 import random
+import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,19 @@ class Workload:
     def counted_tokens(self) -> int:
         """What a rate is of: prompt tokens for prefill, and output tokens otherwise."""
         return sum(len(job.prompt) if self.is_prefill else job.output_length for job in self.jobs(0))
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Tokens a second."""
+
+    median: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, rates: list[float]) -> "Rates":
+        return cls(statistics.median(rates), min(rates), max(rates))
 
 
 WORKLOADS = {

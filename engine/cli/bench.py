@@ -1,9 +1,12 @@
-"""Measure speed on fixed workloads."""
+"""Measure speed on fixed workloads, offline or through a server."""
 
 import argparse
 import json
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import psutil
@@ -12,32 +15,73 @@ import engine
 from engine.bench.workloads import WORKLOADS
 from engine.cli.engine_options import add_engine_arguments, engine_options
 from engine.config import check
+from engine.errors import ConfigError
 from engine.sampling_params import SamplingParams
+from engine.server.config import KEY_VARIABLES, check_api_key, keys_from_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder; with --base-url, its served name")
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: the three of the device)"
     )
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed runs after one warm-up (default: 3)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add = parser.add_argument_group("server", f"A key is read from ${KEY_VARIABLES[0]}.").add_argument
+    add("--base-url", metavar="URL", help="put the load on this running server (default workload: cpu-batch)")
+    add("--max-concurrency", type=int, metavar="N", help="requests open at a time (default: all of the workload's)")
+    add("--compare-offline", action="store_true", help="also load MODEL here, and alternate offline and served runs")
     add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     check.integer("--repeats", args.repeats, 1)
-    report = _offline(args)
-    if args.json:
-        print(json.dumps(report, indent=2))
-        return 0
-    print(f"process start to first token: {report['first_token_seconds']:.1f} s")
+    if args.base_url is None and (args.max_concurrency is not None or args.compare_offline):
+        raise ConfigError("--max-concurrency and --compare-offline are for a server. Give its --base-url.")
+    report = _offline(args) if args.base_url is None else _served(args)
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 0
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    if "first_token_seconds" in report:
+        yield f"process start to first token: {report['first_token_seconds']:.1f} s"
     for name, row in report["workloads"].items():
-        line = f"{name}: {row['median']:,.1f} tokens a second (from {row['lowest']:,.1f} to {row['highest']:,.1f})"
+        line = f"{name}: {_rates(row)}"
         if share := row.get("bandwidth_share"):
             line += f", {share:.0%} of the memory bandwidth ({report['bandwidth'] / 1e9:,.0f} GB/s)"
-        print(line)
-    return 0
+        yield line
+        if "offline" in row:
+            yield f"  offline: {_rates(row['offline'])}; serving reaches {row['share_of_offline']:.1%} of it"
+        for what, percentiles in row.get("latency_seconds", {}).items():
+            figures = ", ".join(f"{label} {seconds * 1000:,.1f}" for label, seconds in percentiles.items())
+            yield f"  {what.replace('_', ' ')}, ms: {figures}"
+
+
+def _rates(row: dict[str, Any]) -> str:
+    return f"{row['median']:,.1f} tokens a second (from {row['lowest']:,.1f} to {row['highest']:,.1f})"
+
+
+def _served(args: argparse.Namespace) -> dict[str, Any]:
+    from engine.bench import serving
+
+    options, keys = engine_options(args), keys_from_environment()
+    if args.max_concurrency is not None:
+        check.integer("--max-concurrency", args.max_concurrency, 1)
+    if len(options) > 1 and not args.compare_offline:
+        raise ConfigError("Engine options cannot change a running server. Give them to `engine serve`.")
+    client = serving.Client(args.base_url, args.model, check_api_key(keys[0]) if keys else None)
+    with ExitStack() as stack:
+        alone = None
+        if args.compare_offline:
+            from engine.bench import offline
+
+            alone = partial(offline.run_once, stack.enter_context(engine.LLM(**options, skip_tokenizer_init=True)))
+        rows = {
+            name: serving.measure(client, WORKLOADS[name], args.repeats, args.max_concurrency, alone)
+            for name in args.workload or ["cpu-batch"]
+        }
+    return {"workloads": rows}
 
 
 def _offline(args: argparse.Namespace) -> dict[str, Any]:

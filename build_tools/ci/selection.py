@@ -58,8 +58,7 @@ def _with_inputs(table: Table, chosen: Mapping[str, str]) -> list[Choice]:
     reasons = dict(chosen)
     for step in reversed(table.steps):
         if step.key in reasons:
-            for key in step.inputs:
-                reasons.setdefault(key, f"{step.key} uses its artifacts")
+            reasons |= {key: f"{step.key} uses its artifacts" for key in step.inputs if key not in chosen}
     return [Choice(step, reasons[step.key]) for step in table.steps if step.key in reasons]
 
 

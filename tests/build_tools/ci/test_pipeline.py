@@ -113,6 +113,15 @@ def test_a_releases_two_wheels_are_built_alike_on_different_queues(generate):
     assert "--release" in str(first["commands"])
 
 
+@pytest.mark.parametrize(("command", "files"), [("touch {out}/a.whl", {"a.whl", "agent-id"}), ("ls {out}/a", set())])
+def test_an_agent_leaves_its_id_with_the_artifacts_only_if_the_step_passed(table_of, tmp_path, command, files):
+    step = uploaded(render(table_of(f"[steps.a]\nminutes = 1\nrun = '{command}'").steps, []))["a"]
+    script = "\n".join(step["commands"])
+    subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env={**os.environ, "BUILDKITE_AGENT_ID": "one"})
+    artifacts = {path.name: path.read_text() for pattern in step["artifact_paths"] for path in tmp_path.glob(pattern)}
+    assert artifacts == {name: "one\n" if name == "agent-id" else "" for name in files}
+
+
 def test_variables_are_left_for_the_jobs_shell(generate, table_of):
     assert "<expanded>" not in str(uploaded(generate("release")))
     assert "$" not in BOOTSTRAP.read_text()

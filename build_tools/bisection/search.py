@@ -50,13 +50,14 @@ def candidates(name: str, releases: Iterable[Version], good: Version, bad: Versi
             nearby += sorted(release for release in known if release > end)[:2]
             raise UsageError(f"the configured indexes have no {name} {end}. Nearest: {', '.join(map(str, nearby))}.")
     label = good.local or bad.local
-    between = {
+    builds = {
         _public(release): release if label else _public(release)
         # A labelled build sorts after the plain one, and so replaces it.
         for release in sorted(known)
-        if _public(good) < _public(release) < _public(bad) and (not label or release.local in (None, label))
+        if not label or release.local in (None, label)
     }
-    return [good, *between.values(), bad]
+    between = [build for public, build in builds.items() if _public(good) < public < _public(bad)]
+    return [builds.get(good, good), *between, builds.get(bad, bad)]
 
 
 def _public(version: Version) -> Version:

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -31,6 +32,8 @@ def exit_on_signals() -> Iterator[None]:
             stopping = True
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
+    # Inside another job, its timeout would otherwise abort this process to get a stack, and skip the clean-up.
+    faulthandler.register(signal.SIGUSR1, file=2)
     # Whoever started this process with a signal ignored, as nohup does, meant it.
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, stop) for number in heeded}

@@ -19,6 +19,7 @@ def test_nightlies_are_candidates_and_the_builds_of_a_release_count_once():
 
 def test_a_label_on_an_end_picks_the_build():
     assert between("1.0+cpu", "2") == "1.0+cpu 1.1.dev20260102+cpu 1.1rc1 1.1+cpu 1.10+cpu 2"
+    assert between("1.1", "1.10+cpu") == "1.1+cpu 1.10+cpu"
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,8 @@ def test_timeout_logs_every_stack(run):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_the_tree_and_still_reports(hanging_suite, tmp_path, number):
+    # An outer job that times out asks for the stack first.
+    hanging_suite.send_signal(signal.SIGUSR1)
     os.killpg(hanging_suite.pid, number)
     time.sleep(0.1)
     # As an impatient user does, and nox too.

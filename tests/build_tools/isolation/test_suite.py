@@ -5,6 +5,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from build_tools.errors import UsageError
+from build_tools.files import ROOT
 from build_tools.isolation import Job, Status, Suite, gpu, parse_timeout
 
 GIB = 1 << 30
@@ -86,8 +87,8 @@ def test_memory_of_a_killed_daemon_is_seen_and_comes_back(tmp_path):
     script = '(cd "$1"; setsid "$0" -c "$2") & until [ -e "$1/held" ]; do sleep 0.1; done; "$0" -c "$3"'
     with Suite("demo", tmp_path) as suite:
         command = ["sh", "-c", script, sys.executable, tmp_path, holder, reader]
-        during = suite.run(Job("holds", command, 300, uses_gpu=True))
-        after = suite.run(Job("next", [sys.executable, "-c", reader], 300, uses_gpu=True))
+        during = suite.run(Job("holds", command, 300, cwd=ROOT, uses_gpu=True))
+        after = suite.run(Job("next", [sys.executable, "-c", reader], 300, cwd=ROOT, uses_gpu=True))
     assert int(during.notes[0]) - int(after.notes[0]) >= 4 * GIB
 
 

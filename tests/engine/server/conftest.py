@@ -1,0 +1,64 @@
+import copy
+import importlib.util
+import warnings
+
+import pytest
+from server_process import Server
+
+# A machine that only runs the GPU tests may lack the server's libraries.
+collect_ignore_glob = [] if importlib.util.find_spec("fastapi") else ["test_*.py"]
+
+TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}{{ raise_exception('system must come first') }}{% endif %}"
+    "{{ message.role }}{{ mark | default(':') }}{{ message.content }}\n{% endfor %}"
+)
+
+
+@pytest.fixture(autouse=True)
+def completions_are_not_deprecated_here():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A seeded Llama with a long context, a token for each byte, and no chat template."""
+    import tokenizers
+    import transformers
+    from tiny_models import FAMILIES, save_checkpoint
+
+    folder = tmp_path_factory.mktemp("served")
+    config = copy.deepcopy(FAMILIES["llama"])
+    config.max_position_embeddings, config.num_hidden_layers = 32_768, 1
+    save_checkpoint(config, folder)
+    entries = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({entry: id for id, entry in enumerate(entries)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **specials).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "chat.jinja"
+    path.write_text(TEMPLATE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol(smollm2):
+    with Server(smollm2, "--num-kv-blocks", 256, "--max-model-len", 1024) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model, template):
+    """It has a key, and limits that a test can reach: 4 sequences run, and 4 more may wait."""
+    limits = ["--max-num-seqs", 4, "--max-queue-length", 4, "--max-body-size", 4_000_000, "--client-timeout", 2]
+    variables = {"ENGINE_API_KEY": "sesame"}
+    with Server(tiny_model, *limits, "--chat-template", template, variables=variables, key="sesame") as server:
+        yield server
+        assert "Traceback" not in server.log

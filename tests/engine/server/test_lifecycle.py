@@ -1,0 +1,167 @@
+"""Starting, stopping and dying. Each test has a process of its own."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from server_process import ENDLESS, NAME, PATIENCE, Server, wait_until
+
+READINESS = ("/health", "/v2/health/ready", f"/v2/models/{NAME}/ready")
+WITHOUT_SERVER_LIBRARIES = """
+import sys
+sys.modules.update(dict.fromkeys(["fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn"]))
+from engine.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def readiness(server):
+    return {server.get(path).status_code for path in READINESS}
+
+
+def all_gone(processes):
+    try:
+        return all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2"]
+    return {"launcher": launcher, "variables": {"GLOO_SOCKET_IFNAME": "lo"}}
+
+
+def test_it_listens_on_loopback_by_default(tiny):
+    listening = [each for each in psutil.Process(tiny.process.pid).net_connections() if each.status == "LISTEN"]
+    assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
+
+
+def test_sigterm_refuses_new_requests_finishes_open_ones_and_exits(tiny_model):
+    with Server(tiny_model, "--max-num-seqs", 1, "--shutdown-timeout", PATIENCE) as server:
+        assert readiness(server) == {200}
+        with server.complete(stream=True, **ENDLESS):
+            queued = server.complete(stream=True, max_tokens=5)
+            server.process.terminate()
+            wait_until(lambda: readiness(server) == {503})
+            assert server.get("/v2/health/live").status_code == 200
+            with pytest.raises(openai.InternalServerError, match="shutting down") as caught:
+                server.complete()
+            assert caught.value.status_code == 503
+        assert list(queued)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_dead_rank_fails_open_requests_and_readiness_and_leaves_no_process(tiny_model):
+    with Server(tiny_model, "--tensor-parallel-size", 2) as server, ThreadPoolExecutor() as pool:
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            server.chat()
+        ranks = server.descendants()
+        stream, whole = server.complete(stream=True, **ENDLESS), pool.submit(server.complete, **ENDLESS)
+        server.wait_for(sequences_running=2)
+        ranks[-1].kill()
+        assert whole.exception().status_code == 503
+        assert readiness(server) == {503}
+        with pytest.raises(openai.APIError, match="engine has failed"):
+            list(stream)
+        assert server.process.wait(PATIENCE) == 1
+        assert "was killed by SIGKILL" in server.log
+        assert "Traceback" not in server.log
+        assert all_gone(ranks)
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_while_idle_ends_the_server_too(tiny_model):
+    with Server(tiny_model, "--tensor-parallel-size", 2) as server:
+        ranks = server.descendants()
+        ranks[0].kill()
+        assert server.process.wait(PATIENCE) == 1
+        assert all_gone(ranks)
+
+
+@pytest.mark.slow
+def test_a_hung_rank_outlasts_neither_the_shutdown_timeout_nor_the_server(tiny_model):
+    with Server(tiny_model, "--tensor-parallel-size", 2, "--shutdown-timeout", 0.5) as server:
+        ranks, stream = server.descendants(), server.complete(stream=True, **ENDLESS)
+        next(stream)
+        ranks[0].suspend()
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shut down before"):
+            list(stream)
+        assert server.process.wait(PATIENCE) == 1
+        ranks[0].resume()
+        wait_until(lambda: all_gone(ranks))
+
+
+@pytest.mark.slow
+def test_under_torchrun_rank_0_serves_and_drains_and_the_other_follows(tiny, tiny_model):
+    options = {"prompt": ["one", "two"], "n": 2, "temperature": 1, "seed": 1, "frequency_penalty": 1}
+    with Server(tiny_model, "--tensor-parallel-size", 2, **torchrun()) as server:
+        ranks = server.descendants()
+        assert server.complete(**options).choices == tiny.complete(**options).choices
+        with server.complete(stream=True, **ENDLESS):
+            queued = server.complete(stream=True, max_tokens=200, extra_body={"ignore_eos": True})
+            server.process.terminate()
+            assert list(queued)[-1].choices[0].finish_reason == "length"
+        server.process.wait(PATIENCE)
+        assert all_gone(ranks)
+        assert "error:" not in server.log
+        assert "SIGKILL" not in server.log
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_dead_follower_ends_the_job(tiny_model):
+    with Server(tiny_model, "--tensor-parallel-size", 2, **torchrun()) as server:
+        ranks, stream = server.descendants(), server.complete(stream=True, **ENDLESS)
+        next(rank for rank in ranks if rank.environ().get("RANK") == "1").kill()
+        with pytest.raises(openai.APIError):
+            list(stream)
+        assert server.process.wait(PATIENCE) != 0
+        assert all_gone(ranks)
+
+
+@pytest.mark.slow
+def test_the_models_defaults_apply_its_code_never_runs_and_a_second_signal_ends_the_drain(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "max_new_tokens": 7}))
+    (folder / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    for name, loader, target in [
+        ("config", "AutoConfig", "remote.X"),
+        ("tokenizer_config", "AutoTokenizer", ["remote.X"] * 2),
+    ]:
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": {loader: target}}))
+    options = ["--enable-log-requests", "--api-key", "first", "second", "--shutdown-timeout", 2 * PATIENCE]
+    with Server(folder, *options, key="second") as server:
+        sampled = server.complete("a logged prompt", temperature=1)
+        assert sampled.usage.completion_tokens == 7
+        assert sampled.choices == server.complete("a logged prompt").choices
+        assert "'a logged prompt'" in server.log
+        assert not (tmp_path / "ran").exists()
+        stream = server.complete(stream=True, **ENDLESS)
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Shutting down" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down before"):
+            list(stream)
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.slow
+def test_only_serve_needs_the_servers_libraries(tiny_model):
+    def run(*arguments):
+        command = [sys.executable, "-c", WITHOUT_SERVER_LIBRARIES, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    generated, served = run("generate", tiny_model, "Hi"), run("serve", tiny_model)
+    assert generated.returncode == 0, generated.stderr
+    assert served.returncode == 1
+    assert served.stderr.startswith("error: The server needs uvicorn")

@@ -1,0 +1,162 @@
+"""Each mistake reaches the openai client as its own exception, with the parameter's name."""
+
+import json
+import typing
+
+import openai
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.shared import ErrorObject
+from server_process import NAME
+
+from engine.server.api.bodies import ChatBody, CompletionBody
+
+USER = {"role": "user", "content": "Hello"}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def error_of(response, status):
+    assert response.status_code == status
+    assert response.headers["x-request-id"]
+    return ErrorObject.model_validate(response.json()["error"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value", "words"),
+    [
+        ("prompt", "", "empty"),
+        ("prompt", [], "empty"),
+        ("prompt", None, "required"),
+        ("prompt", [[1], [259]], "Prompt 1: Each token id"),
+        ("prompt", [1, "a"], "list of token ids"),
+        ("prompt", [True], "list of token ids"),
+        ("prompt", [5] * 32_768, "32768"),
+        ("prompt", ["a"] * 9, "limit is 8"),
+        ("max_tokens", 32_767, "maximum context length is 32768"),
+        ("max_tokens", -1, "at least 0"),
+        ("max_tokens", "3", "integer"),
+        ("temperature", -1, "from 0"),
+        ("temperature", 10**400, "number"),
+        ("top_p", 0, "above 0"),
+        ("n", 129, "128"),
+        ("n", 5, "max_num_seqs"),
+        ("seed", 2**64, "integer"),
+        ("logprobs", 21, "20"),
+        ("stop", ["a"] * 65, "at most 64"),
+        ("stop", "", "1 to 1024"),
+        ("logit_bias", {"x": 1}, "token ids"),
+        ("logit_bias", {"259": 1}, "258"),
+        ("logit_bias", {"1": "high"}, "number"),
+        ("suffix", "end", "not supported"),
+        ("best_of", 2, "not supported"),
+        ("temprature", 1, "not a parameter"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_completion_is_a_400_that_names_the_parameter(tiny, parameter, value, words):
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
+        tiny.complete(extra_body={parameter: value})
+    assert (caught.value.param, caught.value.type) == (parameter, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameter", "words"),
+    [
+        ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [USER, {"role": "system", "content": "late"}]}, "messages", "system must come first"),
+        ({"messages": [{"role": "user", "content": "a" * 32_768}]}, "messages", "32768"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
+        ({"messages": [USER, {"role": "user"}]}, "messages[1].content", "required"),
+        ({"messages": [{"role": "tool", "tool_call_id": "1"}]}, "messages[0].tool_call_id", "not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
+        ({"max_completion_tokens": 40_000}, "max_completion_tokens", "context length"),
+        ({"chat_template_kwargs": {"template": "{{ 1 }}"}}, "chat_template_kwargs", "may not set template"),
+        ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs", "cannot be streamed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_chat_is_a_400_that_names_the_parameter(tiny, fields, parameter, words):
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
+        tiny.chat(extra_body=fields)
+    assert caught.value.param == parameter
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"temperature": NaN}', b"[" * 100_000, b"1" * 100_000],
+    ids=lambda body: repr(body[:20]),
+)
+def test_a_body_that_is_no_json_object_is_a_400(tiny, body):
+    assert "JSON" in error_of(tiny.post("/v1/completions", data=body), 400).message
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [(completion_create_params, CompletionBody), (chat_create_params, ChatBody)]
+)
+def test_every_field_of_the_openai_client_is_served_or_refused_by_name(theirs, ours):
+    fields = typing.get_type_hints(theirs.CompletionCreateParamsStreaming).keys()
+    assert fields - ours.model_fields.keys() - ours.lacking.keys() == set()
+
+
+def test_null_and_default_values_of_lacking_features_are_accepted(tiny):
+    tiny.complete(suffix=None, best_of=1, stop=None, user="someone", max_tokens=1)
+    tiny.chat(tools=[], tool_choice="none", audio=None, store=False, response_format={"type": "text"}, max_tokens=1)
+
+
+def test_an_unknown_model_is_a_404(tiny):
+    for call in (tiny.complete, tiny.chat, tiny.client.models.retrieve):
+        with pytest.raises(openai.NotFoundError) as caught:
+            call(model="other")
+        assert caught.value.code == "model_not_found"
+    error_of(tiny.get("/v2/models/other/ready"), 404)
+
+
+def test_an_unknown_route_or_method_has_the_error_object(tiny):
+    assert "/v1/embeddings" in error_of(tiny.post("/v1/embeddings"), 404).message
+    error_of(tiny.get("/v1/completions"), 405)
+
+
+def test_a_body_over_the_limit_is_a_413_however_it_is_sent(tiny):
+    with pytest.raises(openai.APIStatusError) as caught:
+        tiny.complete("a" * 4_000_000)
+    assert (caught.value.status_code, caught.value.code) == (413, "request_too_large")
+    error_of(tiny.post("/v1/completions", data=iter([b" " * 2_100_000] * 2)), 413)
+    with tiny.send_raw("", length=10**12) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_every_model_route_needs_the_key_and_no_probe_does(tiny):
+    with pytest.raises(openai.AuthenticationError):
+        tiny.connect(api_key="sesam").models.list()
+    guarded = []
+    for path, methods in tiny.get("/openapi.json").json()["paths"].items():
+        (method,) = methods
+        for header in (None, "sesame", "Bearer ", "Bearer é"):
+            url = tiny.url + path.format(model=NAME)
+            response = tiny.http.request(method, url, headers={"Authorization": header})
+            if "/v1/" in path:
+                assert error_of(response, 401).code == "invalid_api_key"
+                guarded.append(path)
+            else:
+                assert response.status_code == 200
+    assert len(set(guarded)) == 8
+
+
+def test_the_request_id_is_in_the_header_and_the_log_and_the_prompt_is_not(tiny):
+    given = tiny.complete("a private matter", extra_headers={"x-request-id": "from-the-client"})._request_id
+    made = tiny.post("/v1/completions", data=json.dumps({"a private matter": 1})).headers["x-request-id"]
+    tiny.wait_until_idle()
+    assert given == "from-the-client"
+    assert f"{given} POST /v1/completions 200" in tiny.log
+    assert f"{made} POST /v1/completions 400" in tiny.log
+    assert "private" not in tiny.log
+
+
+def test_a_path_cannot_forge_a_line_of_the_log(tiny):
+    tiny.get("/a%0Aforged")
+    tiny.wait_until_idle()
+    assert "/a%0Aforged 404" in tiny.log

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from build_tools.cache import Cache
 from build_tools.errors import ToolError
-from build_tools.fetch.http import Client, FetchError, redacted
+from build_tools.fetch.http import Client, FetchError, local_path, redacted
 from build_tools.fetch.index import IndexFile, list_files
 from build_tools.fetch.settings import conda_settings, pip_settings
 from build_tools.files import fingerprint, sha256_file
@@ -50,6 +50,10 @@ class Store:
         """A file that no lock names, checked against the hash that its index publishes, if any."""
         self.require_online([file.filename])
         return self._land(self.client, [file.url], file.filename, file.sha256)
+
+    def sha256_of(self, file: IndexFile) -> str:
+        """The hash that the index publishes, or else that of the file itself."""
+        return file.sha256 or sha256_file(local_path(file.url) or self.download(file))
 
     def require_online(self, missing: Iterable[str]) -> None:
         """Fail if these things would have to be fetched, and that is not allowed."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from build_tools.fetch.http import FetchError
 from build_tools.fetch.index import list_files
@@ -49,15 +50,14 @@ def _cached(store: Store, locked: LockedRequirement, tags: list[Tag]) -> Path | 
 
 
 def _fetch(store: Store, locked: LockedRequirement, tags: list[Tag]) -> Path:
-    name, version = locked.requirement.name, pinned_version(locked.requirement)
+    name, version = locked.requirement.name, str(pinned_version(locked.requirement))
     offers = [
         file
         for file in list_files(name, store.client, strict=False)
-        if file.sha256 in locked.hashes and file.tags.intersection(tags)
+        if file.version == Version(version) and file.tags.intersection(tags) and file.sha256 in (*locked.hashes, None)
     ]
-    if not offers:
-        raise FetchError(
-            f"no configured index lists a locked wheel of {name}=={version} for {tags[0]}. Check your mirror."
-        )
-    best = min(offers, key=lambda file: min(tags.index(tag) for tag in file.tags.intersection(tags)))
-    return store.fetch(LockedFile(name, str(version), best.filename, str(best.sha256)))
+    for offer in sorted(offers, key=lambda file: min(map(tags.index, file.tags.intersection(tags)))):
+        # A plain folder publishes no hashes, so its file has to be read to learn whether it is a locked one.
+        if (sha256 := store.sha256_of(offer)) in locked.hashes:
+            return store.fetch(LockedFile(name, version, offer.filename, sha256))
+    raise FetchError(f"no configured index has a locked wheel of {name}=={version} for {tags[0]}. Check your mirror.")

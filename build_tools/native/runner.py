@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def run_plan(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_d
     }
     prctl = ctypes.CDLL(None).prctl
     result = subprocess.run(
-        [Path(ninja.BIN_DIR) / "ninja", f"-j{jobs}"],
+        [_ninja(), f"-j{jobs}"],
         cwd=folder,
         env=variables,
         stdin=subprocess.DEVNULL,
@@ -55,6 +56,13 @@ def run_plan(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_d
     if result.returncode:
         raise ToolError("compiling csrc/ failed. The compiler's message above says where; fix that and build again.")
     return sorted(set(sources) - _cache_hits(folder / "ccache.log"))
+
+
+def _ninja() -> str:
+    # Under pip's build isolation the package does not know where its program is, and PATH does.
+    if found := shutil.which("ninja", path=ninja.BIN_DIR or None):
+        return found
+    raise ToolError("the ninja package is installed without its program. Reinstall it.")
 
 
 def _ninja_file(steps: Sequence[Step], toolchain: Toolchain, jobs: int) -> str:

@@ -84,7 +84,8 @@ def pinned_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
         compile_flags=("-no-canonical-prefixes", "-fno-canonical-system-headers"),
         # This libstdc++ is newer than most machines'. libgcc stays shared, or exceptions could not reach torch.
         link_flags=("-no-canonical-prefixes", "-static-libstdc++"),
-        variables={"PATH": os.defpath, "LC_ALL": "C"},
+        # ccache insists on a home, even for a user who has none.
+        variables={"PATH": os.defpath, "LC_ALL": "C", "HOME": "/nonexistent"},
         ccache="ccache/bin/ccache",
         nvcc="cuda/bin/nvcc" if cuda else None,
         nvcc_version=_nvcc_pin(wheels),

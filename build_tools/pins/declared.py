@@ -78,7 +78,7 @@ class Pins:
 
 
 def pinned_version(requirement: Requirement) -> str | None:
-    return next((specifier.version for specifier in requirement.specifier if specifier.operator == "=="), None)
+    return next((specifier.version for specifier in requirement.specifier if specifier.operator in ("==", "===")), None)
 
 
 def parse_pins(text: str) -> Pins:

@@ -75,17 +75,13 @@ def _wheels(specs: list[str], store: Store) -> list[LockedFile]:
     for requirement in map(Requirement, specs):
         version = str(requirement.specifier).removeprefix("==")
         wheel = min(linux_wheels(requirement.name, version, store), key=lambda file: file.filename)
-        locked.append(LockedFile(requirement.name, version, wheel.filename, _sha256(wheel, store)))
+        locked.append(LockedFile(requirement.name, version, wheel.filename, store.sha256_of(wheel)))
     return locked
 
 
 def _cpu_torch(version: str, store: Store) -> dict[str, str]:
     wheels = torch_headers.torch_wheels(store, version)
-    return {wheel.filename: _sha256(wheel, store) for wheel in wheels if wheel.version.local == "cpu"}
-
-
-def _sha256(file: IndexFile, store: Store) -> str:
-    return file.sha256 or sha256_file(store.download(file))
+    return {wheel.filename: store.sha256_of(wheel) for wheel in wheels if wheel.version.local == "cpu"}
 
 
 def _conda_packages(specs: list[str], store: Store) -> list[LockedFile]:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
+from engine import elf
+from engine.build_record import LIBRARY_DIR, REINSTALL
 from engine.errors import EngineError, InstallationError
 
-LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
 ISA_VARIABLE = "ENGINE_CPU_ISA"
 
-_REINSTALL = "Reinstall the pinion-engine wheel, or in a checkout run `pip install -e .`."
 _GET_CUDA_KERNELS = 'Install a wheel from `nox -s build_wheel` that has CUDA kernels, or use device="cpu".'
 
 
@@ -27,7 +27,7 @@ def load(device_type: str) -> None:
 
 @functools.cache
 def _load_cpu() -> None:
-    _open(LIBRARY_DIR / "libpinion_cpu.so", _REINSTALL)
+    _open(LIBRARY_DIR / "libpinion_cpu.so", REINSTALL)
     if forced := os.environ.get(ISA_VARIABLE):
         supported = torch.ops.pinion.supported_cpu_isas().split()
         if forced not in supported:
@@ -53,19 +53,8 @@ def _open(path: Path, cure: str, mode: int = ctypes.RTLD_LOCAL) -> None:
     if not path.is_file():
         raise InstallationError(f"{path} is missing. {cure}")
     try:
-        if _is_truncated(path):
-            raise InstallationError(f"{path} is truncated. {cure}")
+        if problem := elf.damage(path):
+            raise InstallationError(f"{path} is damaged: {problem}. {cure}")
         ctypes.CDLL(str(path), mode)
     except OSError as error:
         raise InstallationError(f"{path} will not load with torch {torch.__version__} ({error}). {cure}") from error
-
-
-def _is_truncated(path: Path) -> bool:
-    """The dynamic loader maps a short file without complaint, and the process then dies of a bus error."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if not header.startswith(b"\x7fELF\x02\x01"):
-        return False
-    # The linker writes the section headers last.
-    offset, size, count = (int.from_bytes(header[i:j], "little") for i, j in ((40, 48), (58, 60), (60, 62)))
-    return path.stat().st_size < offset + size * count

@@ -49,8 +49,12 @@ def test_an_unknown_path_is_refused_every_time_with_the_choices(monkeypatch):
 @pytest.mark.usefixtures("unloaded")
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [(None, "is missing"), (lambda data: data[:20_000], "is truncated"), (lambda data: data[1:], "will not load")],
-    ids=["missing", "truncated", "garbled"],
+    [
+        (None, "is missing"),
+        (lambda data: data[:20_000], "is damaged: it is truncated"),
+        (lambda data: data[:18] + b"\xff\xff" + data[20:], "will not load"),
+    ],
+    ids=["missing", "truncated", "another-machine"],
 )
 def test_a_damaged_library_is_an_error_with_a_cure(damage, message, tmp_path, monkeypatch):
     if damage:

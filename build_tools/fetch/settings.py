@@ -1,5 +1,6 @@
 """Where packages come from: the user's own pip and conda settings, as those tools read them."""
 
+import functools
 import json
 import os
 import re
@@ -64,6 +65,11 @@ class PipSettings:
 
 
 def pip_settings(python: str | Path = sys.executable) -> PipSettings:
+    return _ask_pip(str(python), frozenset(os.environ.items()))
+
+
+@functools.cache
+def _ask_pip(python: str, _variables: object) -> PipSettings:
     answer = run([python, "-c", _ASK_PIP], cure="Check pip's settings with `pip config debug`.")
     return PipSettings(**json.loads(answer.splitlines()[-1]))
 

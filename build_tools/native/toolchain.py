@@ -85,7 +85,7 @@ def pinned_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
         # This libstdc++ is newer than most machines'. libgcc stays shared, or exceptions could not reach torch.
         link_flags=("-no-canonical-prefixes", "-static-libstdc++"),
         # ccache insists on a home, even for a user who has none.
-        variables={"PATH": os.defpath, "LC_ALL": "C", "HOME": "/nonexistent"},
+        variables={"PATH": os.defpath, "LC_ALL": "C", "HOME": "/nonexistent", **_moved_clock()},
         ccache="ccache/bin/ccache",
         nvcc="cuda/bin/nvcc" if cuda else None,
         nvcc_version=_nvcc_pin(wheels),
@@ -122,6 +122,12 @@ def system_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
 def find_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     return shutil.which("nvcc", path=f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
+
+
+def _moved_clock() -> dict[str, str]:
+    """`reproduce` moves the clock with faketime. The compilers must see that, or a __DATE__ would go unnoticed."""
+    names = ("FAKETIME", "LD_PRELOAD", "NO_FAKE_STAT", "FAKE_UTIME") if "FAKETIME" in os.environ else ()
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _words(variable: str) -> tuple[str, ...]:

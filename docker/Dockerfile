@@ -21,7 +21,7 @@ FROM dependencies AS wheel
 ARG WHEEL=dist/*.whl
 COPY ${WHEEL} /wheel/
 RUN /opt/venv/bin/pip install --quiet --disable-pip-version-check --no-cache-dir \
-    --no-index --no-deps --root /installed /wheel/*.whl
+    --no-warn-script-location --no-index --no-deps --root /installed /wheel/*.whl
 
 FROM ${BASE_IMAGE} AS installed
 RUN useradd --uid 10001 --user-group --create-home pinion
@@ -38,5 +38,7 @@ RUN python -m pytest --version
 
 FROM installed AS runtime
 WORKDIR /home/pinion
+EXPOSE 8080
 ENTRYPOINT ["engine"]
-CMD ["--help"]
+# Where KServe mounts a model.
+CMD ["serve", "/mnt/models", "--host", "0.0.0.0", "--port", "8080"]

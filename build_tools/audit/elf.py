@@ -18,10 +18,11 @@ from build_tools.errors import ToolError
 
 MAGIC = b"\x7fELF"
 MAX_TABLE_BYTES = 64 << 20
-MAX_ENTRIES = 4096  # of the dynamic section, and of the symbol versions needed
+MAX_ENTRIES = 4096  # sections, dynamic entries or symbol versions
 MAX_UNDEFINED_SYMBOLS = 100_000
 MAX_NAME_BYTES = 4096
 
+_SYMBOL_CHARACTERS = 512  # Names may overlap in the file, so whole ones could fill the memory.
 _WEAK = 2
 _MACHINES = {
     "EM_X86_64": "x86_64",
@@ -60,7 +61,6 @@ class Elf:
             self._elf = ELFFile(file)
         except (ELFError, ConstructError, ValueError, OverflowError, OSError) as error:
             raise DamagedLibraryError(f"it is truncated or its ELF header is invalid ({error})") from None
-        self.sections = self._read_sections()
 
     @property
     def machine(self) -> str | None:
@@ -69,6 +69,27 @@ class Elf:
             return None
         name = _MACHINES.get(self._elf["e_machine"])
         return "ppc64le" if name == "ppc64" and self._elf.little_endian else name
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """Every section, each known to lie inside the file."""
+        if self._elf["e_shnum"] > MAX_ENTRIES:
+            raise DamagedLibraryError(f"it has more than {MAX_ENTRIES} sections")
+        layout = self._elf.structs.Elf_Shdr
+        table = self.read(self._elf["e_shoff"], self._elf["e_shnum"] * layout.sizeof())
+        headers = [_parse(layout, table, offset) for offset in range(0, len(table), layout.sizeof())]
+        if self._elf["e_shstrndx"] >= len(headers):
+            raise DamagedLibraryError("it has no section table, so what it needs cannot be read")
+        name_header = headers[self._elf["e_shstrndx"]]
+        names = self.read(name_header.sh_offset, name_header.sh_size)
+        sections = []
+        for header in headers:
+            size = 0 if header.sh_type == "SHT_NOBITS" else header.sh_size
+            section = Section(_string(names, header.sh_name), header.sh_type, header.sh_offset, size, header.sh_link)
+            if size and section.offset + size > self.size:
+                raise DamagedLibraryError(f"it is truncated: its section {section.name} ends past the end of the file")
+            sections.append(section)
+        return sections
 
     def read(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes from `offset`."""
@@ -112,7 +133,7 @@ class Elf:
         offsets = [name for name, info, section in symbols if name and not section and info >> 4 != _WEAK]
         if len(offsets) > MAX_UNDEFINED_SYMBOLS:
             raise DamagedLibraryError(f"it needs more than {MAX_UNDEFINED_SYMBOLS} symbols")
-        return {_string(names, offset) for offset in offsets}
+        return {_string(names, offset)[:_SYMBOL_CHARACTERS] for offset in offsets}
 
     @cached_property
     def _dynamic(self) -> list[tuple[str, str]]:
@@ -133,23 +154,6 @@ class Elf:
             raise DamagedLibraryError(f"its section {section.name} refers to a section that does not exist")
         names = self.sections[section.link]
         return self.read(section.offset, section.size), self.read(names.offset, names.size)
-
-    def _read_sections(self) -> list[Section]:
-        layout = self._elf.structs.Elf_Shdr
-        table = self.read(self._elf["e_shoff"], self._elf["e_shnum"] * layout.sizeof())
-        headers = [_parse(layout, table, offset) for offset in range(0, len(table), layout.sizeof())]
-        if self._elf["e_shstrndx"] >= len(headers):
-            raise DamagedLibraryError("it has no section table, so what it needs cannot be read")
-        name_header = headers[self._elf["e_shstrndx"]]
-        names = self.read(name_header.sh_offset, name_header.sh_size)
-        sections = []
-        for header in headers:
-            size = 0 if header.sh_type == "SHT_NOBITS" else header.sh_size
-            section = Section(_string(names, header.sh_name), header.sh_type, header.sh_offset, size, header.sh_link)
-            if size and section.offset + size > self.size:
-                raise DamagedLibraryError(f"it is truncated: its section {section.name} ends past the end of the file")
-            sections.append(section)
-        return sections
 
 
 def _parse(layout: Any, table: bytes, offset: int) -> Any:

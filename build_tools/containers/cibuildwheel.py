@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from build_tools.containers.bootstrap import BUILDER_IMAGE, choose_image
 from build_tools.containers.engine import connect
-from build_tools.errors import ToolError, UsageError
+from build_tools.errors import ToolError
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
 from build_tools.files import ROOT, move
@@ -27,10 +28,9 @@ IMAGE_VARIABLE = "CIBW_MANYLINUX_X86_64_IMAGE"
 
 def build_in_container(options: BuildOptions, out_dir: Path, root: Path = ROOT) -> Path:
     """Build the sdist of `root` into a wheel in `out_dir`, and return it unaudited."""
-    if options.toolchain != "pinned":
-        raise UsageError("--container builds with the pinned toolchain. Unset ENGINE_TOOLCHAIN.")
     if util.find_spec("cibuildwheel") is None:
         raise ToolError("--container needs cibuildwheel, and so Python 3.11 or later. Run nox with such a Python.")
+    pins = read_pins(root)
     store = Store(offline=options.offline)
     with connect() as engine:
         wanted = os.environ.get(IMAGE_VARIABLE)
@@ -38,7 +38,7 @@ def build_in_container(options: BuildOptions, out_dir: Path, root: Path = ROOT) 
             engine,
             given=wanted and pinned_image(wanted),
             bootstrapped=BUILDER_IMAGE,
-            published=pinned_image("manylinux_2_28"),
+            published=pinned_image(pins.document["tool"]["cibuildwheel"]["manylinux-x86_64-image"]),
             offline=options.offline,
         )
     fill_cache(options, root)
@@ -46,23 +46,24 @@ def build_in_container(options: BuildOptions, out_dir: Path, root: Path = ROOT) 
         "--network=none",
         "--security-opt=label=disable",  # SELinux would keep the container from reading the mounts.
         _mount(store.cache.folder("downloads"), "/cache/downloads"),
-        _mount(wheelhouse(store, "build", read_pins(root)["python"], root), "/wheelhouse"),
+        _mount(wheelhouse(store, "build", pins["python"], root), "/wheelhouse"),
         "--env=ENGINE_BUILD_CACHE=/cache",
         "--env=ENGINE_OFFLINE=1",
         "--env=PIP_FIND_LINKS=/wheelhouse",
         "--env=PIP_NO_INDEX=1",
     ]
+    settings = f"{engine.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}"
     # Other CIBW_ variables would overrule pyproject.toml, and with it the promise of the same bytes.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("CIBW_")}
     variables |= options.variables() | {
         IMAGE_VARIABLE: image,
-        "CIBW_CONTAINER_ENGINE": f"{engine.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}",
+        "CIBW_CONTAINER_ENGINE": settings,
         "CIBW_BUILD_VERBOSITY": "1",  # or pip would hide the compilers' progress
     }
     with tempfile.TemporaryDirectory(prefix="pinion-") as scratch:
         sdist = build_sdist(Path(scratch), root)
         command = [sys.executable, "-m", "cibuildwheel", "--platform=linux", f"--output-dir={scratch}", str(sdist)]
-        if status := _wait(subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=2)):
+        if status := _run(command, variables):
             raise ToolError(f"cibuildwheel ended with status {status}. Its log above says why.")
         (wheel,) = Path(scratch).glob("*.whl")
         move(wheel, out_dir / wheel.name)
@@ -83,9 +84,12 @@ def _mount(source: Path, target: str) -> str:
     return f"--mount={fields.getvalue()}"
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    """On Ctrl-C, give cibuildwheel the time to remove its container, which `subprocess.run` would not."""
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    """On an interrupt, cibuildwheel gets exactly one of its own, and the time to remove its container."""
+    process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
     try:
         return process.wait()
-    finally:
+    except KeyboardInterrupt:
+        os.killpg(process.pid, signal.SIGINT)
         process.wait()
+        raise

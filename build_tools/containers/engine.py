@@ -1,6 +1,7 @@
 """A connection to Docker or podman through the Docker API."""
 
 import codecs
+import functools
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 import docker
 import requests
 from docker.errors import DockerException, ImageNotFound
+from docker.models.containers import Container
 from docker.types import DeviceRequest
 
 from build_tools.errors import ToolError, UsageError
@@ -22,6 +24,7 @@ from build_tools.errors import ToolError, UsageError
 ENGINE_VARIABLE = "ENGINE_CONTAINER_ENGINE"
 _API_TIMEOUT = 900  # Committing a layer that holds torch is silent for minutes.
 _START_TIMEOUT = 30
+_GPU_PROBE = "test -e /dev/nvidiactl || test -e /dev/dxg"  # The second is WSL's.
 _ALL_GPUS = {
     "docker": DeviceRequest(count=-1, capabilities=[["gpu"]]),
     "podman": DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"]),
@@ -68,10 +71,9 @@ class Engine:
         """
         if not self.has_image(image):
             raise UsageError(f"{self.name} has no image {image}. Build it with `nox -s image`, or pull it.")
-        container = self.client.containers.create(
+        create = functools.partial(
+            self.client.containers.create,
             image,
-            list(command),
-            entrypoint=None if entrypoint is None else list(entrypoint),
             environment=dict(environment or {}),
             volumes=[f"{folder.resolve()}:{target}" for folder, target in (mounts or {}).items()],
             device_requests=[_ALL_GPUS[self.name]] if gpus else None,
@@ -81,6 +83,16 @@ class Engine:
             shm_size="1g",  # NCCL and gloo outgrow the default of 64 MB.
             detach=True,
         )
+        # Older podman accepts a request for GPUs and drops it, and GPU tests would then pass on the CPU.
+        if gpus and self._attend(create(["-c", _GPU_PROBE], entrypoint=["sh"]), log, timeout):
+            raise ToolError(
+                f"{self.name} started {image} without this machine's GPUs. Install the NVIDIA Container Toolkit, "
+                "and use Docker or a podman whose Docker API passes CDI devices on."
+            )
+        container = create(list(command), entrypoint=None if entrypoint is None else list(entrypoint))
+        return self._attend(container, log, timeout)
+
+    def _attend(self, container: Container, log: Callable[[str], None], timeout: float) -> int:
         expired = threading.Event()
 
         def expire() -> None:
@@ -98,7 +110,7 @@ class Engine:
             timer.cancel()
             container.remove(force=True, v=True)
         if expired.is_set():
-            raise TimeoutError(f"The container of {image} was still running after {timeout:g} s.")
+            raise TimeoutError(f"The container was still running after {timeout:g} s.")
         return int(status)
 
 

@@ -3,11 +3,13 @@ import threading
 
 import pytest
 from container_engine import require_local_images
+from docker.errors import APIError
 
 from build_tools.containers import engine
 from build_tools.containers.bootstrap import BASE_IMAGE, choose_image
 from build_tools.containers.images import build_image
 from build_tools.errors import ToolError, UsageError
+from build_tools.machine import gpu_architectures
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +59,10 @@ def test_lines_survive_being_cut_inside_a_character():
 def test_container_gets_its_variables_and_mounts_and_returns_its_output(connection, tmp_path):
     (tmp_path / "a b").mkdir()
     (tmp_path / "a b" / "note").write_text("mounted\n")
-    script = 'echo "$WORD"; cat /in/note; touch /in/new 2>/dev/null || ls /sys/class/net; exit 3'
+    script = 'echo "$WORD"; cat /in/note; touch /in/new 2>&- || grep -c : /proc/net/dev; exit 3'
     options = {"environment": {"WORD": "$(x) y"}, "mounts": {tmp_path / "a b": "/in:ro"}, "network": False}
     status, output = run(connection, script, **options)
-    assert (status, output[:2]) == (3, ["$(x) y", "mounted"])
-    assert "lo" in output
-    assert not any(name.startswith(("eth", "en")) for name in output[2:])
+    assert (status, output) == (3, ["$(x) y", "mounted", "1"])
 
 
 @pytest.mark.slow
@@ -77,6 +77,13 @@ def test_container_is_removed_after_a_timeout_and_after_an_interrupt(connection)
     with pytest.raises(KeyboardInterrupt):
         connection.run(BASE_IMAGE, ["sh", "-c", "echo up; sleep 4321"], log=interrupt, timeout=60)
     assert not leftovers(connection, "4321")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(gpu_architectures()), reason="needs a machine without a GPU")
+def test_container_that_cannot_have_its_gpus_does_not_run_without_them(connection):
+    with pytest.raises((ToolError, APIError), match=r"(?i)gpu"):
+        run(connection, "true", gpus=True)
 
 
 @pytest.mark.slow

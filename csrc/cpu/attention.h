@@ -48,15 +48,27 @@ class AttentionTile {
       });
       totals[r] = Vec{}, peaks[r] = -kInfinity;
     }
-    for (int key = first_key(), end = position(0) + 1; key < end; key += kTileKeys) {
-      const int keys = min(kTileKeys, end - key), padded = stage(a_.cache.keys, key, keys);
+    // A head's rows lie apart, where the hardware cannot guess them: each half of a tile fetches for the next.
+    const int end = position(0) + 1;
+    const T *keys[kTileKeys], *values[kTileKeys];
+    locate(a_.cache.keys, first_key(), end, keys);
+    for (int j = 0; j < kTileKeys; j += kUnroll) prefetch(keys + j);
+    for (int key = first_key(); key < end; key += kTileKeys) {
+      const int count = min(kTileKeys, end - key);
+      locate(a_.cache.values, key, end, values);
+      for (int j = 0; j < count; j += kUnroll) {
+        prefetch(values + j);
+        for (int r = 0; r < rows_; ++r) dot_keys(q[r], keys + j, weights[r] + j);
+      }
       for (int r = 0; r < rows_; ++r) {
-        dot_keys(q[r], padded, weights[r]);
-        const float decay = softmax_across(weights[r], keys, peaks[r], totals[r]);
+        const float decay = softmax_across(weights[r], count, peaks[r], totals[r]);
         for (int i = 0; i < pitch_ / kLanes; ++i) out[r][i] *= decay;
       }
-      stage(a_.cache.values, key, keys);
-      for (int r = 0; r < rows_; ++r) add_values(weights[r], padded, out[r]);
+      locate(a_.cache.keys, key + kTileKeys, end, keys);
+      for (int j = 0; j < count; j += kUnroll) {
+        prefetch(keys + j);
+        for (int r = 0; r < rows_; ++r) add_values(weights[r] + j, values + j, out[r]);
+      }
     }
     for (int r = 0; r < rows_; ++r) {
       T* result = head(a_.out, r);
@@ -121,12 +133,27 @@ class AttentionTile {
     return row<T>(rows, first_token_ + index / group_) + (kv_head_ * group_ + index % group_) * a_.head_size;
   }
 
+  const T* cached(const Rows& cache, int key) const {
+    const int shift = a_.cache.block_shift, offset = key & ((1 << shift) - 1);
+    return row<T>(cache, table_[key >> shift]) + (offset * a_.kv_heads + kv_head_) * a_.head_size;
+  }
+
+  // From `end` on, the last row is repeated.
+  void locate(const Rows& cache, int first, int end, const T* (&rows)[kTileKeys]) const {
+    for (int j = 0; j < kTileKeys; ++j) rows[j] = cached(cache, min(first + j, end - 1));
+  }
+
+  __attribute__((always_inline)) void prefetch(const T* const* rows) const {
+    for (int i = 0; i < a_.head_size; i += kCacheLine / sizeof(T)) {
+      for (int m = 0; m < kUnroll; ++m) __builtin_prefetch(rows[m] + i);
+    }
+  }
+
   // Widens `count` cache rows into `staged_`, adds zero rows up to a multiple of kUnroll, and returns that.
   int stage(const Rows& cache, int first, int count) {
-    const int shift = a_.cache.block_shift, padded = (count + kUnroll - 1) / kUnroll * kUnroll;
+    const int padded = (count + kUnroll - 1) / kUnroll * kUnroll;
     for (int j = 0; j < count; ++j) {
-      const int key = first + j, offset = key & ((1 << shift) - 1);
-      const T* from = row<T>(cache, table_[key >> shift]) + (offset * a_.kv_heads + kv_head_) * a_.head_size;
+      const T* from = cached(cache, first + j);
       float* to = staged_ + j * pitch_;
       for_vectors(a_.head_size, [=](int i, int n) { store(to + i, load(from + i, n)); });
     }
@@ -154,14 +181,12 @@ class AttentionTile {
     }
   }
 
-  void dot_keys(const Vec* q, int keys, float* scores) const {
-    for (int j = 0; j < keys; j += kUnroll) {
-      Vec sums[kUnroll] = {};
-      for (int i = 0; i < pitch_ / kLanes; ++i) {
-        for (int m = 0; m < kUnroll; ++m) sums[m] = fma(q[i], load(staged_ + (j + m) * pitch_ + i * kLanes), sums[m]);
-      }
-      for (int m = 0; m < kUnroll; ++m) scores[j + m] = sum(sums[m]);
-    }
+  void dot_keys(const Vec* q, const T* const* keys, float* scores) const {
+    Vec sums[kUnroll] = {};
+    for_vectors(a_.head_size, [&](int i, int n) {
+      for (int m = 0; m < kUnroll; ++m) sums[m] = fma(q[unsigned(i) / kLanes], load(keys[m] + i, n), sums[m]);
+    });
+    store_bits(scores, sum_each(sums), kUnroll);
   }
 
   // Turns one row's scores into weights, and returns the factor by which its earlier sums shrink.
@@ -181,16 +206,15 @@ class AttentionTile {
     return decay;
   }
 
-  void add_values(const float* weights, int keys, Vec* out) const {
-    for (int j = 0; j < keys; j += kUnroll) {
-      Vec factors[kUnroll];
-      for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[j + m]);
-      for (int i = 0; i < pitch_ / kLanes; ++i) {
-        Vec total = out[i];
-        for (int m = 0; m < kUnroll; ++m) total = fma(factors[m], load(staged_ + (j + m) * pitch_ + i * kLanes), total);
-        out[i] = total;
-      }
-    }
+  void add_values(const float* weights, const T* const* values, Vec* out) const {
+    Vec factors[kUnroll];
+    const T* rows[kUnroll];
+    for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[m]), rows[m] = values[m];
+    for_vectors(a_.head_size, [&](int i, int n) {
+      Vec total = *out;
+      for (int m = 0; m < kUnroll; ++m) total = fma(factors[m], load(rows[m] + i, n), total);
+      *out++ = total;
+    });
   }
 
   const AttentionArgs& a_;

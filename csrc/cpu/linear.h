@@ -12,7 +12,6 @@
 namespace pinion::cpu::PINION_ISA {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kCacheLine = 64;
 
 // One row is bound by memory, which a core reads faster as several streams than as one.
 constexpr int kStreams = kLanes == 4 ? 2 : 6;

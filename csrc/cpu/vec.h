@@ -10,9 +10,11 @@
 namespace pinion::cpu::PINION_ISA {
 
 constexpr int kLanes = PINION_LANES;
+constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -41,12 +43,21 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-inline float sum(Vec x) {
-  using Quad = float __attribute__((vector_size(16)));
+inline Quad fold(Vec x) {
   Quad quads[kLanes / 4];
   __builtin_memcpy(quads, &x, sizeof x);
   for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
-  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+  return quads[0];
+}
+
+inline float sum(Vec x) {
+  const Quad q = fold(x);
+  return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+inline Quad sum_each(const Vec (&x)[4]) {
+  const auto pair = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]}; };
+  return pair(pair(fold(x[0]), fold(x[2])), pair(fold(x[1]), fold(x[3])));
 }
 
 inline float largest(Vec x) {

@@ -67,5 +67,8 @@ def _is_view(result: Tensor | list[Tensor], source: Tensor) -> bool:
     return not isinstance(result, Tensor) or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
 
 
-def _refill(result: Tensor, call: Callable[[], Tensor]) -> None:
-    result.copy_(call())
+def _refill(result: Tensor | Sequence[Tensor], call: Callable[[], Any]) -> None:
+    if isinstance(result, Tensor):
+        result.copy_(call())
+    else:
+        torch._foreach_copy_(list(result), call())

@@ -45,3 +45,14 @@ def dtype(request):
 def _seed():
     # Only the CPU's generator, which `torch.manual_seed` would take far longer to reach.
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512"])
+def isa(request):
+    """Each instruction set in turn, for the operators that only the CPU has."""
+    before = ops.cpu_isa()
+    if request.param not in torch.ops.pinion.supported_cpu_isas().split():
+        pytest.skip(f"this CPU has no {request.param}")
+    torch.ops.pinion.select_cpu_isa(request.param)
+    yield
+    torch.ops.pinion.select_cpu_isa(before)

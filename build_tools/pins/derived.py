@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from build_tools.errors import ToolError, UsageError
 from build_tools.files import ROOT, read_text, read_versioned_json, to_json
 from build_tools.pins.declared import Pins, read_pins
-from build_tools.pins.locks import FORMAT_VERSION, INPUTS, LOCK_GROUPS, REGENERATE, LockedInputs
+from build_tools.pins.locks import FORMAT_VERSION, INPUTS, LOCK_GROUPS, PEER_LOCKS, REGENERATE, LockedInputs
 
 MANIFEST = "locks/manifest.json"
 VERSIONS = "versions.json"
@@ -29,7 +29,7 @@ def requirements_of(lock: str, pins: Pins) -> list[str]:
     """The requirements that a lock resolves. One that is pinned in another group gets that pin."""
     requirements = [Requirement(text) for group in LOCK_GROUPS[lock] for text in pins.groups[group]]
     for requirement in requirements:
-        if not requirement.specifier and requirement.name in pins.versions:
+        if not requirement.specifier and requirement.name in pins.versions and lock not in PEER_LOCKS:
             requirement.specifier &= f"=={pins[requirement.name]}"
     return sorted(set(map(str, requirements)))
 

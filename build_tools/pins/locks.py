@@ -18,6 +18,15 @@ _RUNTIME = ("project", "runtime")
 _TOOLS = ("build", "bootstrap", "bot", "tools")
 _TEST = (*_RUNTIME, *_TOOLS, "test", "lint")
 
+# Third-party programs that the project is compared with or called by. Each is resolved by itself, so that none can
+# hold back a version of ours, and may be built from source.
+PEER_LOCKS = {
+    "bench-cpu": (*_RUNTIME, "bench"),
+    "bench-cuda": (*_RUNTIME, "bench"),
+    "harness-cpu": (*_RUNTIME, "harness"),
+    "harness-cuda": (*_RUNTIME, "harness"),
+    "kserve": ("kserve",),
+}
 # Each requirement file, and the groups of pyproject.toml that it holds.
 LOCK_GROUPS = {
     "bootstrap": ("bootstrap",),
@@ -29,6 +38,7 @@ LOCK_GROUPS = {
     "test-cpu": _TEST,
     "test-cuda": _TEST,
     "extras-cuda": (*_RUNTIME, "extras"),
+    **PEER_LOCKS,
 }
 
 

@@ -3,60 +3,74 @@
 import logging
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from build_tools.environments import run_uv
 from build_tools.errors import ToolError, UsageError
 from build_tools.pins.declared import Pins
 from build_tools.pins.derived import requirements_of
-from build_tools.pins.locks import LOCK_GROUPS, LockedInputs, parse_lock
+from build_tools.pins.locks import LOCK_GROUPS, PEER_LOCKS, LockedInputs, parse_lock
 
 log = logging.getLogger(__name__)
 
 _HEADER = "# Generated from pyproject.toml by `nox -s pins`. Do not edit.\n"
+_RESOLVERS = 6  # They mostly wait for the index.
 # What torch's CUDA build needs and its CPU build does not.
 _CUDA_ONLY = re.compile(r"nvidia-.*|cuda-.*|triton")
 
 
 def resolve_locks(pins: Pins, inputs: LockedInputs, previous: Mapping[str, str]) -> dict[str, str]:
     """The text of each lock, by name. What the `previous` texts hold is kept wherever the pins allow it."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "pyproject.toml").write_text(f'[tool.uv]\nenvironments = ["{" and ".join(_scope(pins))}"]\n')
+    # Our own locks are first resolved as one, and each starts from that, so a package has one version in them all.
+    ours = [lock for lock in LOCK_GROUPS if lock not in PEER_LOCKS]
+    log.info("Resolving the Python packages")
+    everything = _compile(
+        pins,
+        sorted({requirement for lock in ours for requirement in requirements_of(lock, pins)}),
+        "".join(previous.get(lock, "") for lock in ("test-cuda", "extras-cuda")),
+    )
+    names = {locked.requirement.name for locked in parse_lock(everything)}
+    cuda_only = {name for name in names if _CUDA_ONLY.fullmatch(name)} - pins.versions.keys()
+
+    def resolve(lock: str) -> str:
+        cpu, peer = lock.endswith("-cpu"), lock in PEER_LOCKS
+        preferred = previous.get(lock, everything) if peer else everything
+        text = _compile(pins, requirements_of(lock, pins), preferred, cuda_only if cpu else (), wheels_only=not peer)
+        log.info("Resolved locks/%s.txt", lock)
+        if cpu:
+            return _HEADER + re.sub(r"(?m)^torch==.*\n(?: .*\n)*", lambda _: _cpu_torch(inputs), text)
+        return _HEADER + re.sub(r"(?m)^torch==", "torch===", text)
+
+    with ThreadPoolExecutor(_RESOLVERS) as pool:
+        return dict(zip(LOCK_GROUPS, pool.map(resolve, LOCK_GROUPS), strict=True))
+
+
+def _compile(
+    pins: Pins, requirements: Sequence[str], preferred: str, excluded: Iterable[str] = (), wheels_only: bool = True
+) -> str:
+    files = {
+        "pyproject.toml": f'[tool.uv]\nenvironments = ["{" and ".join(_scope(pins))}"]\n',
+        "wanted.txt": "\n".join(requirements),
         # `==` would also admit torch's local builds (+cpu), which only some indexes have.
-        (folder / "torch.txt").write_text(f"torch==={pins['torch']}\n")
-        wanted = {lock: requirements_of(lock, pins) for lock in LOCK_GROUPS}
-
-        # Everything is resolved together, and each lock starts from that, so a package has one version in all.
-        (folder / "all.txt").write_text("".join(previous.get(lock, "") for lock in ("test-cuda", "extras-cuda")))
-        everything = _compile(folder, "all.txt", sorted(set().union(*wanted.values())), pins, ["-c", "torch.txt"])
-        names = {locked.requirement.name for locked in parse_lock(everything)}
-        cuda_only = {name for name in names if _CUDA_ONLY.fullmatch(name)} - pins.versions.keys()
-        (folder / "cuda-only.txt").write_text("\n".join(cuda_only))
-
-        texts = {}
-        for lock, requirements in wanted.items():
-            log.info("Resolving locks/%s.txt", lock)
-            (folder / "lock.txt").write_text(everything)
-            options = ["-c", "torch.txt"]
-            if cpu := lock.endswith("-cpu"):
-                options += ["--excludes", "cuda-only.txt", "--no-emit-package", "torch"]
-            texts[lock] = _HEADER + _compile(folder, "lock.txt", requirements, pins, options)
-            texts[lock] += _cpu_torch(inputs) if cpu else ""
-    return texts
-
-
-def _compile(folder: Path, output: str, requirements: Sequence[str], pins: Pins, options: Sequence[str]) -> str:
-    (folder / "wanted.txt").write_text("\n".join(requirements))
-    oldest_python = pins.project["requires-python"].removeprefix(">=")
+        "torch.txt": f"torch==={pins['torch']}\n",
+        "excluded.txt": "\n".join(excluded),
+        "lock.txt": preferred.replace("torch===", "torch=="),
+    }
     try:
-        run_uv(
-            *("pip", "compile", "wanted.txt", "--output-file", output, "--universal", "--generate-hashes"),
-            *("--python-version", oldest_python, "--only-binary", ":all:", "--no-header", "--no-annotate", *options),
-            cwd=folder,
-            main_index_first=True,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
+            run_uv(
+                *("pip", "compile", "wanted.txt", "--constraints=torch.txt", "--excludes=excluded.txt"),
+                *("--output-file=lock.txt", "--universal", "--generate-hashes", "--no-header", "--no-annotate"),
+                f"--python-version={pins.project['requires-python'].removeprefix('>=')}",
+                *(["--only-binary=:all:"] if wheels_only else []),
+                cwd=Path(folder),
+                main_index_first=True,
+            )
+            return _without(_scope(pins), Path(folder, "lock.txt").read_text())
     except ToolError as error:
         _, unsolvable, why = str(error).partition("No solution found")
         if not unsolvable:
@@ -64,7 +78,6 @@ def _compile(folder: Path, output: str, requirements: Sequence[str], pins: Pins,
         subject = f"conflict with the pinned torch {pins['torch']}" if "torch" in why else "cannot all be met"
         reason = " ".join(why.partition("\n")[2].partition("hint:")[0].replace("cause:", "").split())
         raise UsageError(f"the pins {subject}: {reason}\nChoose versions that agree. Nothing was changed.") from None
-    return _without(_scope(pins), (folder / output).read_text())
 
 
 def _scope(pins: Pins) -> list[str]:

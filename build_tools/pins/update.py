@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -12,7 +13,7 @@ from build_tools.files import ROOT, to_json, write_text
 from build_tools.pins import derived
 from build_tools.pins.declared import Pins, parse_pins, read_pins
 from build_tools.pins.inputs import linux_wheels, resolve_inputs
-from build_tools.pins.locks import INPUTS, LOCK_GROUPS, read_inputs, read_lock
+from build_tools.pins.locks import INPUTS, LOCK_GROUPS, PEER_LOCKS, read_inputs, read_lock
 from build_tools.pins.requirements import resolve_locks
 
 
@@ -66,7 +67,8 @@ def _bump(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[str, str
         pyproject = pyproject.replace(f'"{derived.python_tag(pins[name])}-', f'"{derived.python_tag(version)}-')
         return name, re.sub(rf"(?m)^(python\s*=\s*[\"']){old}", rf"\g<1>{version}", pyproject)
 
-    # conda-forge's solver gives its own reasons.
-    if not any(spec.startswith(f"{name}=") for specs in pins.settings["conda"].values() for spec in specs):
+    # conda packages and peers need no wheel, and their solvers give their own reasons.
+    wheelless = [*pins.settings["conda"].values(), *(pins.groups[groups[-1]] for groups in PEER_LOCKS.values())]
+    if not any(Requirement(spec).name == name for specs in wheelless for spec in specs):
         linux_wheels(name, version, store)
     return name, re.sub(rf"([\"']{re.escape(name)}(\[[^\]]*\])?\s*==\s*){old}", rf"\g<1>{version}", pyproject)

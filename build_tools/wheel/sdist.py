@@ -4,7 +4,7 @@ import io
 import tarfile
 from pathlib import Path
 
-from zlib_ng import gzip_ng
+from zlib_ng import zlib_ng
 
 from build_tools.files import ROOT, atomic_write, explained_os_errors, walk
 from build_tools.pins.declared import read_pins
@@ -15,6 +15,7 @@ from build_tools.wheel.metadata import core_metadata, distribution_stem
 from build_tools.wheel.source import IDENTITY_FILE, identify, identity_json, tracked_files
 from build_tools.wheel.tree import read_tree
 
+_GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
 # Beyond what the wheel is made from.
 _EXTRAS = ("noxfile.py", ".buildkite", ".ci", ".github", "benchmarks", "docker", "docs", "tests")
 
@@ -42,7 +43,7 @@ def build_sdist(out: Path, root: Path = ROOT) -> Path:
             archive.addfile(info, io.BytesIO(content))
     sdist = out.absolute() / f"{stem}.tar.gz"
     with atomic_write(sdist) as file:
-        file.write(gzip_ng.compress(plain.getvalue(), LEVEL, mtime=0))
+        file.write(zlib_ng.compress(plain.getvalue(), LEVEL, _GZIP))
     return sdist
 
 

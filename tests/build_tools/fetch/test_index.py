@@ -1,0 +1,56 @@
+import pytest
+from loopback_mirror import client
+
+from build_tools.errors import ToolError
+from build_tools.fetch.index import list_files, list_releases
+from build_tools.fetch.wheelhouse import wheelhouse
+
+
+@pytest.mark.parametrize("serves_json", [True, False])
+def test_releases_are_gathered_from_indexes_and_folders(mirror, tmp_path, serves_json):
+    mirror.serves_json = serves_json
+    for name in ("my_demo-1.10+cpu-py3-none-any.whl", "my_demo-2.0rc1.tar.gz", "my_demo-1.9-py3-none-any.whl"):
+        mirror.publish(name, b"")
+    (tmp_path / "simple/my-demo").mkdir(parents=True)
+    links = '<a href="my_demo-0.2.tar.gz">a</a><a data-yanked href="my_demo-0.3.tar.gz">b</a><a href="..">up</a>'
+    (tmp_path / "simple/my-demo/index.html").write_text(links)
+    for name in ("my_demo-0.1-py3-none-any.whl", "other-5.0-py3-none-any.whl"):
+        (tmp_path / name).touch()
+    indexes = mirror.index_url, (tmp_path / "simple").as_uri(), (tmp_path / "absent").as_uri()
+    found = list_releases("My.Demo", client(*indexes, find_links=[str(tmp_path)]))
+    assert list(map(str, found)) == ["0.1", "0.2", "1.9", "1.10+cpu", "2.0rc1"]
+
+
+def test_a_failing_index_does_not_pass_for_an_empty_one(mirror, tmp_path):
+    (tmp_path / "demo-1.0.tar.gz").touch()
+    mirror.faults["/simple/demo/"].append(500)
+    with pytest.raises(ToolError, match="HTTP 500"):
+        list_files("demo", client(mirror.index_url, find_links=[str(tmp_path)], retries=0))
+
+
+def test_a_wheelhouse_holds_the_locked_wheels_for_the_given_python(store, mirror, tmp_path):
+    def lock(requirement, *files):
+        return " \\\n".join([requirement, *(f"    --hash=sha256:{file.sha256}" for file in files)]) + "\n"
+
+    names = [
+        f"demo-1.0-cp{abi}-cp{abi}-{system}.whl" for abi in (310, 313) for system in ("manylinux2014_x86_64", "win32")
+    ]
+    wheels = [mirror.publish(name, name.encode()) for name in names]
+    # This one lies in a plain folder, which publishes no hashes.
+    backport = mirror.publish("backport-1.0-py3-none-any.whl", b"backport")
+    (tmp_path / backport.filename).write_bytes(mirror.files.pop(f"/files/{backport.filename}"))
+    store.client = client(mirror.index_url, find_links=[str(tmp_path)])
+    (tmp_path / "locks").mkdir()
+    text = lock("demo==1.0", *wheels) + lock("backport==1.0 ; python_full_version < '3.11'", backport)
+    (tmp_path / "locks/build.txt").write_text(text)
+
+    def contents(python):
+        return sorted(path.name for path in wheelhouse(store, "build", python, tmp_path).glob("*.whl"))
+
+    assert contents("3.13") == [names[2]]
+    store.offline = True
+    assert contents("3.13") == [names[2]]
+    with pytest.raises(ToolError, match=r"(?s)demo==1\.0.*backport==1\.0"):
+        contents("3.10")
+    store.offline = False
+    assert contents("3.10") == [backport.filename, names[0]]

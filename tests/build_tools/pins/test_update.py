@@ -1,0 +1,186 @@
+"""The real uv and rattler, resolving a small project against an index and a channel on loopback."""
+
+import json
+import os
+import shutil
+
+import pytest
+from loopback_mirror import Mirror
+from release_index import write_wheel
+
+from build_tools.cache import Cache
+from build_tools.environments import choose_lock, locked_environment, overlay
+from build_tools.errors import UsageError
+from build_tools.fetch.store import Store
+from build_tools.pins.derived import require_no_drift
+from build_tools.pins.update import regenerate
+from build_tools.process import run
+
+PYPROJECT = """\
+[build-system]
+requires = ["tool==1.0"]
+
+[project]
+requires-python = ">=3.10"
+dependencies = ["torch>=2.10"]
+optional-dependencies = { extra = ["xformers==1.0", "flash-attn-4==1.0"] }
+
+[dependency-groups]
+runtime = ["torch==2.10.0"]  # A comment.
+bootstrap = ["tool"]
+bot = ["tool"]
+tools = []
+test = []
+lint = []
+bench = []
+harness = []
+kserve = ["helper"]
+
+[tool.pinion]
+python = "3.11"
+locks-stop-at-python = "3.15"
+cuda-architectures = "9.0"
+wheels = { nccl = ["nvidia-nccl-cu12==2.18.3"], nvcc = ["nvidia-cuda-nvcc==13.0"] }
+conda = { gcc = ["gxx_impl_linux-64==14.0"] }
+
+[tool.cibuildwheel]
+build = "cp311-manylinux_x86_64"
+"""
+HEADERS = {"torch/include/torch/headeronly/a.h": "int a;"}
+
+
+class Site:
+    def __init__(self, mirror, folder):
+        self.mirror, self.folder, self.root = mirror, folder, folder / "project"
+
+    def publish(self, name, version, files=None, **options):
+        wheel = write_wheel(self.folder, name, version, files or {f"{name}.py": ""}, **options)
+        self.mirror.publish(wheel.name, wheel.read_bytes())
+
+    def regenerate(self, bump=None):
+        return regenerate(Store(Cache.at(self.folder / "cache")), bump, self.root)
+
+    def snapshot(self):
+        return {path: path.read_bytes() for path in self.root.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    with Mirror() as mirror, pytest.MonkeyPatch.context() as patch:
+        site = Site(mirror, tmp_path_factory.mktemp("site"))
+        for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+            patch.delenv(name)
+        patch.setenv("PIP_CONFIG_FILE", os.devnull)
+        patch.setenv("PIP_INDEX_URL", mirror.index_url)
+        patch.setenv("CONDA_CHANNEL_ALIAS", mirror.url)
+        patch.setenv("UV_CACHE_DIR", str(site.folder / "uv"))
+        patch.setenv("ENGINE_BUILD_CACHE", str(site.folder / "cache"))
+
+        for name in ("flash-attn-4", "helper", "triton"):
+            site.publish(name, "1.0")
+        for version in ("1.0", "2.0"):
+            site.publish("tool", version, requires=["helper"])
+        site.publish("tool", "3.0", tag="py3-none-win_amd64")
+        site.publish("xformers", "1.0", requires=["torch"])
+        site.publish("xformers", "2.0", requires=["torch==2.11.0"])
+        for version in ("2.10.0", "2.11.0"):
+            site.publish("torch", version, HEADERS, requires=["helper", "triton"])
+        site.publish("torch", "2.10.0+cpu", HEADERS, requires=["helper"])
+        site.publish("nvidia-cuda-nvcc", "13.0")
+        site.publish("nvidia-nccl-cu12", "2.18.3", {"lib/libnccl.so.2": "library", "License.txt": "licence"})
+        gcc = {"name": "gxx_impl_linux-64", "version": "14.0", "build": "0", "build_number": 0, "sha256": "ab" * 32}
+        for subdir, packages in (("linux-64", {"gxx_impl_linux-64-14.0-0.conda": gcc}), ("noarch", {})):
+            repodata = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": packages}
+            mirror.files[f"/conda-forge/{subdir}/repodata.json"] = json.dumps(repodata).encode()
+
+        site.root.mkdir()
+        (site.root / "pyproject.toml").write_text(PYPROJECT)
+        site.regenerate()
+        yield site
+
+
+@pytest.fixture
+def site(generated, tmp_path):
+    site = Site(generated.mirror, tmp_path)
+    shutil.copytree(generated.root, site.root)
+    files = dict(site.mirror.files)
+    yield site
+    site.mirror.files = files
+
+
+def names(lock):
+    return [line.split()[0] for line in lock.read_text().splitlines() if line[0].isalpha()]
+
+
+def test_the_cpu_lock_has_the_cpu_build_and_none_of_cudas_packages(site):
+    require_no_drift(site.root)
+    assert names(site.root / "locks/runtime-cpu.txt") == ["helper==1.0", "torch==2.10.0+cpu"]
+    assert names(site.root / "locks/runtime-cuda.txt") == ["helper==1.0", "torch===2.10.0", "triton==1.0"]
+
+
+def test_new_releases_and_an_index_without_the_cpu_build_change_no_byte(site):
+    site.publish("helper", "1.1")
+    site.mirror.files = {path: content for path, content in site.mirror.files.items() if "+cpu" not in path}
+    assert site.regenerate() == []
+
+
+def test_a_bump_changes_one_line_whatever_the_editor_saved(site):
+    saved = b"\xef\xbb\xbf" + PYPROJECT.encode().replace(b"\n", b"\r\n")
+    (site.root / "pyproject.toml").write_bytes(saved)
+    assert "locks/build.txt" not in site.regenerate("Torch == 2.11.0")
+    assert (site.root / "pyproject.toml").read_bytes() == saved.replace(b"==2.10.0", b"==2.11.0")
+    assert json.loads((site.root / "versions.json").read_text())["variable"]["TORCH_VERSION"] == {"default": "2.11.0"}
+    require_no_drift(site.root)
+
+
+@pytest.mark.slow
+def test_a_bump_can_be_undone(site):
+    before = site.snapshot()
+    for bump in ("torch==2.11.0", "python==3.12", "torch==2.10.0", "python==3.11"):
+        site.regenerate(bump)
+        require_no_drift(site.root)
+    assert site.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("bump", "reason"),
+    [
+        ("tool==9.0", "no such release"),
+        ("gxx_impl_linux-64==9.0", "no such release"),
+        ("tool==3.0", "has no wheel for Linux"),
+        ("xformers==2.0", r"conflict with the pinned torch 2\.10\.0"),
+        ("helper==1.0", "is not pinned"),
+        ("torch", "NAME==VERSION"),
+    ],
+)
+def test_a_bump_that_cannot_work_changes_nothing_and_says_why(site, bump, reason):
+    before = site.snapshot()
+    with pytest.raises(UsageError, match=reason):
+        site.regenerate(bump)
+    assert site.snapshot() == before
+
+
+def test_a_locked_environment_is_reused_and_an_overlay_leaves_it_alone(site):
+    base = locked_environment("runtime", torch_build="cpu", root=site.root)
+    layer = overlay(base, site.folder / "overlay")
+    layer.install("tool==2.0")
+    versions = "from importlib.metadata import version; print(version('torch'), version('tool'))"
+    assert run([layer.python, "-c", versions]) == "2.10.0+cpu 2.0\n"
+    site.mirror.requests.clear()
+    assert locked_environment("runtime", torch_build="cpu", root=site.root) == base
+    assert not site.mirror.requests
+
+
+def test_the_cuda_lock_installs_where_the_cpu_build_is_offered_too(site):
+    environment = locked_environment("runtime", torch_build="cuda", root=site.root)
+    assert (environment.site_packages / "torch-2.10.0.dist-info").is_dir()
+
+
+def test_the_cpu_lock_is_chosen_only_where_a_locked_cpu_build_is_offered(site, monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")  # No nvidia-smi, so no GPU.
+    site.publish("torch", "2.10.0+cpu", HEADERS, tag="cp312-cp312-manylinux_2_28_x86_64")
+    assert choose_lock("test", "cp312", site.root) == "test-cuda"
+    assert "--bump torch==2.10.0" in caplog.text
+    site.regenerate("torch==2.10.0")
+    assert choose_lock("test", "cp312", site.root) == "test-cpu"
+    assert choose_lock("test", "cp313", site.root) == "test-cuda"

@@ -1,0 +1,82 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from build_tools.cache import Cache
+from build_tools.files import ROOT
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache.at(tmp_path / "cache")
+
+
+def fill(folder):
+    (folder / "bin").mkdir()
+    (folder / "bin/tool").write_text("right")
+    (folder / "bin/tool").chmod(0o755)
+    (folder / "link").symlink_to("bin/tool")
+
+
+def overwrite_in_secret(folder):
+    status = (folder / "bin/tool").stat()
+    while (folder / "bin/tool").stat().st_ctime_ns == status.st_ctime_ns:  # The kernel's clock moves in ticks.
+        (folder / "bin/tool").write_text("wrong")
+    os.utime(folder / "bin/tool", ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        overwrite_in_secret,
+        lambda folder: (folder / "link").unlink(),
+        lambda folder: (folder / "bin/extra").touch(),
+        lambda folder: next(folder.glob(".manifest*")).write_text("[1"),
+    ],
+)
+def test_a_damaged_entry_is_made_again(cache, damage):
+    folder = cache.entry("tools", "key", fill)
+    damage(folder)
+    assert cache.find("tools", "key") is None
+    assert (cache.entry("tools", "key", fill) / "link").read_text() == "right"
+
+
+def test_a_copied_cache_is_still_good(cache, tmp_path):
+    cache.entry("tools", "key", fill)
+    shutil.copytree(cache.root, tmp_path / "copy", symlinks=True, copy_function=shutil.copy)
+    assert Cache.at(tmp_path / "copy").find("tools", "key")
+
+
+def test_a_failed_fill_leaves_nothing(cache):
+    with pytest.raises(ZeroDivisionError):
+        cache.entry("tools", "key", lambda folder: (fill(folder), 1 / 0))
+    assert not (cache.folder("tools") / "key").exists()
+
+
+def test_scratch_folders_of_dead_builds_go_and_those_of_live_ones_stay(cache):
+    with cache.scratch() as live:
+        dead = live.with_name("dead")
+        dead.mkdir()
+        with cache.scratch():
+            assert (live.exists(), dead.exists()) == (True, False)
+    assert not live.exists()
+
+
+def test_the_verb_shows_entries_and_prunes_the_unused(cache):
+    def verb(*arguments):
+        variables = os.environ | {"ENGINE_BUILD_CACHE": str(cache.root), "ENGINE_COMPILE_CACHE": ""}
+        command = [sys.executable, "-m", "build_tools", "cache", *arguments]
+        return subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
+
+    for key in ("unused", "recent"):
+        folder = cache.entry("tools", key, fill)
+        for path in (folder, *folder.rglob("*")):
+            os.utime(path, (1e9, 1e9), follow_symlinks=False)
+    cache.find("tools", "recent")
+    assert "unused" in verb("prune", "--days", "7")
+    shown = verb("show")
+    assert "recent" in shown
+    assert "tools         unused" not in shown

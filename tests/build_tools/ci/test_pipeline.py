@@ -148,12 +148,14 @@ def test_branch_names_titles_and_tags_never_enter_the_pipeline(generate):
 
 
 def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path):
-    listing = subprocess.check_output([sys.executable, "-m", "nox", "--list", "--json"], cwd=ROOT)
-    sessions = {session["session"] for session in json.loads(listing)}
     wheel = tmp_path / "pinion_engine-1.2.3-py3-none-any.whl"
     zipfile.ZipFile(wheel, "w").close()
     commands = [step.command(step.options) for step in table.steps]
     commands += re.findall(r"\S+ -s ci [^>]*", BOOTSTRAP.read_text())
+
+    verbs = {command.split()[2] for command in commands}
+    listing = subprocess.check_output([sys.executable, "-m", "nox", "--list", "--json", "-s", *verbs], cwd=ROOT)
+    sessions = {session["session"] for session in json.loads(listing)}
 
     for command in commands:
         program, flag, verb, *options = shlex.split(command.replace("dist/ci/wheel/*.whl", shlex.quote(str(wheel))))

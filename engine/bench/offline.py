@@ -30,7 +30,7 @@ def measure(llm: LLM, workload: Workload, seeds: range) -> Rates:
 
 def memory_bandwidth(device: str) -> float:
     """Bytes a second: the best of a few copies (on a CPU, sums) of a buffer that no cache can hold."""
-    buffer = torch.ones(2, 2**26, device=device)
+    buffer = torch.ones(2, 2**28 if device == "cuda" else 2**26, device=device)
     best = 0.0
     for _ in range(5):
         start = time.perf_counter()

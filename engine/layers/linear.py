@@ -31,8 +31,14 @@ class Linear:
     summed_over: Group | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        y = (ops.skinny_linear if ops.prefers_skinny(x, self.weight) else F.linear)(x, self.weight, self.bias)
         return self.summed_over.all_reduce(y) if self.summed_over else y
+
+    def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
+        """The activation of the first half of the outputs, times the second half."""
+        if ops.prefers_skinny(x, self.weight):
+            return ops.skinny_linear(x, self.weight, self.bias, gated=kind)
+        return ops.gated_activation(self(x), kind)
 
     @property
     def nbytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +13,9 @@ from engine.layers.linear import Linear, Projection
 from engine.layers.weights import Weights
 from engine.native import ops
 
-_GATED: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+_T = TypeVar("_T")
+
+_GATED: dict[str, ops.Activation] = {
     "silu": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -28,12 +30,15 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activation(name: str, *, gated: bool = False) -> Callable[[Tensor], Tensor]:
-    """The function that transformers calls `name`. A gated one multiplies a row's first half into its second."""
-    supported = _GATED if gated else _PLAIN
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    """The function that transformers calls `name`."""
+    return _named(_PLAIN, name)
+
+
+def _named(supported: dict[str, _T], name: str) -> _T:
     if name not in supported:
         raise ModelError(f"The activation {name!r} is not supported. These are: {', '.join(supported)}.")
-    return partial(ops.gated_activation, kind=_GATED[name]) if gated else _PLAIN[name]
+    return supported[name]
 
 
 class MLP:
@@ -41,7 +46,8 @@ class MLP:
 
     def __init__(self, up: list[Weights], down: Weights, size: int, inner: int, act: str, *, bias: bool) -> None:
         ours = share(inner, down.group.rank, down.group.size)
-        self._activation = activation(act, gated=len(up) == 2)
+        self._gate = _named(_GATED, act) if len(up) == 2 else None
+        self._activation = activation(act)
         self._up = Linear.split_by_output([Projection(weights, inner, ours) for weights in up], size, bias=bias)
         self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
         self.matrices = [self._up, self._down]
@@ -51,4 +57,4 @@ class MLP:
         return cls([weights / "gate_proj", weights / "up_proj"], weights / "down_proj", size, inner, act, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._activation(self._up(x)))
+        return self._down(self._up.gated(x, self._gate) if self._gate else self._activation(self._up(x)))

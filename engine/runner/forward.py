@@ -20,34 +20,35 @@ class Forward:
     def __init__(self, model: Decoder, graphs: Graphs | Replays, device: torch.device, *, trim_prefill: bool) -> None:
         self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
 
-    def trims(self, chunks: Sequence[Chunk]) -> bool:
+    def trims(self, rows: int, kept: int) -> bool:
         """Whether the model's tail runs on fewer rows than its trunk."""
-        return self._trim_prefill and _has_unread_rows(chunks)
+        return self._trim_prefill and kept < rows
 
     def __call__(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Tensor | None:
         """The head's input for the rows that need logits, or None where there are none."""
-        kept_chunks = [_kept_part(chunk) for chunk in chunks if chunk.kept]
-        if not self.trims(chunks):
-            (hidden,) = self._stage("whole", self._whole, chunks, previous)
-            if _has_unread_rows(chunks):
+        kept = sum(chunk.kept for chunk in chunks)
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        if not self.trims(rows, kept):
+            (hidden,) = self._stage("whole", self._whole, chunks, rows, previous)
+            if kept < rows:
                 hidden = hidden[self._kept_rows(chunks)]
         else:
-            state = self._stage("trunk", self._trunk, chunks, previous)
-            if not kept_chunks:
+            state = self._stage("trunk", self._trunk, chunks, rows, previous)
+            if not kept:
                 return None
-            rows = self._kept_rows(chunks)
-            (hidden,) = self._stage("tail", self._tail, kept_chunks, previous, [part[rows] for part in state])
-        return hidden[: sum(chunk.kept for chunk in kept_chunks)] if kept_chunks else None
+            index, tail = self._kept_rows(chunks), [_kept_part(chunk) for chunk in chunks if chunk.kept]
+            (hidden,) = self._stage("tail", self._tail, tail, kept, previous, [part[index] for part in state])
+        return hidden[:kept] if kept else None
 
     def _stage(
         self,
         name: str,
         function: Callable[..., Sequence[Tensor]],
         chunks: Sequence[Chunk],
+        rows: int,
         previous: Tensor | None,
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
-        rows = sum(len(chunk.tokens) for chunk in chunks)
         batch = partial(make_batch, chunks, previous, self._device, write=not state)
         if key := self._graphs.find(name, rows, decoding=rows == len(chunks)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
@@ -69,10 +70,6 @@ class Forward:
             end += len(chunk.tokens)
             rows += range(end - chunk.kept, end)
         return upload(rows, torch.int64, self._device)
-
-
-def _has_unread_rows(chunks: Sequence[Chunk]) -> bool:
-    return any(chunk.kept < len(chunk.tokens) for chunk in chunks)
 
 
 def _kept_part(chunk: Chunk) -> Chunk:

@@ -21,9 +21,8 @@ def heaviest(limits: Limits) -> Plan:
     rows = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits)
     params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
-    return Plan(
-        chunks, [Draw(index % len(chunks), params, 0, history=([0], 1)) for index in range(limits.max_num_seqs)]
-    )
+    draws = range(limits.max_num_seqs)
+    return Plan(chunks, [Draw(params, 0, history=([0], 1)) for _ in draws], [index % len(chunks) for index in draws])
 
 
 def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:

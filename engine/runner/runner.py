@@ -125,7 +125,7 @@ class Runner:
         self._pending.clear()
 
     def _sample(self, plan: Plan, hidden: Tensor) -> tuple[Tensor, Scores | None]:
-        logits = self.model.logits(self._rows(hidden, [draw.row for draw in plan.draws]))
+        logits = self.model.logits(self._rows(hidden, plan.draw_rows))
         tokens = self._sampler(logits, plan.draws)
         if not all(draw.params.greedy for draw in plan.draws):
             # Each rank feeds its own copy of these into the next step.

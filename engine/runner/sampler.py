@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from engine.native import ops
 from engine.runner.inputs import upload
 from engine.scheduling.plan import Draw
 
@@ -29,11 +30,11 @@ class Sampler:
             logits = logits.to(torch.float32, copy=True)
             self._bias(logits, draws)
             self._penalise(logits, draws)
-        tokens = logits.argmax(dim=1)
+        tokens = ops.argmax(logits)
         if random := [index for index, draw in enumerate(draws) if not draw.params.greedy]:
             rows = self._indices(random)
             tokens[rows] = self._draw(logits[rows].float(), [draws[index] for index in random])
-        return tokens.int()
+        return tokens
 
     def _bias(self, logits: Tensor, draws: Sequence[Draw]) -> None:
         entries = [
@@ -81,7 +82,7 @@ class Sampler:
         for row, draw in enumerate(draws):
             if draw.seed is not None:
                 times[row].exponential_(generator=self._private.manual_seed(draw.seed))
-        return weights.div_(times.clamp_(min=1e-30)).argmax(dim=1)
+        return ops.argmax(weights.div_(times.clamp_(min=1e-30)))
 
 
 def _least_kept(weights: Tensor, largest_k: int, top_k: Tensor, top_p: Tensor) -> Tensor:

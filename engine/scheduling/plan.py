@@ -37,8 +37,6 @@ class Chunk(NamedTuple):
 class Draw(NamedTuple):
     """One token to sample."""
 
-    row: int
-    """Counted among the step's kept rows."""
     params: SamplingParams
     seed: int | None = None
     banned: frozenset[int] = frozenset()
@@ -60,6 +58,8 @@ class Plan:
 
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    draw_rows: list[int] = field(default_factory=list)
+    """Each draw's row, counted among the step's kept rows."""
     scorings: list[Scoring] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     """Source and destination blocks, copied before anything is written."""

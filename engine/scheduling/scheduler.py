@@ -3,7 +3,9 @@
 import hashlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from operator import itemgetter
 
+from engine.config import BLOCK_SIZE
 from engine.scheduling.block_manager import BlockManager, peak_blocks
 from engine.scheduling.plan import Chunk, Draw, Limits, Plan, Scoring
 from engine.scheduling.sequence import Sequence
@@ -42,9 +44,9 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, token: int) -> None:
         """Record the token of a draw."""
-        sequence.in_flight -= 1
         sequence.tokens.append(token)
-        self.blocks.publish(sequence)
+        if not len(sequence.tokens) % BLOCK_SIZE:
+            self.blocks.publish(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Steps run in order, so its blocks may be handed on while one that uses them is still in flight."""
@@ -60,9 +62,17 @@ class Scheduler:
         for sequence in list(self.running):
             if not budget or sequence not in self.running:
                 break
-            if sequence.in_flight and sequence.length >= sequence.max_length:
+            if sequence.length >= sequence.max_length and sequence.in_flight:
                 continue
-            count = min(sequence.length - sequence.computed, budget)
+            count = sequence.length - sequence.computed
+            mid_block = 0 < sequence.computed % BLOCK_SIZE < BLOCK_SIZE - 1
+            if count == 1 and mid_block and sequence.computed > sequence.prompt_length:
+                # The commonest case by far needs nothing of the block manager, and this loop is the host's main cost.
+                sequence.computed += 1
+                chosen.append((sequence, 1))
+                budget -= 1
+                continue
+            count = min(count, budget)
             while sequence in self.running and not self.blocks.extend(sequence, count):
                 self._preempt_newest()
             if sequence in self.running:
@@ -120,10 +130,10 @@ class Scheduler:
         plan = step.plan
         plan.copies = self.blocks.take_copies()
         rows = 0
-        for sequence, count in sorted(chosen, key=lambda pair: pair[1] > 1):
+        for sequence, count in sorted(chosen, key=itemgetter(1)):
             end = sequence.computed
-            tokens = [~sequence.last_draw] if sequence.in_flight else sequence.tokens[end - count : end]
-            kept = max(0, end - sequence.first_kept)
+            tokens = sequence.tokens[end - count : end] or [~sequence.last_draw]
+            kept = max(0, end - sequence.first_kept) if sequence.unscored else int(end == sequence.length)
             plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept))
             if kept and sequence.unscored:
                 targets = sequence.tokens[end - kept + 1 : end + 1]
@@ -145,16 +155,23 @@ class Scheduler:
 
     @staticmethod
     def _draw(step: Step, sequence: Sequence, row: int) -> None:
-        params = sequence.params
-        produced = sequence.length - sequence.prompt_length
-        seed = None if params.seed is None else _mix(params.seed, sequence.index, produced)
-        banned = sequence.end_tokens if produced < params.min_tokens else frozenset()
-        history = (sequence.tokens, sequence.prompt_length) if params.penalised else None
-        step.blocks_planning |= history is not None
+        draw = sequence.plain_draw or _next_draw(sequence)
+        step.blocks_planning |= draw.history is not None
         sequence.last_draw = len(step.drawn)
-        sequence.in_flight += 1
+        sequence.length += 1
         step.drawn.append(sequence)
-        step.plan.draws.append(Draw(row, params, seed, banned, history))
+        step.plan.draws.append(draw)
+        step.plan.draw_rows.append(row)
+
+
+def _next_draw(sequence: Sequence) -> Draw:
+    params, produced = sequence.params, sequence.length - sequence.prompt_length
+    return Draw(
+        params,
+        seed=None if params.seed is None else _mix(params.seed, sequence.index, produced),
+        banned=sequence.end_tokens if produced < params.min_tokens else frozenset(),
+        history=(sequence.tokens, sequence.prompt_length) if params.penalised else None,
+    )
 
 
 def _mix(*numbers: int) -> int:

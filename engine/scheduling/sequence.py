@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from engine.sampling_params import SamplingParams
+from engine.scheduling.plan import Draw
 
 
 @dataclass(eq=False, slots=True)
@@ -24,9 +25,11 @@ class Sequence:
 
     computed: int = field(default=0, init=False)
     """Positions whose KV is written, or will be by a step already planned."""
-    in_flight: int = field(default=0, init=False)
-    """Draws that are planned and have not come back."""
+    length: int = field(init=False)
+    """`tokens`, and the draws that are planned and have not come back."""
     last_draw: int = field(default=0, init=False)
+    plain_draw: Draw | None = field(default=None, init=False)
+    """Set where every draw is alike."""
 
     tables: "list[array[int]]" = field(default_factory=list, init=False)
     """For each group of layers, the block of every BLOCK_SIZE positions."""
@@ -37,13 +40,15 @@ class Sequence:
     """How many leading blocks were offered to the prefix cache."""
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt_length = self.length = len(self.tokens)
+        if self.params.seed is None and not (self.params.min_tokens or self.params.penalised):
+            self.plain_draw = Draw(self.params)
         if self.params.prompt_logprobs is not None and self.index == 0:
             self.unscored = self.prompt_length - 1
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.in_flight
+    def in_flight(self) -> bool:
+        return self.length > len(self.tokens)
 
     @property
     def first_kept(self) -> int:

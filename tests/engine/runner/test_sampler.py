@@ -3,8 +3,15 @@ import torch
 import transformers as tf
 
 from engine import SamplingParams
+from engine.native import loader
 from engine.runner.sampler import Sampler
 from engine.scheduling.plan import Draw
+
+
+@pytest.fixture(autouse=True)
+def _kernels(device):
+    loader.load(device)
+
 
 LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
 DRAWS = 20_000
@@ -12,7 +19,7 @@ DRAWS = 20_000
 
 def frequencies(device, **fields):
     """Each is drawn in a batch with other settings."""
-    draws = [Draw(0, SamplingParams(**fields))] * DRAWS + [Draw(0, SamplingParams(top_k=1)), Draw(0, SamplingParams())]
+    draws = [Draw(SamplingParams(**fields))] * DRAWS + [Draw(SamplingParams(top_k=1)), Draw(SamplingParams())]
     tokens = Sampler(0, torch.device(device))(LOGITS.to(device).expand(len(draws), -1), draws)
     return tokens[:DRAWS].cpu().bincount(minlength=len(LOGITS)) / DRAWS
 
@@ -64,11 +71,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(device, fields):
 def test_penalties_and_bias_move_the_greedy_token(device, fields, expected):
     logits = torch.tensor([[4.0, 3.0, 2.0, 1.0]] * 2, device=device)
     params = SamplingParams(temperature=0, **fields)
-    draws = [Draw(0, SamplingParams(temperature=0)), Draw(1, params, history=([1, 0, 0], 1))]
+    draws = [Draw(SamplingParams(temperature=0)), Draw(params, history=([1, 0, 0], 1))]
     assert Sampler(0, torch.device(device))(logits, draws).tolist() == [0, expected]
     assert logits[1].tolist() == [4, 3, 2, 1]
 
 
 def test_a_ban_beats_a_bias(device):
-    draw = Draw(0, SamplingParams(temperature=0, logit_bias={0: 100}), banned=frozenset({0}))
+    draw = Draw(SamplingParams(temperature=0, logit_bias={0: 100}), banned=frozenset({0}))
     assert Sampler(0, torch.device(device))(torch.tensor([[2.0, 1.0, 0.0]], device=device), [draw]).tolist() == [1]

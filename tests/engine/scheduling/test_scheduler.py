@@ -93,7 +93,7 @@ class World:
             for offset, target in enumerate(targets):
                 self.scored[sequence] += 1
                 assert [*rows[row + offset], target] == sequence.tokens[: self.scored[sequence] + 1]
-        tokens = [next_token(rows[draw.row], s.index) for draw, s in zip(plan.draws, step.drawn, strict=True)]
+        tokens = [next_token(rows[row], s.index) for row, s in zip(plan.draw_rows, step.drawn, strict=True)]
         self.previous = tokens or self.previous
         return tokens
 

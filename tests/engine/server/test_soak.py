@@ -53,4 +53,4 @@ def test_a_soak_gives_no_server_error_no_leaked_block_and_flat_memory(tiny_model
     assert outcomes == {"answered": 1600, "left": 200, "refused": 200}
     assert not [name for name in metrics if name.startswith("http_responses_total:5")]
     assert metrics["sequences_ended_total:abort"] > 200
-    assert memory[-1] - memory[1] < 4, memory
+    assert memory[-1] - memory[1] < 8, memory

@@ -44,6 +44,9 @@ class Rates:
     lowest: float
     highest: float
 
+    def __str__(self) -> str:
+        return f"{self.median:,.1f} tokens a second (from {self.lowest:,.1f} to {self.highest:,.1f})"
+
     @classmethod
     def of(cls, rates: list[float]) -> "Rates":
         return cls(statistics.median(rates), min(rates), max(rates))

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 import engine
-from engine.bench.workloads import WORKLOADS
+from engine.bench.workloads import WORKLOADS, Rates
 from engine.cli.engine_options import add_engine_arguments, engine_options
 from engine.config import check
 from engine.errors import ConfigError
@@ -59,7 +59,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _rates(row: dict[str, Any]) -> str:
-    return f"{row['median']:,.1f} tokens a second (from {row['lowest']:,.1f} to {row['highest']:,.1f})"
+    return str(Rates(row["median"], row["lowest"], row["highest"]))
 
 
 def _served(args: argparse.Namespace) -> dict[str, Any]:

@@ -48,7 +48,6 @@ class AttentionTile {
       });
       totals[r] = Vec{}, peaks[r] = -kInfinity;
     }
-    // A head's rows lie apart, where the hardware cannot guess them: each half of a tile fetches for the next.
     const int end = position(0) + 1;
     const T *keys[kTileKeys], *values[kTileKeys];
     locate(a_.cache.keys, first_key(), end, keys);
@@ -91,9 +90,15 @@ class AttentionTile {
     for (Vec& peak : peaks) peak = splat(-__FLT_MAX__);
     __builtin_memset(out, 0, a_.head_size * sizeof(Column));
 
-    for (int key = first_key(), end = position(rows_ - 1) + 1; key < end; key += kTileKeys) {
-      const int keys = min(kTileKeys, end - key), padded = stage(a_.cache.keys, key, keys);
-      for (int j = 0; j < padded; j += kUnroll) {
+    const int end = position(rows_ - 1) + 1;
+    const T* cached[kTileKeys];
+    locate(a_.cache.keys, first_key(), end, cached);
+    for (int key = first_key(); key < end; key += kTileKeys) {
+      const int keys = min(kTileKeys, end - key);
+      stage(cached);
+      locate(a_.cache.values, key, end, cached);
+      for (int j = 0; j < keys; j += kUnroll) {
+        prefetch(cached + j);
         multiply(staged_ + j * pitch_, pitch_, 1, q, a_.head_size, nullptr, weights + j);
       }
       const bool masked = key + keys - 1 > position(0) || key <= end - 1 - a_.window;
@@ -111,8 +116,13 @@ class AttentionTile {
         decay[v] = exp(peaks[v] - peak);
         peaks[v] = peak, totals[v] = fma(totals[v], decay[v], total);
       }
-      stage(a_.cache.values, key, keys);
-      for (int d = 0; d < a_.head_size; d += kUnroll) multiply(staged_ + d, 1, pitch_, weights, keys, decay, out + d);
+      stage(cached);
+      locate(a_.cache.keys, key + kTileKeys, end, cached);
+      int fetched = 0;
+      for (int d = 0; d < a_.head_size; d += kUnroll) {
+        for (; fetched * a_.head_size <= d * kTileKeys; fetched += kUnroll) prefetch(cached + fetched);
+        multiply(staged_ + d, 1, pitch_, weights, keys, decay, out + d);
+      }
     }
 
     for (int r = 0; r < rows_; ++r) {
@@ -133,32 +143,31 @@ class AttentionTile {
     return row<T>(rows, first_token_ + index / group_) + (kv_head_ * group_ + index % group_) * a_.head_size;
   }
 
-  const T* cached(const Rows& cache, int key) const {
-    const int shift = a_.cache.block_shift, offset = key & ((1 << shift) - 1);
-    return row<T>(cache, table_[key >> shift]) + (offset * a_.kv_heads + kv_head_) * a_.head_size;
-  }
-
-  // From `end` on, the last row is repeated.
+  // The cache rows of a tile of keys. From `end` on, the last row is repeated.
   void locate(const Rows& cache, int first, int end, const T* (&rows)[kTileKeys]) const {
-    for (int j = 0; j < kTileKeys; ++j) rows[j] = cached(cache, min(first + j, end - 1));
+    const int shift = a_.cache.block_shift, pitch = a_.kv_heads * a_.head_size;
+    const T* const head = row<T>(cache, 0) + kv_head_ * a_.head_size;
+    for (int j = 0; j < kTileKeys; ++j) {
+      const int key = min(first + j, end - 1);
+      rows[j] = head + table_[key >> shift] * cache.stride + (key & ((1 << shift) - 1)) * pitch;
+    }
   }
 
+  // A head's rows lie apart, where the hardware cannot guess them. So work on keys fetches their values, and work on
+  // values the next keys.
   __attribute__((always_inline)) void prefetch(const T* const* rows) const {
     for (int i = 0; i < a_.head_size; i += kCacheLine / sizeof(T)) {
       for (int m = 0; m < kUnroll; ++m) __builtin_prefetch(rows[m] + i);
     }
   }
 
-  // Widens `count` cache rows into `staged_`, adds zero rows up to a multiple of kUnroll, and returns that.
-  int stage(const Rows& cache, int first, int count) {
-    const int padded = (count + kUnroll - 1) / kUnroll * kUnroll;
-    for (int j = 0; j < count; ++j) {
-      const T* from = cached(cache, first + j);
+  // Widens the rows, and lays them at even steps.
+  void stage(const T* const* rows) {
+    for (int j = 0; j < kTileKeys; ++j) {
+      const T* from = rows[j];
       float* to = staged_ + j * pitch_;
       for_vectors(a_.head_size, [=](int i, int n) { store(to + i, load(from + i, n)); });
     }
-    if (padded > count) __builtin_memset(staged_ + count * pitch_, 0, (padded - count) * pitch_ * sizeof(float));
-    return padded;
   }
 
   // c[m] = c[m] * decay + the sum over k of a[m * m_stride + k * k_stride] * b[k], for kUnroll values of m.
@@ -182,9 +191,10 @@ class AttentionTile {
   }
 
   void dot_keys(const Vec* q, const T* const* keys, float* scores) const {
-    Vec sums[kUnroll] = {};
+    Vec sums[kUnroll] = {Vec{}, Vec{}, Vec{}, Vec{}};
     for_vectors(a_.head_size, [&](int i, int n) {
-      for (int m = 0; m < kUnroll; ++m) sums[m] = fma(q[unsigned(i) / kLanes], load(keys[m] + i, n), sums[m]);
+      PINION_UNROLL for (int m = 0; m < kUnroll; ++m) sums[m] =
+          fma(q[unsigned(i) / kLanes], load(keys[m] + i, n), sums[m]);
     });
     store_bits(scores, sum_each(sums), kUnroll);
   }

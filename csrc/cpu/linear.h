@@ -7,8 +7,6 @@
 
 #include "cpu/vec.h"
 
-#define PINION_UNROLL _Pragma("GCC unroll 16")
-
 namespace pinion::cpu::PINION_ISA {
 
 constexpr int kPanelVectors = kPanel / kLanes;

@@ -7,6 +7,9 @@
 
 #include "cpu/runtime.h"
 
+// Unrolls a loop early enough for the arrays that it indexes to be kept in registers.
+#define PINION_UNROLL _Pragma("GCC unroll 16")
+
 namespace pinion::cpu::PINION_ISA {
 
 constexpr int kLanes = PINION_LANES;
@@ -92,7 +95,7 @@ inline void store(BFloat* to, Vec x, int count = kLanes) {
 
 // Calls `body(index, count)` over `size` elements. Flattening makes `count` a constant for whole vectors.
 template <class Body>
-__attribute__((flatten)) void for_vectors(int size, const Body& body) {
+__attribute__((always_inline, flatten)) inline void for_vectors(int size, const Body& body) {
   int i = 0;
   for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
   if (i < size) body(i, size - i);

@@ -46,4 +46,6 @@ class Embedding:
         return embedded if self._scale == 1 else embedded * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._head(hidden)
         return self._group.all_gather(self._head(hidden)).transpose(0, 1).flatten(1)[:, : self.vocab_size]

@@ -17,7 +17,10 @@ from engine.scheduling.plan import Chunk
 class Forward:
     """Graphs are captured by sending made-up steps through here, so they cannot disagree with real ones on the trim."""
 
-    def __init__(self, model: Decoder, graphs: Graphs | Replays, device: torch.device, *, trim_prefill: bool) -> None:
+    def __init__(
+        self, model: Decoder, graphs: Graphs, device: torch.device, *, trim_prefill: bool, replays: Replays | None
+    ) -> None:
+        self._replays = replays
         self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
 
     def trims(self, rows: int, kept: int) -> bool:
@@ -50,6 +53,8 @@ class Forward:
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         batch = partial(make_batch, chunks, previous, self._device, write=not state)
+        if self._replays and name == "whole" and rows == len(chunks):
+            return self._replays.run(function, chunks, partial(batch, rows=rows))
         if key := self._graphs.find(name, rows, decoding=rows == len(chunks)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
         return function(batch(rows=rows), *state)

@@ -67,9 +67,9 @@ class Runner:
         weights = Weights(checkpoint, self.group, self._graphs, device, dtype)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         self.cache = KVCache(self.model.caches, dtype, device)
-        replays = not (on_gpu or config.enforce_eager) and self.group.replayable
-        graphs = Replays(blocks_for(length)) if replays else self._graphs
-        self._forward = Forward(self.model, graphs, device, trim_prefill=config.trim_prefill)
+        replaying = self.group.replayable and not (on_gpu or config.enforce_eager)
+        replays = Replays(blocks_for(length)) if replaying else None
+        self._forward = Forward(self.model, self._graphs, device, trim_prefill=config.trim_prefill, replays=replays)
         self._sampler = Sampler(config.seed, device)
         self._pending: deque[_Pending] = deque()
         self._previous: Tensor | None = None

@@ -50,7 +50,8 @@ def run_uv(*arguments: str | Path, cwd: Path | None = None, cure: str = "", main
     """Run the pinned uv under the user's pip settings."""
     python = _installer()
     settings = pip_settings(python)
-    variables = {**os.environ, **settings.uv_variables(main_index_first)}
+    # Left to itself, uv would fetch an interpreter that has no pin, from a host that the user never named.
+    variables = {**os.environ, **settings.uv_variables(main_index_first), "UV_PYTHON_DOWNLOADS": "never"}
     no_index = [] if settings.index_urls else ["--no-index"]
     return run([python, "-m", "uv", *arguments, *no_index, "--quiet"], cwd=cwd, env=variables, cure=cure)
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,7 @@ def _compile(
             run_uv(
                 *("pip", "compile", "wanted.txt", "--constraints=torch.txt", "--excludes=excluded.txt"),
                 *("--output-file=lock.txt", "--universal", "--generate-hashes", "--no-header", "--no-annotate"),
+                f"--python={sys.executable}",
                 f"--python-version={pins.project['requires-python'].removeprefix('>=')}",
                 *(["--only-binary=:all:"] if wheels_only else []),
                 cwd=Path(folder),

@@ -36,8 +36,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"this machine has no benchmark named {unknown[0]!r}. Choose from: {', '.join(possible)}.")
     options = BuildOptions.resolve(args.nccl, args.cuda_archs)
     _REPORTS.mkdir(parents=True, exist_ok=True)
-    for part in args.parts or possible:
+    parts = args.parts or possible
+    for part in parts:
         _PARTS[part](options, _REPORTS / f"{part}.json")
+    if "cpu" in parts:
+        _chart()
     return 0
 
 
@@ -51,6 +54,13 @@ def _cpu(options: BuildOptions, figures: Path) -> None:
     with _installed("bench", options) as (environment, folder):
         command = [str(environment.python), "-m", "benchmarks.cpu", "--json", str(figures)]
         _check(subprocess.run(command, cwd=folder, env=environment.variables()))
+
+
+def _chart() -> None:
+    """Beside the CPU's figures it draws the others in reports/bench/, also those of earlier runs."""
+    python, chart = locked_environment("bench").python, ROOT / "docs" / "performance.svg"
+    _check(subprocess.run([str(python), "-m", "benchmarks.chart", str(_REPORTS), str(chart)], cwd=ROOT))
+    print(chart)
 
 
 def _gpu(options: BuildOptions, figures: Path) -> None:

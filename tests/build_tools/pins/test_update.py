@@ -73,6 +73,7 @@ def generated(tmp_path_factory):
         patch.setenv("PIP_CONFIG_FILE", os.devnull)
         patch.setenv("PIP_INDEX_URL", mirror.index_url)
         patch.setenv("CONDA_CHANNEL_ALIAS", mirror.url)
+        patch.setenv("UV_PYTHON_INSTALL_MIRROR", f"{mirror.url}/interpreters")
         patch.setenv("UV_CACHE_DIR", str(site.folder / "uv"))
         patch.setenv("ENGINE_BUILD_CACHE", str(site.folder / "cache"))
 
@@ -122,6 +123,7 @@ def test_new_releases_and_an_index_without_the_cpu_build_change_no_byte(site):
     site.publish("helper", "1.1")
     site.mirror.files = {path: content for path, content in site.mirror.files.items() if "+cpu" not in path}
     assert site.regenerate() == []
+    assert not [path for path, _ in site.mirror.requests if path.startswith("/interpreters")]
 
 
 def test_a_bump_changes_one_line_whatever_the_editor_saved(site):

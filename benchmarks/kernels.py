@@ -10,12 +10,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from engine.native import loader, ops
 
 BLOCK_SIZE = 16
+VOCABULARY = 128_256
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Job:
-    call: Callable[[], object]
+    call: Callable[[], Any]
     size: int  # The bytes that the kernel must read or write.
     flops: int = 0
 
@@ -78,12 +80,46 @@ def gated_activation(model: Model, tokens: int) -> Job:
     return Job(functools.partial(ops.gated_activation, x, "silu"), x.nbytes * 3 // 2)
 
 
+def product(x: torch.Tensor, weight: torch.Tensor, native: bool, gated: ops.Activation | None = None) -> torch.Tensor:
+    if native:
+        return ops.skinny_linear(x, weight, None, gated=gated)
+    y = torch.nn.functional.linear(x, weight)
+    return ops.gated_activation(y, gated) if gated else y
+
+
+def head(model: Model, tokens: int, native: bool) -> Job:
+    weight = torch.randn(VOCABULARY, model.heads * model.head_size)
+    return Job(functools.partial(product, torch.randn(tokens, weight.shape[1]), weight, native), weight.nbytes)
+
+
+def layer(model: Model, tokens: int, native: bool) -> Job:
+    """A decoder layer's kernels in order, at 256 tokens of context. They overlap, so this is less than their sum."""
+    size, inner = model.heads * model.head_size, model.intermediate_size
+    shapes = (size + 2 * model.kv_heads * model.head_size, size), (size, size), (2 * inner, size), (size, inner)
+    qkv, out, up, down = (0.02 * torch.randn(shape) for shape in shapes)
+    x, residual = torch.randn(2, tokens, size)
+    scale, attend, rotate = torch.randn(size), attention(model, 1, [256] * tokens), rope_write_kv(model, tokens)
+
+    def call() -> None:
+        product(ops.rms_norm(x, scale, 1e-5, residual=residual), qkv, native)
+        rotate.call()
+        y = product(attend.call().flatten(1), out, native)
+        product(product(ops.rms_norm(y, scale, 1e-5, residual=residual), up, native, "silu"), down, native)
+
+    return Job(call, attend.size + sum(weight.nbytes for weight in (qkv, out, up, down)))
+
+
+def argmax(tokens: int, native: bool) -> Job:
+    x = torch.randn(tokens, VOCABULARY)
+    return Job(functools.partial(ops.argmax, x) if native else functools.partial(x.argmax, 1), x.nbytes)
+
+
 def table(model: Model, on_gpu: bool) -> Iterator[tuple[str, Callable[[], Job]]]:
     decodes = [(1, 256), (1, 4096), (1, 32768), (8, 1024), (32, 1024)] if on_gpu else [(1, 128), (1, 4096), (16, 192)]
     for batch, length in decodes:
         yield f"decode {batch} x {length}", functools.partial(attention, model, 1, [length] * batch)
     if on_gpu:
-        for batch in (64, 256):
+        for batch in (64, 140, 256):
             lengths = random.Random(0).choices(range(100, 1600), k=batch)
             yield f"decode {batch} x 100..1600", functools.partial(attention, model, 1, lengths)
     prefills = [(1, 128), (16, 512), (1, 4096), (4, 4096)] if on_gpu else [(1, 512), (16, 128), (1, 4096)]
@@ -92,6 +128,13 @@ def table(model: Model, on_gpu: bool) -> Iterator[tuple[str, Callable[[], Job]]]
     for kernel in (rms_norm, rope_write_kv, gated_activation):
         for tokens in (1, 256, 8192) if on_gpu else (1, 512):
             yield f"{kernel.__name__} {tokens}", functools.partial(kernel, model, tokens)
+    for name, native in [("native", True), ("torch", False)] if on_gpu else []:
+        for tokens in (1, 4, 8, 16):
+            yield f"layer {tokens} {name}", functools.partial(layer, model, tokens, native)
+        for tokens in (1, 16):
+            yield f"head {tokens} {name}", functools.partial(head, model, tokens, native)
+        for tokens in (1, 256):
+            yield f"argmax {tokens} {name}", functools.partial(argmax, tokens, native)
 
 
 def time_on_cpu(make: Callable[[], Job]) -> tuple[Job, list[float]]:
@@ -107,7 +150,7 @@ def time_on_cpu(make: Callable[[], Job]) -> tuple[Job, list[float]]:
 def time_on_gpu(make: Callable[[], Job]) -> tuple[Job, list[float]]:
     """Replays a graph that takes turns among copies of the inputs, so that large ones come from memory, not L2."""
     jobs = [make()]
-    jobs += [make() for _ in range(min(15, 2**28 // jobs[0].size))]
+    jobs += [make() for _ in range(min(31, 2**30 // jobs[0].size))]
     jobs[0].call()
     graph, calls = torch.cuda.CUDAGraph(), 32
     with torch.cuda.graph(graph):

@@ -9,6 +9,7 @@
 namespace pinion {
 
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxHeads = 4096;
 
 enum class DType { Float32, Float16, BFloat16 };
 

@@ -34,6 +34,7 @@ void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   constexpr int64_t kLongest = INT_MAX / 2;
   check.require(a.head_size > 0 && a.head_size % 8 == 0 && a.head_size <= kMaxHeadSize,
                 "the head size must be a multiple of 8 up to ", kMaxHeadSize, ", not ", a.head_size);
+  check.require(a.heads <= kMaxHeads, "there may be at most ", kMaxHeads, " heads, not ", a.heads);
   check.require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0, "the ", a.heads,
                 " query heads must be a multiple of the ", a.kv_heads, " KV heads");
   check.require(int64_t{a.tokens} * a.heads <= kLongest && int64_t{a.max_blocks} << a.cache.block_shift <= kLongest,

@@ -1,25 +1,17 @@
-#include "cuda/launch.cuh"
+#include "cuda/activation.cuh"
 
 namespace pinion::cuda {
 
-template <Activation kKind>
-__device__ float activate(float x) {
-  if constexpr (kKind == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.707106781f));
-  // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  const float logit = kKind == Activation::Silu ? x : x * (1.59576912f + 0.0713548163f * x * x);
-  return __fdividef(x, 1 + __expf(-logit));
-}
-
 template <class P, Activation kKind>
 __global__ void gated_activation_kernel(const ActivationArgs a) {
-  await_previous_kernel();
+  join_queue();
   const int packs = a.size / P::kSize, blocks_a_row = divide_up(packs, blockDim.x);
   const int token = blockIdx.x / blocks_a_row, column = blockIdx.x % blocks_a_row * blockDim.x + threadIdx.x;
   if (column >= packs) return;
   const P* x = packed_row<P>(a.x, token);
   const P gates = x[column], values = x[packs + column];
   static_cast<P*>(a.out)[int64_t{token} * packs + column] =
-      P::of([&](int i) { return activate<kKind>(gates[i]) * values[i]; });
+      P::of([&](int i) { return activate(kKind, gates[i]) * values[i]; });
 }
 
 void gated_activation(const Queue& queue, const ActivationArgs& a) {

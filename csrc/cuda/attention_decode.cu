@@ -13,7 +13,8 @@ constexpr int kMinRunsASplit = 4;
 
 template <class T, int kHeadSize>
 struct Decode {
-  static constexpr int kWarps = kHeadSize <= 128 ? 4 : 2;
+  // Five, because a third block on a multiprocessor spreads a single wave of blocks unevenly.
+  static constexpr int kWarps = kHeadSize <= 64 ? 8 : kHeadSize <= 128 ? 5 : 2;
   static constexpr int kStages = kHeadSize <= 256 ? 2 : 1;
   using Warp = WarpAttention<T, kHeadSize, 1, kRun>;
   using Queries = SharedTile<kDecodeRows, kHeadSize>;
@@ -21,6 +22,12 @@ struct Decode {
   static constexpr int kSharedBytes = Queries::kBytes + kWarps * kStages * kStageBytes;
   static_assert(kSharedBytes + kWarps * kDecodeRows * sizeof(float2) <= kPortableSharedBytes);
   static_assert(kDecodeRows * Warp::kColumns * sizeof(float) <= kStageBytes, "a warp's sums reuse its first stage");
+};
+
+// The most blocks that may share a sequence's keys, and where their results wait to be merged.
+struct Splits {
+  int count;
+  float* partials;
 };
 
 // How a sequence's runs are shared out. It is settled on the device, where the lengths are.
@@ -53,12 +60,10 @@ struct Partial {
 };
 
 // A record is a head's sums, then its peak and total, padded to 16 bytes.
-__device__ inline float* record(const AttentionArgs& a, const Splits& splits, int seq, int head, int split) {
-  return splits.partials + (int64_t{seq * a.heads + head} * splits.count + split) * (a.head_size + 4);
-}
+__host__ __device__ inline int record_size(const AttentionArgs& a) { return a.head_size + 4; }
 
-int64_t partial_floats(const AttentionArgs& a, int splits) {
-  return int64_t{a.num_decodes} * a.heads * splits * (a.head_size + 4);
+__device__ inline float* record(const AttentionArgs& a, const Splits& splits, int seq, int head, int split) {
+  return splits.partials + (int64_t{seq * a.heads + head} * splits.count + split) * record_size(a);
 }
 
 __host__ __device__ inline int row_tiles(const AttentionArgs& a) {
@@ -84,6 +89,7 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
   const int kv_head = blockIdx.x % a.kv_heads, row_tile = blockIdx.x / a.kv_heads % row_tiles(a);
   const int seq = blockIdx.x / a.kv_heads / row_tiles(a), split = blockIdx.z, first_column = blockIdx.y * kColumns;
   await_previous_kernel();
+  admit_next_kernel();
   const RowTile tile(a, seq, kv_head, seq, 1, row_tile * kDecodeRows, kDecodeRows);
   const Share share(tile, splits.count);
   if (split >= share.splits) return;
@@ -116,7 +122,7 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
 
   Warp warp;
   Softmax& softmax = warp.softmax[0];
-  softmax.positions[0] = softmax.positions[1] = tile.context;
+  softmax.positions[0] = softmax.positions[1] = tile.first_position;
   for (int key = first_key, stage = 0; key < end; key += kStride, stage = (stage + 1) % kStages) {
     const int next_key = key + kStages * kStride, next_block = block_of(next_key);
     await_copies<2 * kStages - 1>();
@@ -173,6 +179,7 @@ template <class T>
 __global__ void __launch_bounds__(kMaxHeadSize * 2) merge_kernel(const AttentionArgs a, const Splits splits) {
   const int seq = blockIdx.x / a.heads, head = blockIdx.x % a.heads, quad = threadIdx.x % 32 / 4;
   const int column = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
+  admit_next_kernel();
   // The lengths may be read early: decode_kernel had waited for them before it let this kernel start.
   const int count = Share(RowTile(a, seq, 0, seq, 1, 0, 1), splits.count).splits;
   await_previous_kernel();
@@ -195,13 +202,16 @@ __global__ void __launch_bounds__(kMaxHeadSize * 2) merge_kernel(const Attention
   if (quad == 0 && column < a.head_size) merged.write(row<T>(a.out, seq) + head * a.head_size + column);
 }
 
-int count_splits(const Queue& queue, const AttentionArgs& a) {
+static int count_splits(const Queue& queue, const AttentionArgs& a) {
   const int longest = min(a.max_blocks << a.cache.block_shift, a.window);
   const int to_fill_gpu = 2 * multiprocessors(queue) / (a.num_decodes * a.kv_heads * row_tiles(a));
   return max(1, min(kMaxSplits, min(to_fill_gpu, divide_up(longest, kMinRunsASplit * kRun))));
 }
 
-void decode_attention(const Queue& queue, const AttentionArgs& a, const Splits& splits) {
+void decode_attention(const Queue& queue, const AttentionArgs& a, Scratch& scratch) {
+  Splits splits{count_splits(queue, a), nullptr};
+  if (splits.count > 1)
+    splits.partials = scratch.floats(int64_t{a.num_decodes} * a.heads * splits.count * record_size(a));
   with_16_bit_type(a.dtype, [&](auto type) {
     using T = decltype(type);
     with_head_size(a.head_size, [&](auto size) {

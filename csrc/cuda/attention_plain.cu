@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kPlainWarps * 32) plain_attention_kernel(const
   __shared__ float warp_sums[kPlainWarps][kHeadSize], peaks[kPlainWarps], totals[kPlainWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = a.heads / a.kv_heads;
   const int token = blockIdx.x / a.heads, head = blockIdx.x % a.heads;
-  await_previous_kernel();
+  join_queue();
   const int seq = find_sequence(0, a.seqs, token, [&](int s) { return a.query_start[s]; });
   const int first_token = a.query_start[seq];
   const RowTile tile(a, seq, head / group, first_token, a.query_start[seq + 1] - first_token,

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kerne
   const typename Warp::Values values{keys.base + keys.kBytes};
   const int first_row = threadIdx.x / 32 * Plan::kStrips * 16, first_column = blockIdx.y * Warp::kColumns;
 
-  await_previous_kernel();
+  join_queue();
   const RowTile tile = PrefillTiles<Plan::kRows>::find(a, blockIdx.x, gridDim.x);
   if (tile.rows <= 0) return;
   const auto load_keys = [&](int key) {

@@ -4,7 +4,7 @@ namespace pinion::cuda {
 
 template <class Word>
 __global__ void copy_blocks_kernel(const CopyArgs a) {
-  await_previous_kernel();
+  join_queue();
   char* slab = a.pool + blockIdx.x / a.count * a.slab_stride;
   const int32_t* pair = a.pairs + blockIdx.x % a.count * 2;
   const Word* from = reinterpret_cast<const Word*>(slab + pair[0] * a.block_stride);

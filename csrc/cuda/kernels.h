@@ -14,10 +14,33 @@ struct Queue {
   cudaStream_t stream;
 };
 
-// A decode's keys may be shared among `count` blocks, whose results wait in `partials` to be merged.
-struct Splits {
-  int count;
-  float* partials;
+// Device memory that lasts for one call's kernels.
+class Scratch {
+ public:
+  virtual float* floats(int64_t count) = 0;
+};
+
+// engine/native/ops.py knows these too.
+constexpr int kMaxSkinnyRows = 16;
+constexpr int kSkinnyStep = 128;  // The inputs must be a multiple of this.
+
+// out[rows, outputs] = x[rows, inputs] times the transpose of weight, plus bias unless that is null. When `gated`,
+// weight and bias have twice the outputs, and the activation of the first half multiplies the second.
+struct SkinnyArgs {
+  DType dtype;
+  void* out;
+  Rows x, weight;
+  const void* bias;
+  int rows, inputs, outputs;
+  bool gated;
+  Activation activation;
+};
+
+struct ArgmaxArgs {
+  DType dtype;
+  int32_t* out;
+  Rows x;
+  int rows, size;
 };
 
 // Throws unless `status` is success.
@@ -27,17 +50,17 @@ void rope_cache(const Queue&, const RopeCacheArgs&);
 void copy_blocks(const Queue&, const CopyArgs&);
 void norm(const Queue&, const NormArgs&);
 void gated_activation(const Queue&, const ActivationArgs&);
+void skinny_linear(const Queue&, const SkinnyArgs&);
+void argmax(const Queue&, const ArgmaxArgs&);
 
 // Takes every sequence, at any dtype and alignment.
 void plain_attention(const Queue&, const AttentionArgs&);
 
 // The others need a 16-bit dtype and 16-byte alignment.
 bool suits_tensor_cores(const AttentionArgs&);
-int count_splits(const Queue&, const AttentionArgs&);
-int64_t partial_floats(const AttentionArgs&, int splits);
-void decode_attention(const Queue&, const AttentionArgs&, const Splits&);
+void decode_attention(const Queue&, const AttentionArgs&, Scratch&);
 void prefill_attention(const Queue&, const AttentionArgs&);
 bool suits_hopper_prefill(const Queue&, const AttentionArgs&);
-void hopper_prefill_attention(const Queue&, const AttentionArgs&);
+void hopper_prefill_attention(const Queue&, const AttentionArgs&, Scratch&);
 
 }  // namespace pinion::cuda

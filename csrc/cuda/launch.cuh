@@ -24,13 +24,23 @@ inline int multiprocessors(const Queue& queue) {
   return count;
 }
 
-// Every kernel calls this before it touches global memory. From 9.0 on, `launch` lets a kernel start while the
-// one before it still runs, which hides the gap between the short kernels of a decode step.
+// From 9.0 on, `launch` lets a kernel start while the one before it still runs, which hides the gaps between the short
+// kernels of a decode step. So every kernel calls this before it touches global memory.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// The next kernel starts once every block has called this or ended.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Admits first, so that a matrix product behind a short kernel can begin its prefetch.
+__device__ inline void join_queue() { admit_next_kernel(), await_previous_kernel(); }
 
 struct Image {
   int architecture, max_threads;

@@ -3,6 +3,8 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
+#include <vector>
+
 #include "common/operators.h"
 #include "cuda/kernels.h"
 
@@ -15,7 +17,7 @@ void check(cudaError_t status) {
                   ". `engine doctor` checks this GPU and driver against the installed wheel.");
 }
 
-class Device {
+class Device final : Scratch {
  public:
   explicit Device(const Tensor& first) : first_(first), guard_(first.get_device_index()) {
     void* stream;
@@ -23,32 +25,80 @@ class Device {
     queue_ = {first.get_device_index(), static_cast<cudaStream_t>(stream)};
   }
 
-  void run(const AttentionArgs& a) const {
+  void run(const AttentionArgs& a) {
     if (!suits_tensor_cores(a)) return plain_attention(queue_, a);
-    if (a.num_decodes > 0) decode(a);
+    if (a.num_decodes > 0) decode_attention(queue_, a, *this);
     if (a.num_decodes == a.seqs) return;
-    suits_hopper_prefill(queue_, a) ? hopper_prefill_attention(queue_, a) : prefill_attention(queue_, a);
+    suits_hopper_prefill(queue_, a) ? hopper_prefill_attention(queue_, a, *this) : prefill_attention(queue_, a);
   }
   void run(const RopeCacheArgs& a) const { rope_cache(queue_, a); }
   void run(const CopyArgs& a) const { copy_blocks(queue_, a); }
   void run(const NormArgs& a) const { norm(queue_, a); }
   void run(const ActivationArgs& a) const { gated_activation(queue_, a); }
+  void run(const SkinnyArgs& a) const { skinny_linear(queue_, a); }
+  void run(const ArgmaxArgs& a) const { argmax(queue_, a); }
 
  private:
-  void decode(const AttentionArgs& a) const {
-    const int splits = count_splits(queue_, a);
-    if (splits == 1) return decode_attention(queue_, a, {1, nullptr});
-    // Safe to free on return, because torch reuses memory only in stream order.
-    const Tensor partials = allocate(first_, {partial_floats(a, splits)}, aoti_torch_dtype_float32());
-    decode_attention(queue_, a, {splits, static_cast<float*>(partials.data_ptr())});
+  // Safe to free once the kernels are queued, because torch reuses memory only in stream order.
+  float* floats(int64_t count) override {
+    return static_cast<float*>(scratch_.emplace_back(allocate(first_, {count}, aoti_torch_dtype_float32())).data_ptr());
   }
 
   const Tensor& first_;
   torch::stable::accelerator::DeviceGuard guard_;
   Queue queue_;
+  std::vector<Tensor> scratch_;
 };
 
-STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) { register_operators<Device>(library); }
+static Tensor run_skinny_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t activation) {
+  const Checker check("skinny_linear", x);
+  SkinnyArgs a{};
+  a.dtype = check.dtype();
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.weight = check.rows("weight", weight, {kAny, x.size(1)});
+  a.bias = check.optional_vector("bias", bias, weight.size(0));
+  check.require(a.dtype != DType::Float32, "the dtype must be float16 or bfloat16");
+  check.require(x.size(0) <= kMaxSkinnyRows, "x may have at most ", kMaxSkinnyRows, " rows, not ", x.size(0));
+  const auto aligned = [](const Rows& rows) {
+    return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.stride) % 16 == 0;
+  };
+  check.require(x.size(1) % kSkinnyStep == 0, "the inputs must be a multiple of ", kSkinnyStep, ", not ", x.size(1));
+  check.require(aligned(a.x) && aligned(a.weight), "the rows of x and weight must begin on 16-byte boundaries");
+  check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
+                "there is no activation number ", activation);
+  a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
+  check.require(!a.gated || weight.size(0) % 2 == 0, "a gated weight must have an even number of rows");
+  a.rows = x.size(0), a.inputs = x.size(1), a.outputs = weight.size(0) / (a.gated ? 2 : 1);
+  Tensor out = allocate(x, {a.rows, a.outputs});
+  a.out = out.data_ptr();
+  if (out.numel() > 0) Device(x).run(a);
+  return out;
+}
+
+static Tensor run_argmax(const Tensor& x) {
+  const Checker check("argmax", x);
+  ArgmaxArgs a{};
+  a.dtype = check.dtype();
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.rows = x.size(0), a.size = x.size(1);
+  check.require(a.size > 0, "x has no columns");
+  Tensor out = allocate(x, {a.rows}, aoti_torch_dtype_int32());
+  a.out = static_cast<int32_t*>(out.data_ptr());
+  if (a.rows > 0) Device(x).run(a);
+  return out;
+}
+
+// The operators that the CPU does not have.
+STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
+  library.def("skinny_linear(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor");
+  library.def("argmax(Tensor x) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) {
+  register_operators<Device>(library);
+  library.impl("skinny_linear", TORCH_BOX(&run_skinny_linear));
+  library.impl("argmax", TORCH_BOX(&run_argmax));
+}
 
 }  // namespace pinion::cuda
 

@@ -20,7 +20,7 @@ __device__ inline float sum_over_row(float value, float* warp_sums) {
 template <class P, bool kLayerNorm>
 __global__ void __launch_bounds__(1024) norm_kernel(const NormArgs a) {
   __shared__ float warp_sums[2][32];
-  await_previous_kernel();
+  join_queue();
   const int index = blockIdx.x * blockDim.y + threadIdx.y, token = index / a.heads;
   const int packs = token < a.tokens ? a.size / P::kSize : 0;  // Spare threads stay for the shuffles.
   const P* x = packed_row<P>(a.x, token) + index % a.heads * packs;

@@ -22,7 +22,7 @@ __global__ void rope_cache_kernel(const RopeCacheArgs a) {
   const int token = blockIdx.x / jobs.blocks_a_token();
   const int job = blockIdx.x % jobs.blocks_a_token() * kRopeThreads + threadIdx.x;
   const int packs = a.head_size / P::kSize, width = a.kv_heads * packs;
-  await_previous_kernel();
+  join_queue();
   const int slot = a.slots ? a.slots[token] : -1;
   const auto cached = [&](const Rows& cache) {
     return packed_row<P>(cache, slot >> a.cache.block_shift) + (slot & ((1 << a.cache.block_shift) - 1)) * width;

@@ -21,6 +21,10 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
 # Outputs in one panel of a packed matrix: `kPanel` in csrc/cpu/runtime.h.
 PANEL = 16
 
+# `kMaxSkinnyRows` and `kSkinnyStep` in csrc/cuda/kernels.h.
+_SKINNY_ROWS = 16
+_SKINNY_STEP = 128
+
 
 class _Overloads:
     """Resolves each operator at its first use, so that importing this module loads no library."""
@@ -119,9 +123,42 @@ def layer_norm(
 
 def gated_activation(x: Tensor, kind: Activation) -> Tensor:
     """Return `activation(x[:, :n]) * x[:, n:]` for `x[tokens, 2 * n]`."""
+    out: Tensor = _native.gated_activation(x, _activation_number(kind))
+    return out
+
+
+def _activation_number(kind: Activation) -> int:
     if kind not in ACTIVATIONS:
-        raise RuntimeError(f"gated_activation: kind must be one of {', '.join(ACTIVATIONS)}, not {kind!r}")
-    out: Tensor = _native.gated_activation(x, ACTIVATIONS.index(kind))
+        raise RuntimeError(f"The activation must be one of {', '.join(ACTIVATIONS)}, not {kind!r}.")
+    return ACTIVATIONS.index(kind)
+
+
+def skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: Activation | None = None) -> Tensor:
+    """On CUDA, `x @ weight.T + bias` for a few 16-bit rows; with `gated`, `gated_activation` of that, rounded once.
+
+    Takes at most 16 rows, inputs in multiples of 128, and rows that begin on 16-byte boundaries.
+    """
+    out: Tensor = _native.skinny_linear(x, weight, bias, -1 if gated is None else _activation_number(gated))
+    return out
+
+
+def prefers_skinny(x: Tensor, weight: Tensor) -> bool:
+    """Whether `skinny_linear` takes these, and is the faster choice."""
+    return (
+        x.is_cuda
+        and x.dim() == 2
+        and x.shape[0] <= _SKINNY_ROWS
+        and x.shape[1] % _SKINNY_STEP == 0
+        and x.dtype != torch.float32
+        and all(t.stride(1) == 1 and (t.data_ptr() | 2 * t.stride(0)) % 16 == 0 for t in (x, weight))
+    )
+
+
+def argmax(x: Tensor) -> Tensor:
+    """The int32 index of each row's largest value. As in torch, NaN is largest and the first of equals wins."""
+    if x.is_cpu and x.dtype == torch.float32:  # NumPy's is vectorised, and ten times as fast as torch's.
+        return torch.from_numpy(x.numpy().argmax(1).astype("int32"))
+    out: Tensor = _native.argmax(x) if x.is_cuda else x.argmax(1).int()
     return out
 
 

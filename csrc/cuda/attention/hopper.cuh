@@ -25,6 +25,18 @@ struct Barrier {
   }
 };
 
+// The hardware's numbered barriers, for some of a block's threads.
+__device__ inline void sync_barrier(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_at_barrier(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Shows the compiler that a value is the same across the warp, so that branches on it do not stall wgmma.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
 // Makes this thread's writes to shared memory visible to wgmma.
 __device__ inline void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

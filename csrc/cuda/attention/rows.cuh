@@ -26,31 +26,38 @@ __device__ int find_sequence(int first, int seqs, int index, const Start& start)
 struct RowTile {
   const int32_t* table;
   int kv_head, group;
-  int first_token;  // Of the sequence.
-  int context;      // The position of that token.
-  int first_row;
+  uint32_t reciprocal;  // 2^31 / group, rounded up.
+  // The first row's token, that token's position, and the row's place in its group.
+  int first_token, first_position, first_member;
   int rows;                // 0 or less for a spare tile.
   int first_key, end_key;  // What any row sees: nothing, for padding.
 
-  __device__ RowTile(const AttentionArgs& a, int seq, int kv_head, int first_token, int queries, int first_row,
-                     int max_rows)
+  RowTile() = default;
+
+  // At most `max_rows` rows from `first_row` on, of a sequence whose queries begin at token `start`.
+  __device__ RowTile(const AttentionArgs& a, int seq, int kv_head, int start, int queries, int first_row, int max_rows)
       : table(a.block_table + seq * a.table_stride),
         kv_head(kv_head),
         group(a.heads / a.kv_heads),
-        first_token(first_token),
-        context(a.seq_lens[seq] - queries),
-        first_row(first_row),
+        reciprocal(divide_up(1u << 31, group)),
+        first_token(start + first_row / group),
+        first_member(first_row % group),
         rows(min(max_rows, queries * group - first_row)) {
-    first_key = context < 0 ? 0 : max(0, position(0) - a.window + 1);
-    end_key = context < 0 || rows <= 0 ? 0 : position(rows - 1) + 1;
+    const int length = a.seq_lens[seq];
+    const bool empty = length == 0 || rows <= 0;
+    first_position = length - queries + (first_token - start);
+    first_key = empty ? 0 : max(0, first_position - a.window + 1);
+    end_key = empty ? 0 : position(rows - 1) + 1;
   }
 
-  __device__ int position(int r) const { return context + (first_row + r) / group; }
-  __device__ int head(int r) const { return kv_head * group + (first_row + r) % group; }
+  // (first_member + r) / group, which this gives exactly for groups of up to kMaxHeads.
+  __device__ int token(int r) const { return __umulhi(2 * (first_member + r), reciprocal); }
+  __device__ int position(int r) const { return first_position + token(r); }
+  __device__ int head(int r) const { return (kv_head - token(r)) * group + first_member + r; }
 
   template <class T>
   __device__ T* vector(const Rows& tensor, int r, int head_size) const {
-    return row<T>(tensor, first_token + (first_row + r) / group) + head(r) * head_size;
+    return row<T>(tensor, first_token + token(r)) + head(r) * head_size;
   }
 
   __device__ int first_run() const { return first_key & -kRun; }
@@ -58,7 +65,7 @@ struct RowTile {
 
   // Whether some row must not see some of the `keys` keys from `key` on.
   __device__ bool needs_mask(int key, int keys, int window) const {
-    return key + keys - 1 > position(0) || key < end_key - window;
+    return key + keys - 1 > first_position || key < end_key - window;
   }
 
   // Keys past the end get the last block, so that no stale table entry is read.

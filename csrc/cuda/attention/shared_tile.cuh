@@ -1,28 +1,10 @@
-// Tiles of 16-bit elements in shared memory, and the asynchronous copies that fill them.
+// Tiles of 16-bit elements in shared memory, and how they are filled.
 #pragma once
 
+#include "cuda/async_copy.cuh"
 #include "cuda/attention/rows.cuh"
 
 namespace pinion::cuda {
-
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Writes zeros, and reads nothing, unless `valid`.
-__device__ inline void copy_16_bytes(uint32_t to, uint64_t from, bool valid) {
-  asm volatile(
-      "{\n.reg .pred skip;\n"
-      "setp.eq.u32 skip, %2, 0;\n"
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;\n}" ::"r"(to),
-      "l"(from), "r"(uint32_t{valid})
-      : "memory");
-}
-
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kStillPending>
-__device__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
-}
 
 // Stored as panels of 64 columns, whose 16-byte chunks are permuted by row. That is free of bank conflicts for
 // ldmatrix, and is the 128-byte swizzle that wgmma reads. Eight threads copy a row of a panel.
@@ -38,7 +20,7 @@ struct SharedTile {
 
   template <int kThreads>
   __device__ void load_queries(const AttentionArgs& a, const RowTile& tile, int thread) const {
-#pragma unroll 1
+#pragma unroll 4
     for (int r = thread / 8; r < kRows; r += kThreads / 8) {
       const uint16_t* from = tile.vector<uint16_t>(a.q, min(r, tile.rows - 1), a.head_size) + thread % 8 * 8;
       load_row(chunk(r, thread % 8), reinterpret_cast<uint64_t>(from), r < tile.rows, a.head_size, thread);

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/shared_tile.cuh"
 #include "cuda/attention/softmax.cuh"
+#include "cuda/mma.cuh"
 
 namespace pinion::cuda {
 
@@ -22,21 +23,6 @@ __device__ inline void load_transposed(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(address));
-}
-
-template <class T>
-__device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define PINION_MMA(TYPE)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, Half>) {
-    PINION_MMA("f16");
-  } else {
-    PINION_MMA("bf16");
-  }
-#undef PINION_MMA
 }
 
 // Takes `kStrips` strips of 16 rows through the keys, `kKeys` at a time.

@@ -43,6 +43,7 @@ BAD_ARGUMENTS = [
     ("paged_attention", {"q": torch.zeros(3, 8, 4).mT}, "q must be dense"),
     ("paged_attention", {"q": torch.zeros(3, 4, 12), **both_caches(3, 16, 2, 12)}, "multiple of 8 up to 512"),
     ("paged_attention", {"q": torch.zeros(3, 4, 520), **both_caches(3, 16, 2, 520)}, "multiple of 8 up to 512"),
+    ("paged_attention", {"q": torch.zeros(3, 4098, 8)}, "at most 4096 heads"),
     ("paged_attention", both_caches(3, 24, 2, 8), "power of two from 16 to 256, not 24"),
     ("paged_attention", both_caches(3, 16, 0, 8), "multiple of the 0 KV heads"),
     ("paged_attention", {"v_cache": torch.zeros(2, 16, 2, 8)}, "v_cache must have shape"),

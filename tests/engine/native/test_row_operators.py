@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from engine.native import ops
+from engine.native import loader, ops
 
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -151,6 +151,72 @@ def test_copy_blocks(layout, elements, dtype, device_type):
     expected = pool[:, [5, 1, 1, 1, 4, 5]]
     ops.copy_blocks(pool, indices([[1, 2], [5, 0], [1, 3]], device_type))
     assert torch.equal(pool, expected)
+
+
+@pytest.mark.parametrize(("size", "margin"), [(1, 0), (40, 8), (50_257, 0), (128_256, 8), (9000, 3)])
+def test_argmax_agrees_with_torch(size, margin, dtype, device_type):
+    x = rows((8, size), dtype, device_type, margin)
+    x[1, -1] = 9
+    x[2, size // 3 :: 3] = 9
+    x[3] = -math.inf
+    x[4, 0], x[4, size // 2 :] = math.inf, math.nan
+    x[5] = -x[5].abs() - 1
+    x[6, : size // 2], x[6, size // 2 :] = -0.0, 0.0
+    assert_same(ops.argmax(x).cpu(), exact(x).argmax(1).int())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+class TestSkinnyLinear:
+    @pytest.fixture(autouse=True)
+    def _load(self):
+        loader.load("cuda")
+
+    @pytest.mark.parametrize(
+        "shape", [(1, 128, 2), (3, 896, 50), (8, 4608, 96), (9, 256, 9010), (16, 2048, 34)], ids=str
+    )
+    @pytest.mark.parametrize("gated", [None, *ACTIVATIONS])
+    @pytest.mark.parametrize("biased", [False, True])
+    def test_matches_the_reference(self, biased, gated, shape, half):
+        tokens, inputs, outputs = shape
+        x, weight = rows((tokens, inputs), half, "cuda", 8), rows((outputs, inputs), half, "cuda", 16, inputs**-0.5)
+        bias = rows((1, outputs), half, "cuda")[0] if biased else None
+        expected = exact(x) @ exact(weight).T + (exact(bias) if biased else 0)
+        if gated:
+            expected = ACTIVATIONS[gated](expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
+        assert ops.prefers_skinny(x, weight)
+        assert_rounded(ops.skinny_linear(x, weight, bias, gated=gated), expected, atol=5e-5)
+
+    @pytest.mark.parametrize(
+        ("shape", "margin", "message"),
+        [((17, 128), 0, "at most 16 rows"), ((1, 64), 0, "multiple of 128"), ((2, 128), 4, "16-byte boundaries")],
+    )
+    def test_what_it_refuses_is_not_preferred(self, shape, margin, message, half):
+        x, weight = rows(shape, half, "cuda", margin), rows((4, shape[1]), half, "cuda")
+        assert not ops.prefers_skinny(x, weight)
+        with pytest.raises(RuntimeError, match=message):
+            ops.skinny_linear(x, weight, None)
+
+    def test_overlapping_kernels_see_the_results_before_them(self, half):
+        """Each kernel starts before the last has ended, and reads what that one wrote, even as its weights."""
+        start, weight = rows((16, 2048), half, "cuda"), rows((4096, 2048), half, "cuda", spread=2048**-0.5)
+
+        def chain(between):
+            x, residual = start, start.clone()
+            for _ in range(8):
+                x = between(ops.rms_norm(x, None, 1e-5, residual=residual))
+                x = between(ops.skinny_linear(x, between(ops.rms_norm(weight, None, 2048.0)), None))
+                x = between(ops.gated_activation(x, "gelu"))
+            return x
+
+        expected = chain(lambda x: (torch.cuda.synchronize(), x)[1])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = chain(lambda x: x)
+        graph.replay()
+        assert expected.isfinite().all()
+        assert torch.equal(out, expected)
 
 
 def test_zero_rows_are_a_no_op(device_type):

@@ -1,0 +1,37 @@
+// Copies from global to shared memory that run while the thread goes on.
+#pragma once
+
+#include <cstdint>
+
+namespace pinion::cuda {
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Writes zeros, and reads nothing, unless `valid`.
+__device__ inline void copy_16_bytes(uint32_t to, uint64_t from, bool valid) {
+  asm volatile(
+      "{\n.reg .pred skip;\n"
+      "setp.eq.u32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;\n}" ::"r"(to),
+      "l"(from), "r"(uint32_t{valid})
+      : "memory");
+}
+
+// For data that is read once, and should give way in L2 to everything else.
+__device__ inline void stream_16_bytes(uint32_t to, const void* from) {
+  asm volatile(
+      "{\n.reg .b64 policy;\n"
+      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy;\n}" ::"r"(to),
+      "l"(from)
+      : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
+}  // namespace pinion::cuda

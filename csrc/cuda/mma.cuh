@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace pinion::cuda {
+
+// c[16, 8] += a[16, 16] times b[16, 8], each spread over a warp.
+template <class T>
+__device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define PINION_MMA(TYPE)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    PINION_MMA("f16");
+  } else {
+    PINION_MMA("bf16");
+  }
+#undef PINION_MMA
+}
+
+}  // namespace pinion::cuda

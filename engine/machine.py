@@ -9,13 +9,16 @@ from packaging.version import Version
 from engine.build_record import BuildRecord, Capability
 
 _USE_CPU = 'or use the device "cpu"'
-_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+# Of CUdevice_attribute: the compute capability, the memory clock in kHz, and the memory bus in bits.
+_ATTRIBUTES = (75, 76, 36, 37)
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     capability: Capability
+    bandwidth: int = 0
+    """The memory's rated peak, in bytes a second."""
 
     @property
     def architecture(self) -> str:
@@ -45,8 +48,8 @@ def find_driver() -> Driver | None:
     for index in range(ask("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0):
         device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
-        capability = ask("cuDeviceGetAttribute", _MAJOR, device), ask("cuDeviceGetAttribute", _MINOR, device)
-        gpus.append(Gpu(name.value.decode(), capability))
+        major, minor, clock, bus = (ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES)
+        gpus.append(Gpu(name.value.decode(), (major, minor), 2 * 1000 * clock * bus // 8))
     version = ask("cuDriverGetVersion")
     return Driver((version // 1000, version % 1000 // 10), tuple(gpus))
 

@@ -1,12 +1,14 @@
 """Times whole `generate` calls."""
 
 import time
+import timeit
 
 import torch
 
 from engine.bench.workloads import Rates, Workload
 from engine.errors import ConfigError
 from engine.llm import LLM
+from engine.machine import find_driver
 from engine.sampling_params import SamplingParams
 
 
@@ -29,17 +31,8 @@ def measure(llm: LLM, workload: Workload, seeds: range) -> Rates:
 
 
 def memory_bandwidth(device: str) -> float:
-    """Bytes a second: the best of a few copies (on a CPU, sums) of a buffer that no cache can hold."""
-    buffer = torch.ones(2, 2**28 if device == "cuda" else 2**26, device=device)
-    best = 0.0
-    for _ in range(5):
-        start = time.perf_counter()
-        if device == "cuda":
-            for _ in range(repeats := 20):
-                buffer[1].copy_(buffer[0])
-            torch.cuda.synchronize()
-        else:
-            repeats = 1
-            buffer.sum()
-        best = max(best, repeats * buffer.nbytes / (time.perf_counter() - start))
-    return best
+    """Bytes a second: a GPU's rated peak, or on a CPU the best of a few reads of a buffer that no cache can hold."""
+    if device == "cuda" and (driver := find_driver()):
+        return driver.gpus[torch.cuda.current_device()].bandwidth
+    buffer = torch.ones(2**27)
+    return buffer.nbytes / min(timeit.repeat(buffer.sum, number=1))

@@ -124,7 +124,8 @@ def test_one_ranks_failure_ends_a_call_that_another_is_stuck_in(probe, how, erro
 def test_busy_ranks_die_with_a_killed_parent(probe, tmp_path):
     script = (
         "import os, rank_probe; from engine.executor.processes import Ranks;"
-        "ranks = Ranks([os.environ], rank_probe.Probe); ranks.call('fail', 'exit', reply=False); print(flush=True); input()"
+        "ranks = Ranks([os.environ], rank_probe.Probe); ranks.call('fail', 'exit', reply=False);"
+        "print(flush=True); input()"
     )
     with psutil.Popen([sys.executable, "-c", script], cwd=tmp_path, stdin=-1, stdout=-1) as parent:
         parent.stdout.readline()

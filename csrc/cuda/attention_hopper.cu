@@ -42,8 +42,8 @@ class Ring {
  public:
   __device__ Ring(void* tiles, void* barriers) : tiles_(shared_address(tiles)), barriers_(shared_address(barriers)) {}
 
-  __device__ void initialise(int draining_warps) {
-    for (; step_ < kStages; ++step_) filled().initialise(kLoaders), drained().initialise(draining_warps);
+  __device__ void initialise(int releases) {
+    for (; step_ < kStages; ++step_) filled().initialise(kLoaders), drained().initialise(releases);
     step_ = 0;
   }
 
@@ -63,8 +63,9 @@ class Ring {
     return tile();
   }
 
-  __device__ void release() {
-    if (threadIdx.x % 32 == 0) drained().arrive();
+  // One lane can speak for a warp whose wgmma has ended, but not for what the other lanes read themselves.
+  __device__ void release(bool every_lane = false) {
+    if (every_lane || threadIdx.x % 32 == 0) drained().arrive();
     ++step_;
   }
 
@@ -94,7 +95,8 @@ class HopperBlock {
         keys_(shared.keys, shared.key_barriers),
         values_(shared.values, shared.value_barriers) {
     if (threadIdx.x == 0) {
-      queries_.initialise(4 * kGroups + kLoaders / 32), keys_.initialise(4 * kGroups), values_.initialise(4 * kGroups);
+      queries_.initialise(kGroups * kWarpgroup + kLoaders);
+      keys_.initialise(4 * kGroups), values_.initialise(4 * kGroups);
     }
     __syncthreads();
   }
@@ -140,8 +142,7 @@ class HopperBlock {
       const RowTile& tile = shared_.tiles[queries_.stage()];
       if (uniform(tile.rows) == 0) return;
       body(tile, queries);
-      __syncwarp();
-      queries_.release();
+      queries_.release(true);
     }
   }
 

@@ -33,6 +33,9 @@ CASES = {
     "page-edges": Case(decodes=(15, 16, 17, 63, 64, 65, 128, 129), prefills=((16, 16), (17, 32), (2, 65), (65, 129))),
     "many-decodes": Case(decodes=tuple(i * 7 % 90 for i in range(150))),
     "many-prefills": Case(prefills=tuple((1 + i * 5 % 23, 23 + 8 * i) for i in range(40)), heads=8, kv_heads=8),
+    "many-wide-prefills": Case(
+        prefills=tuple((1 + i * 5 % 23, 23 + 8 * i) for i in range(36)), heads=16, kv_heads=8, head_size=128
+    ),
     "long-decode": Case(decodes=(3001, 5, 0, 700), heads=8, head_size=128),
     "long-decode-window": Case(decodes=(3001, 5, 700), window=650, soft_cap=3.0),
     "long-prefill": Case(prefills=((300, 620),), heads=4, kv_heads=1, head_size=128),

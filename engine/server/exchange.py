@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -16,10 +14,8 @@ from engine.server.api.errors import ApiError
 from engine.server.api.replies import Progress, Reply, event
 from engine.server.driver import Job
 from engine.server.gateway import Record, record_of
-from engine.server.service import Service
+from engine.server.service import Reader, Service
 
-_HEAVY_BYTES = 32 * 1024
-_HEAVY_SCORES = 512
 _PART_BYTES = 64 * 1024
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -34,9 +30,9 @@ logger = logging.getLogger(__name__)
 class Exchange(Response):
     """It speaks ASGI itself. FastAPI would parse on the event loop, and miss a disconnect unless streaming."""
 
-    def __init__(self, service: Service, read: Callable[[bytes], Reply]) -> None:
+    def __init__(self, service: Service, reader: Reader) -> None:
         super().__init__()
-        self._service, self._read = service, read
+        self._service, self._reader = service, reader
         self._arrived = time.monotonic()
         self._streaming = False
 
@@ -63,7 +59,7 @@ class Exchange(Response):
         watching = asyncio.create_task(self._watch())
         try:
             service.admission.seat(ticket, 1)
-            reply = await service.off_loop(partial(self._read, raw), heavy=len(raw) > _HEAVY_BYTES)
+            reply = await service.read(self._reader, raw)
             service.admission.seat(ticket, len(reply.choices))
             if service.config.log_prompts:
                 _log_prompts(self._record, reply)
@@ -102,7 +98,7 @@ class Exchange(Response):
         news: dict[int, Progress] = {}
         while job.unfinished:
             news |= await job.news()
-        body = await self._render(reply, news)
+        body = await self._service.render(reply, news)
         await self._start([*_JSON, (b"content-length", b"%d" % len(body))])
         await self._write(body, last=True)
 
@@ -111,12 +107,8 @@ class Exchange(Response):
         self._streaming = True
         await self._write(reply.opening())
         while job.unfinished:
-            await self._write(await self._render(reply, await job.news()))
+            await self._write(await self._service.render(reply, await job.news()))
         await self._write(reply.closing(), last=True)
-
-    async def _render(self, reply: Reply, news: dict[int, Progress]) -> bytes:
-        render = partial(reply.events if reply.streamed else reply.whole, news)
-        return await self._service.off_loop(render, heavy=True) if reply.scores_due(news) > _HEAVY_SCORES else render()
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _LINGER_SECONDS = 2
 _LAST_BYTES_SECONDS = 2
 _LAST_STEP_SECONDS = 10
+_SWITCH_SECONDS = 0.0005
 # Longer than proxies keep an idle connection, so that it is never closed as they send on it.
 _KEEP_ALIVE_SECONDS = 120
 
@@ -50,6 +52,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         # Whatever exists now stays, and a collection that walked it all would pause every stream.
         gc.freeze()
         gc.collect()
+        # The engine's thread lets go of the GIL in every operator, and waits this long for it if another is busy.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         with _explaining(config):
             listener.listen()
         front.run(listener)

@@ -3,22 +3,24 @@
 import asyncio
 import reprlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from engine.loop.core import Engine
 from engine.server.admission import Admission
 from engine.server.api import bodies
 from engine.server.api.errors import ApiError
 from engine.server.api.logprobs import Vocabulary
-from engine.server.api.replies import ChatReply, CompletionReply, Reply
+from engine.server.api.replies import ChatReply, CompletionReply, Progress, Reply
 from engine.server.api.translate import Translator
 from engine.server.config import MAX_CHOICES, ServerConfig
 from engine.server.driver import Driver
 from engine.server.metrics import Metrics
 
-Result = TypeVar("Result")
+_LARGE_BODY_BYTES = 32 * 1024
+_LARGE_REPLY_SCORES = 512
+
+Reader = Callable[[bytes], Reply]
 
 
 class Service:
@@ -30,11 +32,21 @@ class Service:
         self.driver = Driver(engine, self.metrics, loop)
         self._translator = Translator(engine, config.chat_template, min(MAX_CHOICES, self.admission.capacity))
         self._vocabulary = Vocabulary(self._translator.tokenizer)
-        self._light, self._heavy = ThreadPoolExecutor(2, "server-light"), ThreadPoolExecutor(1, "server-heavy")
+        # Each kind of heavy work has a thread of its own, so that it delays only its like.
+        self._small_bodies = ThreadPoolExecutor(2, "server-small-bodies")
+        self._large_bodies = ThreadPoolExecutor(1, "server-large-bodies")
+        self._large_replies = ThreadPoolExecutor(1, "server-large-replies")
 
-    async def off_loop(self, work: Callable[[], Result], *, heavy: bool) -> Result:
-        """Heavy work has a lane of its own, so that it holds up neither light work nor more than one core."""
-        return await asyncio.get_running_loop().run_in_executor(self._heavy if heavy else self._light, work)
+    async def read(self, reader: Reader, raw: bytes) -> Reply:
+        """Parse and tokenise a body, off the event loop."""
+        threads = self._large_bodies if len(raw) > _LARGE_BODY_BYTES else self._small_bodies
+        return await asyncio.wrap_future(threads.submit(reader, raw))
+
+    async def render(self, reply: Reply, news: Mapping[int, Progress]) -> bytes:
+        render = reply.events if reply.streamed else reply.whole
+        if reply.scores_due(news) > _LARGE_REPLY_SCORES:
+            return await asyncio.wrap_future(self._large_replies.submit(render, news))
+        return render(news)
 
     def require_model(self, name: str) -> None:
         if name not in self.config.names:

@@ -15,6 +15,7 @@ from engine.loop.request import Request
 from engine.loop.tokenizer import Tokenizer
 from engine.sampling_params import SamplingParams, check
 from engine.server.api.bodies import Body, ChatBody, CompletionBody, Message, Sampling
+from engine.server.config import MAX_PROMPT_SCORES
 
 _COMPLETION_TOKENS = 16
 _TOKEN_ID = re.compile(r"[0-9]{1,10}")
@@ -47,7 +48,7 @@ class Translator:
                 requests.append(self._prepare(fields, params, body.max_tokens))
             except RequestError as error:
                 raise RequestError(f"Prompt {index}: {error}" if several else str(error), error.parameter) from None
-        return requests
+        return _of_bounded_reply(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
     def chat(self, body: ChatBody) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
@@ -60,7 +61,8 @@ class Translator:
         with _known_as(names):
             params = self._params(body, 1, None, options)
             text, tokens = self._render(body)
-            return [self._prepare({"prompt": text, "prompt_token_ids": tokens}, params, asked)]
+            request = self._prepare({"prompt": text, "prompt_token_ids": tokens}, params, asked)
+        return _of_bounded_reply([request], "prompt_logprobs")
 
     def _params(self, body: Body, prompts: int, max_tokens: int | None, options: Mapping[str, Any]) -> SamplingParams:
         if prompts * body.n > self._max_choices:
@@ -114,6 +116,19 @@ class Translator:
         except RequestError as error:
             if isinstance(cause := error.__context__, TemplateSyntaxError):
                 raise ConfigError(f"--chat-template is not valid Jinja, on line {cause.lineno}: {cause}") from None
+
+
+def _of_bounded_reply(requests: list[Request], parameter: str) -> list[Request]:
+    """Every choice repeats its prompt's scores, so a little work could otherwise ask for gigabytes."""
+    params = requests[0].params
+    each = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
+    if (scores := each * sum(len(request.prompt_token_ids) for request in requests)) > MAX_PROMPT_SCORES:
+        raise RequestError(
+            f"The reply would hold {scores} log-probabilities of prompt tokens, and the limit is {MAX_PROMPT_SCORES}. "
+            f"Lower n or {parameter}, or send fewer prompts.",
+            parameter,
+        )
+    return requests
 
 
 def _token_id(key: str) -> int:

@@ -102,6 +102,12 @@ def test_every_field_of_the_openai_client_is_served_or_refused_by_name(theirs, o
     assert fields - ours.model_fields.keys() - ours.lacking.keys() == set()
 
 
+def test_a_reply_of_too_many_prompt_scores_is_refused(tiny):
+    with pytest.raises(openai.BadRequestError, match="5040000 log-probabilities") as caught:
+        tiny.complete([[5] * 30_000] * 2, n=4, echo=True, logprobs=20)
+    assert caught.value.param == "logprobs"
+
+
 def test_null_and_default_values_of_lacking_features_are_accepted(tiny):
     tiny.complete(suffix=None, best_of=1, stop=None, user="someone", max_tokens=1)
     tiny.chat(tools=[], tool_choice="none", audio=None, store=False, response_format={"type": "text"}, max_tokens=1)

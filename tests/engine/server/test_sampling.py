@@ -31,6 +31,13 @@ def test_a_start_token_takes_no_room_in_the_echo(tiny):
     assert scores.text_offset == [0, 0, 1, 1, 2]
 
 
+def test_a_long_prompt_is_scored_whole(tiny):
+    (first, *_), whole = (tiny.complete("a" * 600, echo=True, logprobs=0, stream=s) for s in (True, False))
+    assert (
+        first.choices[0].logprobs.text_offset[:601] == whole.choices[0].logprobs.text_offset[:601] == [0, *range(600)]
+    )
+
+
 def test_a_chat_tokens_bytes_join_into_the_text(tiny):
     (choice,) = tiny.chat(
         logprobs=True, max_tokens=100, temperature=1, seed=1, logit_bias={0: -99, 1: -99, 2: -99}

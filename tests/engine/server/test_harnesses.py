@@ -1,0 +1,81 @@
+"""Other people's tools, from locks/harness-*.txt, against the server."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from server_process import NAME, Server
+
+from build_tools.environments import locked_environment
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+QUESTIONS = [
+    {"question": "The capital of France is", "choices": ["Rome", "Paris", "a small café"], "answer": 1},
+    {"question": "Two plus two makes", "choices": ["four", "nine hundred", "fish"], "answer": 0},
+    {"question": "At night, the sky is", "choices": ["made of cheese", "loud", "dark"], "answer": 2},
+    {"question": "A llama 🦙 is a kind of", "choices": ["animal", "car", "soup"], "answer": 0},
+    {"question": "The opposite of hot is", "choices": ["hot", "cold", "Tuesday"], "answer": 1},
+]
+
+
+@pytest.fixture(scope="module")
+def harness():
+    return locked_environment("harness")
+
+
+def run(harness, folder, *command, **variables):
+    environment = {**harness.variables(), "OMP_NUM_THREADS": "1", **variables}
+    result = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_lm_eval_scores_a_task_as_it_does_with_transformers(harness, smol, smollm2, tmp_path):
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    task = {
+        "task": "quiz",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "questions.jsonl"}, "cache_dir": "datasets"},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{question}}",
+        "doc_to_choice": "choices",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    }
+    (tmp_path / "quiz.yaml").write_text(json.dumps(task))
+
+    def evaluate(backend, arguments):
+        options = ["--model", backend, "--model_args", arguments, "--tasks", "quiz.yaml", "--batch_size", 4]
+        options += ["--device", "cpu", "--log_samples", "--output_path", backend]
+        # Otherwise `datasets` reports each load of a local file to its makers.
+        run(harness, tmp_path, "lm_eval", *options, HF_UPDATE_DOWNLOAD_COUNTS="0")
+        (results,), (samples,) = ((tmp_path / backend).rglob(name) for name in ("results_*", "samples_*"))
+        answers = [pair for line in samples.read_text().splitlines() for pair in json.loads(line)["filtered_resps"]]
+        return json.loads(results.read_text())["results"], [float(p) for p, _ in answers], [g for _, g in answers]
+
+    address = f"base_url={smol.url}/v1/completions,tokenizer_backend=huggingface"
+    scores, likelihoods, greedy = evaluate("local-completions", f"model={NAME},tokenizer={smollm2},{address}")
+    expected = evaluate("hf", f"pretrained={smollm2},dtype=float32")
+    assert (scores, likelihoods, greedy) == (expected[0], pytest.approx(expected[1], abs=1e-3), expected[2])
+    assert (len(likelihoods), len(set(greedy))) == (15, 2)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="schemathesis needs Python 3.11")
+def test_schemathesis_finds_no_server_error(harness, tiny_model, template, tmp_path):
+    with Server(tiny_model, "--chat-template", template, "--max-model-len", 64) as server:
+        document = server.get("/openapi.json").json()
+        # The same routes twice would halve the search, and a random model name would end it at the 404.
+        document["paths"] = {path: route for path, route in document["paths"].items() if "openai" not in path}
+        for body in ("CompletionBody", "ChatBody"):
+            document["components"]["schemas"][body]["properties"]["model"]["enum"] = [NAME]
+        (tmp_path / "openapi.json").write_text(json.dumps(document))
+        options = ["--url", server.url, "--checks", "not_a_server_error", "--max-examples", 200, "--seed", 0]
+        options += ["--suppress-health-check", "all", "--request-timeout", 120, "--phases", "coverage,fuzzing"]
+        run(harness, tmp_path, "schemathesis", "run", "openapi.json", *options)
+        for route in ("completions", "chat/completions"):
+            assert server.log.count(f"POST /v1/{route} 200") > 20
+            assert server.log.count(f"POST /v1/{route} 400") > 20
+        assert "Traceback" not in server.log
+        server.wait_until_idle()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -26,6 +27,8 @@ _EXECUTABLE = "*"
 _INPUT_KINDS = ("downloads", "tools", "environments", "wheelhouses")
 # What a build computes. ENGINE_COMPILE_CACHE moves these, so that two builds can share inputs and nothing else.
 _OUTPUT_KINDS = ("libraries", "members", "receipts", "ccache", "audits")
+_UNKEYED_KINDS = ("ccache", "audits")
+_KEY = re.compile(r".*[0-9a-f]{24}(\.part)?")
 
 
 @dataclass(frozen=True)
@@ -107,14 +110,16 @@ class Cache:
     def items(self) -> Iterator[Item]:
         for kind in (*_INPUT_KINDS, *_OUTPUT_KINDS):
             for path in sorted(self.folder(kind).glob("*")):
-                if path.suffix == ".lock":
+                # The cache may have been pointed at a folder that has a tools/ or downloads/ of the user's own.
+                if path.suffix == ".lock" or not (kind in _UNKEYED_KINDS or _KEY.fullmatch(path.name)):
                     continue
                 files = [file.lstat() for file in (path, *path.rglob("*"))]
                 yield Item(kind, path, sum(file.st_size for file in files), max(file.st_mtime for file in files))
 
     def prune(self, unused_for_s: float) -> list[Item]:
         """Remove what has not been used for that long, unless it is being filled right now."""
-        removed = []
+        with self.scratch():  # For its sweep.
+            removed = []
         for item in self.items():
             if time.time() - item.last_used >= unused_for_s:
                 with suppress(Timeout), FileLock(f"{str(item.path).removesuffix('.part')}.lock", timeout=0):

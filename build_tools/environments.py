@@ -48,11 +48,12 @@ class Environment:
 
 def run_uv(*arguments: str | Path, cwd: Path | None = None, cure: str = "", main_index_first: bool = False) -> str:
     """Run the pinned uv under the user's pip settings."""
-    python = _installer()
+    offline = "--offline" in arguments
+    python = _installer(offline)
     settings = pip_settings(python)
     # Left to itself, uv would fetch an interpreter that has no pin, from a host that the user never named.
     variables = {**os.environ, **settings.uv_variables(main_index_first), "UV_PYTHON_DOWNLOADS": "never"}
-    no_index = [] if settings.index_urls else ["--no-index"]
+    no_index = ["--no-index"] if offline or not settings.index_urls else []
     return run([python, "-m", "uv", *arguments, *no_index, "--quiet"], cwd=cwd, env=variables, cure=cure)
 
 
@@ -163,7 +164,7 @@ def _wheelhouses(cache: Cache, lock: str) -> list[str]:
     return [f"--find-links={folder}" for folder in folders]
 
 
-def _installer() -> Path:
+def _installer(offline: bool) -> Path:
     """A Python that has uv and pip: this one, unless nox came from elsewhere than locks/bootstrap.txt."""
     if all(importlib.util.find_spec(name) for name in ("pip", "uv")):
         return Path(sys.executable)
@@ -173,6 +174,7 @@ def _installer() -> Path:
         log.info("Installing locks/bootstrap.txt into %s", folder)
         run([sys.executable, "-m", "venv", folder], cure="On Debian and Ubuntu, install python3-venv.")
         pip = [str(Environment(folder).python), "-m", "pip", "install", "--quiet"]
+        pip += ["--no-index", *_wheelhouses(cache, "bootstrap")] if offline else []
         run([*pip, *_lock_arguments("bootstrap", folder, ROOT)], cure=_CHECK_INDEX)
 
     key = f"installer-{fingerprint(read_lock('bootstrap'), _identify(sys.executable), cache.root)}"

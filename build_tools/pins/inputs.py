@@ -16,7 +16,7 @@ from build_tools.fetch.index import IndexFile, list_files
 from build_tools.fetch.nccl import unpack_nccl
 from build_tools.fetch.settings import conda_settings
 from build_tools.fetch.store import Store
-from build_tools.files import sha256_file
+from build_tools.files import fingerprint, sha256_file
 from build_tools.pins.declared import Pins
 from build_tools.pins.locks import FORMAT_VERSION, LockedFile, LockedInputs
 
@@ -89,8 +89,8 @@ def _conda_packages(specs: list[str], store: Store) -> list[LockedFile]:
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in _OLDEST_MACHINE.items()
     ]
-    gateway = rattler.Gateway(cache_dir=store.cache.folder("downloads") / "conda-repodata")
     channel = conda_settings().channel_urls[0]
+    gateway = rattler.Gateway(cache_dir=store.cache.folder("tools") / f"repodata-{fingerprint(channel)}")
     try:
         records = asyncio.run(
             rattler.solve([channel], specs, gateway, platforms=["linux-64", "noarch"], virtual_packages=machine)

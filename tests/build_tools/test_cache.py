@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from build_tools.cache import Cache
-from build_tools.files import ROOT
+from build_tools.files import ROOT, fingerprint
 
 
 @pytest.fixture
@@ -71,12 +71,12 @@ def test_the_verb_shows_entries_and_prunes_the_unused(cache):
         command = [sys.executable, "-m", "build_tools", "cache", *arguments]
         return subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
 
-    for key in ("unused", "recent"):
-        folder = cache.entry("tools", key, fill)
-        for path in (folder, *folder.rglob("*")):
-            os.utime(path, (1e9, 1e9), follow_symlinks=False)
-    cache.find("tools", "recent")
-    assert "unused" in verb("prune", "--days", "7")
-    shown = verb("show")
-    assert "recent" in shown
-    assert "tools         unused" not in shown
+    unused, recent = (cache.entry("tools", fingerprint(name), fill) for name in ("unused", "recent"))
+    not_ours = cache.folder("tools") / "notes.txt"
+    not_ours.touch()
+    for path in cache.root.rglob("*"):
+        os.utime(path, (1e9, 1e9), follow_symlinks=False)
+    cache.find("tools", recent.name)
+    assert unused.name in verb("prune", "--days", "7")
+    assert recent.name in verb("show")
+    assert (unused.exists(), recent.exists(), not_ours.exists()) == (False, True, True)

@@ -9,6 +9,8 @@ import pytest
 from tiny_project import CPU_ONLY, member, record
 
 from build_tools.errors import ToolError, UsageError
+from build_tools.pins.declared import read_pins
+from build_tools.pins.derived import MANIFEST, manifest_json, sources
 from build_tools.pins.locks import read_inputs
 
 
@@ -74,6 +76,16 @@ def test_a_changed_flag_compiles_again(project, tmp_path):
     project.edit("build_tools/native/plan.py", '"-DNDEBUG", ', "")
     project.run("build_wheel", *CPU_ONLY)
     assert answer(*(project.root / "dist").glob("*.whl"), tmp_path) == 2
+
+
+def test_a_changed_pin_compiles_again(project, clean_build, tmp_path):
+    project.edit("csrc/answer.h", "42", "TORCH_TARGET_VERSION >> 48 & 0xFF")
+    assert answer(project.build(), tmp_path) == 10
+    project.edit("pyproject.toml", "torch>=2.10", "torch>=2.11")
+    pins = read_pins(project.root)
+    project.write(MANIFEST, manifest_json(pins, {name: (project.root / name).read_text() for name in sources(pins)}))
+    assert answer(project.build(), tmp_path) == 11
+    assert project.build().read_bytes() == clean_build(project)
 
 
 def test_files_for_an_instruction_set_alone_get_its_flags(project):

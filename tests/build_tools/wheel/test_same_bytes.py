@@ -59,6 +59,7 @@ def test_the_sdist_gives_the_same_wheel_and_the_same_sdist(project, tmp_path, cl
     sdist = build_sdist(tmp_path, project.root)
     with tarfile.open(sdist) as archive:
         assert [Path(name).name for name in archive.getnames() if "/docs/" in name] == ["page.md"]
+    subprocess.run([sys.executable, "-m", "twine", "check", "--strict", sdist, project.build()], check=True)
     copy = unpacked(sdist, tmp_path)
     assert clean_build(copy) == project.build().read_bytes()
     assert build_sdist(tmp_path / "again", copy.root).read_bytes() == sdist.read_bytes()

@@ -11,13 +11,6 @@ from build_tools.files import ROOT, write_text
 from build_tools.pins.declared import read_pins
 from build_tools.process import run
 
-_SELECTIONS = {
-    "slow": ["-m", "slow"],
-    # Not only the marked tests: the engine takes the GPU by itself, so the others run through it too.
-    "gpu": ["-m", "not slow or gpu", f"--ignore={ROOT / 'tests' / 'build_tools'}"],
-}
-SUITES = tuple(_SELECTIONS)
-
 
 def check_extras(wheel: Path) -> int:
     """Install every extra from the lock, and check that they accept the pinned torch and load beside it."""
@@ -33,9 +26,9 @@ def check_extras(wheel: Path) -> int:
         return _python(environment, ROOT / "tests" / "support" / "extras_probe.py")
 
 
-def run_tests(wheel: Path, suite: str) -> int:
-    """Run the slow or the GPU tests, with JUnit XML in reports/."""
-    on_gpu = suite == "gpu"
+def run_tests(wheel: Path, marker: str) -> int:
+    """Run the tests marked slow, or those marked gpu, with JUnit XML in reports/."""
+    on_gpu = marker == "gpu"
     with _installed(wheel, locked_environment("test", torch_build="cuda" if on_gpu else None)) as environment:
         # Tests import these two from the checkout, which must not itself be on the path.
         for package in ("benchmarks", "build_tools"):
@@ -45,10 +38,8 @@ def run_tests(wheel: Path, suite: str) -> int:
             run([environment.python, "-c", "import torch; torch.cuda.init()"], cure="The GPU tests need a CUDA device.")
             extras = str(locked_environment("extras").site_packages)
             write_text(environment.site_packages / "extras.pth", f"import site; site.addsitedir({extras!r})\n")
-        junit = ROOT / "reports" / f"{suite}_tests" / "junit.xml"
-        return _python(
-            environment, "-m", "pytest", ROOT / "tests", "--slow", *_SELECTIONS[suite], f"--junitxml={junit}"
-        )
+        junit = ROOT / "reports" / f"{marker}_tests" / "junit.xml"
+        return _python(environment, "-m", "pytest", ROOT / "tests", "--slow", "-m", marker, f"--junitxml={junit}")
 
 
 @contextlib.contextmanager

@@ -2,18 +2,18 @@
 
 import argparse
 
-from build_tools.ci.installed import SUITES, run_tests
+from build_tools.ci.installed import run_tests
 from build_tools.errors import UsageError
 from build_tools.machine import gpu_architectures
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=SUITES, help="gpu runs the engine's tests on a GPU, with both extras")
+    parser.add_argument("suite", choices=help="gpu runs the engine's tests on a GPU, with both extras")
     parser.add_argument("--wheel", type=wheel_file, metavar="FILE", help=WHEEL_HELP)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.suite == "gpu" and not gpu_architectures():
+    if args.marker == "gpu" and not gpu_architectures():
         raise UsageError("this machine has no NVIDIA GPU, or no driver for it. `nox -s tests` runs without one.")
-    return run_tests(chosen_wheel(args.wheel), args.suite)
+    return run_tests(chosen_wheel(args.wheel), args.marker)

@@ -9,7 +9,7 @@ from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=help="gpu runs the engine's tests on a GPU, with both extras")
+    parser.add_argument("marker", choices=("slow", "gpu"), help="which tests; those on a GPU get both extras too")
     parser.add_argument("--wheel", type=wheel_file, metavar="FILE", help=WHEEL_HELP)
 
 

@@ -7,7 +7,6 @@ is bad. The last line of the output is NAME==VERSION. An interrupted run resumes
 
 import argparse
 import sys
-from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -17,8 +16,7 @@ from build_tools.bisection.session import bisect
 from build_tools.bisection.trial import Experiment
 from build_tools.environments import choose_lock
 from build_tools.fetch.index import list_releases
-from build_tools.files import ROOT
-from build_tools.isolation import parse_timeout
+from build_tools.isolation.options import add_reports_option, add_timeout_option
 from build_tools.pins.locks import lock_path
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
@@ -29,20 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--good", type=_version, required=True, metavar="VERSION", help="a release that passes")
     parser.add_argument("--bad", type=_version, required=True, metavar="VERSION", help="a later release that fails")
     parser.add_argument("--wheel", type=wheel_file, metavar="FILE", help=WHEEL_HELP)
-    parser.add_argument(
-        "--timeout",
-        type=parse_timeout,
-        default=1800.0,
-        metavar="SECONDS",
-        help="for each run of the command (default: %(default)g)",
-    )
-    parser.add_argument(
-        "--reports",
-        type=Path,
-        default=ROOT / "reports" / "bisect",
-        metavar="DIR",
-        help="logs and progress go in DIR/NAME (default: reports/bisect)",
-    )
+    add_timeout_option(parser, "each run of the command")
+    add_reports_option(parser, "bisect")
     parser.add_argument("--restart", action="store_true", help="forget the trials of an interrupted run")
     parser.add_argument("command", nargs="+", metavar="COMMAND", help="run without a shell, in the current folder")
 

@@ -7,15 +7,14 @@ TEST_DIST_MODEL. --python or --torch runs a single pair instead.
 import argparse
 import os
 import re
-from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from build_tools.compat.interpreters import find_python
 from build_tools.compat.matrix import NEWEST_PYTHON, choose_pairs, run_pair
 from build_tools.dist_tests.models import listed_models, select_models
-from build_tools.files import ROOT
 from build_tools.isolation import Suite
+from build_tools.isolation.options import add_reports_option
 from build_tools.pins.declared import read_pins
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
@@ -26,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--torch", type=_torch, metavar="VERSION", help="or oldest, or newest; default with --python: the pinned one"
     )
-    parser.add_argument(
-        "--reports",
-        type=Path,
-        default=ROOT / "reports" / "compat",
-        metavar="DIR",
-        help="for the logs and junit.xml (default: reports/compat)",
-    )
+    add_reports_option(parser, "compat")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,11 +13,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from build_tools.dist_tests.host import DEFAULT_TIMEOUT, Host
+from build_tools.dist_tests.host import Host
 from build_tools.dist_tests.models import Model, listed_models, select_models
 from build_tools.errors import UsageError
-from build_tools.files import ROOT
-from build_tools.isolation import Result, Suite, add_note, parse_timeout
+from build_tools.isolation import Result, Suite, add_note
+from build_tools.isolation.options import add_reports_option, add_timeout_option
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
 
@@ -27,20 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--current-env", action="store_true", help="test the wheel that this Python has installed")
     source.add_argument("--image", metavar="TAG", help="test the wheel in this test image, in one container a model")
     parser.add_argument("--require-weights", action="store_true", help="fail where a stand-in would be used")
-    parser.add_argument(
-        "--timeout",
-        type=parse_timeout,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="for each model, its download included (default: %(default)g)",
-    )
-    parser.add_argument(
-        "--reports",
-        type=Path,
-        default=ROOT / "reports" / "dist_tests",
-        metavar="DIR",
-        help="for the logs and junit.xml (default: reports/dist_tests)",
-    )
+    add_timeout_option(parser, "each model, its download included")
+    add_reports_option(parser, "dist_tests")
     parser.add_argument("--verbose", action="store_true", help="show each model's log as it is written")
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from build_tools.dist_tests.models import MODEL_LIST, Model
 from build_tools.isolation import Job, Result, Suite, gpu
+from build_tools.isolation.options import DEFAULT_TIMEOUT
 
-DEFAULT_TIMEOUT = 1800.0
 NCCL_VARIABLES = ("ENGINE_NCCL_SO_PATH", "VLLM_NCCL_SO_PATH")
 
 _TESTS = MODEL_LIST.parent

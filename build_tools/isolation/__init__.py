@@ -1,6 +1,6 @@
 """Runs commands one at a time, each in a process tree that is gone before the next one starts."""
 
-from build_tools.isolation.job import NOTE_VARIABLE, Job, Result, Status, add_note, parse_timeout
+from build_tools.isolation.job import NOTE_VARIABLE, Job, Result, Status, add_note
 from build_tools.isolation.report import print_table
 from build_tools.isolation.runner import exit_on_signals, run_isolated
 from build_tools.isolation.suite import Suite
@@ -13,7 +13,6 @@ __all__ = [
     "Suite",
     "add_note",
     "exit_on_signals",
-    "parse_timeout",
     "print_table",
     "run_isolated",
 ]

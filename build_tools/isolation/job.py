@@ -1,7 +1,5 @@
 """What is run, and what came of it."""
 
-import argparse
-import contextlib
 import enum
 import os
 from collections.abc import Mapping, Sequence
@@ -10,8 +8,6 @@ from pathlib import Path
 
 # Names a file to which a job appends lines for its row of the summary.
 NOTE_VARIABLE = "ENGINE_JOB_NOTES"
-
-_LONGEST_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -58,11 +54,3 @@ def add_note(text: str) -> None:
     if path := os.environ.get(NOTE_VARIABLE):
         with Path(path).open("a", encoding="utf-8") as file:
             print(text, file=file)
-
-
-def parse_timeout(text: str) -> float:
-    """The argparse type of a `--timeout` option."""
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= _LONGEST_TIMEOUT:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to {_LONGEST_TIMEOUT}")

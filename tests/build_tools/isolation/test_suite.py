@@ -6,7 +6,8 @@ import pytest
 
 from build_tools.errors import UsageError
 from build_tools.files import ROOT
-from build_tools.isolation import Job, Status, Suite, gpu, parse_timeout
+from build_tools.isolation import Job, Status, Suite, gpu
+from build_tools.isolation.options import parse_timeout
 
 GIB = 1 << 30
 

@@ -41,7 +41,7 @@ class _WeightFile:
         self._get: Callable[[str], Tensor]
         if self._path.suffix == ".safetensors":
             file = safe_open(self._path, framework="pt")
-            self.names, self._get = file.keys(), file.get_tensor
+            self.names, self._get = file.keys(), file.get_tensor  # type: ignore[no-untyped-call]
             return
         content = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mappable)
         if not isinstance(content, dict):

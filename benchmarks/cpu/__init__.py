@@ -1,0 +1,1 @@
+"""Pinion on the CPU, beside llama.cpp and transformers."""

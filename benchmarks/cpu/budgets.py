@@ -1,0 +1,123 @@
+"""Measures what the CPU path spends beside its arithmetic: on Python, between ranks, and as jobs grow."""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.cpu.contestants import MODEL, pinion, rate
+from engine import LLM
+from engine.bench.workloads import WORKLOADS, Workload
+from engine.models.files import ModelFiles, weight_files
+from engine.models.settings import read_config
+from engine.native import ops
+
+RANKS_MODEL = "openai-community/gpt2"
+WARM_UP = Workload(1, (16, 16), (8, 8))
+MIB = 2**20
+
+
+def overhead() -> None:
+    """The share of a decode step that is spent outside the replayed layers and the head's product."""
+    spans: list[tuple[float, float]] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            spans.append((start, time.perf_counter()))
+            return result
+
+        return call
+
+    with _load(MODEL) as llm:
+        replay = torch.ops.pinion.replay
+        with mock.patch.object(replay, "default", timed(replay.default)):
+            rate(pinion(llm), WARM_UP, 0)
+        spans.clear()
+        with mock.patch.object(ops, "packed_linear", timed(ops.packed_linear)):
+            rate(pinion(llm), WORKLOADS["cpu-decode"], 1)
+    # The last 100 steps, each of a replay and a product.
+    steps = list(zip(spans[-202::2], spans[-201::2], spans[-200::2], strict=False))
+    whole = statistics.median(following[0] - layers[0] for layers, _, following in steps)
+    outside = statistics.median(head[0] - layers[1] + following[0] - head[1] for layers, head, following in steps)
+    print(
+        f"cpu-decode: {outside * 1e3:.2f} ms of a {whole * 1e3:.2f} ms step is outside kernels ({outside / whole:.1%})"
+    )
+
+
+def ranks() -> None:
+    """Two ranks against one that has all their threads."""
+    with _load(RANKS_MODEL) as one, _load(RANKS_MODEL, tensor_parallel_size=2) as two:
+        for llm in (one, two):
+            rate(pinion(llm), WARM_UP, 0)
+        for seed in (1, 2):
+            alone, split = (rate(pinion(llm), WORKLOADS["cpu-batch"], seed) for llm in (one, two))
+            print(f"cpu-batch, gpt2: one rank {alone:.1f} tokens a second, two ranks {split:.1f} ({split / alone:.0%})")
+
+
+def growth() -> None:
+    """Time and peak memory at one and ten times the prompt and the batch, each in a new process."""
+    prefill, batch = WORKLOADS["cpu-prefill"], WORKLOADS["cpu-batch"]
+    longer = replace(prefill, prompt_lengths=(10 * prefill.prompt_lengths[0],) * 2)
+    files = ModelFiles(MODEL)
+    files.fetch_weights()
+    config, stored = read_config(files.folder), sum(path.stat().st_size for path in weight_files(files.folder))
+    print("requests  prompt  output  seconds   GFLOP  GFLOP/s  KV MiB  peak MiB  (peak - KV) / checkpoint")
+    for workload in (WORKLOADS["cpu-decode"], prefill, longer, batch, replace(batch, requests=10 * batch.requests)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds, peak = pool.submit(_time_and_peak, workload).result()
+        operations, cache = _needs(config, workload)
+        print(
+            f"{workload.requests:8}{workload.prompt_lengths[0]:8}{workload.output_lengths[0]:8}{seconds:9.2f}"
+            f"{operations / 1e9:8.0f}{operations / 1e9 / seconds:9.0f}{cache / MIB:8.0f}{peak / MIB:10.0f}"
+            f"{(peak - cache) / stored:8.2f}"
+        )
+
+
+def _time_and_peak(workload: Workload) -> tuple[float, int]:
+    """The peak includes loading, and is counted from what this process held once it had imported its libraries."""
+    imported = _memory("VmRSS")
+    with _load(MODEL) as llm:
+        seconds = workload.counted_tokens() / rate(pinion(llm), workload, 0)
+    return seconds, _memory("VmHWM") - imported
+
+
+def _needs(config: Any, workload: Workload) -> tuple[int, int]:
+    """The floating-point operations of a Llama on this workload, and the bytes of its float32 KV."""
+    size, layers, kv_size = config.hidden_size, config.num_hidden_layers, config.num_key_value_heads * config.head_dim
+    query_size, outputs = config.num_attention_heads * config.head_dim, workload.output_lengths[0]
+    tokens = workload.prompt_lengths[0] + outputs - 1
+    products = tokens * layers * size * (2 * query_size + 2 * kv_size + 3 * config.intermediate_size)
+    attention = layers * query_size * tokens * (tokens + 1)
+    operations = 2 * (products + attention + outputs * size * config.vocab_size)
+    return workload.requests * operations, workload.requests * tokens * layers * 2 * kv_size * 4
+
+
+def _memory(field: str) -> int:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
+def _load(model: str, **options: Any) -> LLM:
+    return LLM(model, device="cpu", skip_tokenizer_init=True, **options)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (overhead, ranks, growth)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.budgets", description=__doc__)
+    parser.add_argument("part", choices=parts, help=" ".join(f"{name}: {part.__doc__}" for name, part in parts.items()))
+    parts[parser.parse_args().part]()
+
+
+if __name__ == "__main__":
+    main()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from build_tools import commands
 from build_tools.errors import ToolError
+from build_tools.files import explained_os_errors
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
@@ -36,21 +37,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one verb and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("build_tools").setLevel(logging.INFO)
+def _run(args: argparse.Namespace) -> int:
     try:
-        args = _parser(argv).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
-    except ToolError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -58,5 +48,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("build_tools").setLevel(logging.INFO)
+    try:
+        args = _parser(argv).parse_args(argv)
+        with explained_os_errors():
+            status = _run(args)
+    except ToolError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return status
+
+
 if __name__ == "__main__":
+    # A cancelled CI job then cleans up its children and containers, as after Ctrl-C.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     sys.exit(main())

@@ -13,7 +13,7 @@ from build_tools.cache import Cache
 from build_tools.commands.build_wheel import add_content_arguments
 from build_tools.environments import Environment, locked_environment, overlay
 from build_tools.errors import ToolError, UsageError
-from build_tools.files import ROOT, explained_os_errors, to_json, write_text
+from build_tools.files import ROOT, to_json, write_text
 from build_tools.machine import gpu_architectures
 from build_tools.wheel.build import build_wheel
 from build_tools.wheel.options import BuildOptions
@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_content_arguments(parser)
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     possible = [part for part in _PARTS if part != "gpu" or gpu_architectures()]
     if unknown := [part for part in args.parts if part not in possible]:

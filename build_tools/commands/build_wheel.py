@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from build_tools.cache import Cache
-from build_tools.files import ROOT, explained_os_errors, to_json, write_text
+from build_tools.files import ROOT, to_json, write_text
 from build_tools.timing import Timings
 from build_tools.wheel.build import build_wheel, deliver
 from build_tools.wheel.options import NCCL_MODES, BuildOptions
@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timings", type=Path, metavar="FILE", help="write each phase's time there, as JSON")
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     options = BuildOptions.resolve(args.nccl, args.cuda_archs, offline=args.offline, release=args.release)
     timings = Timings()

@@ -10,7 +10,6 @@ from build_tools.cache import Cache, Item
 from build_tools.commands.build_wheel import add_content_arguments
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
-from build_tools.files import explained_os_errors
 from build_tools.pins.declared import read_pins
 from build_tools.wheel.inputs import fill_cache
 from build_tools.wheel.options import BuildOptions
@@ -40,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prune.add_argument("--days", type=_days, default=30, help="how long unused; 0 removes everything (default: 30)")
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     args.action(args, Cache.from_environment())
     return 0

@@ -6,7 +6,7 @@ import subprocess
 
 from build_tools.environments import locked_environment
 from build_tools.errors import ToolError
-from build_tools.files import ROOT, explained_os_errors
+from build_tools.files import ROOT
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fix", action="store_true", help="let ruff mend and format what it can")
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     checks = [
         ["python", "-m", "build_tools", "pins", "--check"],

@@ -3,7 +3,6 @@
 import argparse
 import logging
 
-from build_tools.files import explained_os_errors
 from build_tools.pins.derived import require_no_drift
 
 log = logging.getLogger(__name__)
@@ -15,7 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--bump", metavar="NAME==VERSION", help="change one pin first; on failure nothing is changed")
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     if args.check:
         require_no_drift()

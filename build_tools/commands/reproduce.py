@@ -10,7 +10,7 @@ from pathlib import Path
 from build_tools.audit.report import printable
 from build_tools.commands.build_wheel import add_content_arguments
 from build_tools.errors import ToolError, UsageError
-from build_tools.files import ROOT, explained_os_errors
+from build_tools.files import ROOT
 from build_tools.reproduce.verify import build_twice, rebuild_wheel
 from build_tools.wheel.options import BuildOptions
 
@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_content_arguments(parser)
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     """Print the hashes that both builds have, or the differences."""
     evidence = ROOT / "reports" / "reproduce"

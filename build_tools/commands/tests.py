@@ -5,7 +5,7 @@ import subprocess
 
 from build_tools.cache import Cache
 from build_tools.environments import locked_environment, overlay
-from build_tools.files import ROOT, explained_os_errors
+from build_tools.files import ROOT
 from build_tools.process import run as run_quietly
 from build_tools.wheel.generated import generate_in_place
 from build_tools.wheel.inputs import gather_inputs
@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pytest_args", nargs="*", metavar="PATH", help="test files; after `--`, any option of pytest")
 
 
-@explained_os_errors()
 def run(args: argparse.Namespace) -> int:
     architectures = local_architectures()
     options = BuildOptions.resolve("none" if architectures == "none" else "full", architectures)

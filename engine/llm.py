@@ -29,6 +29,10 @@ class LLM:
     """A loaded model. The options are the fields of `engine.config.EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        if options.pop("trust_remote_code", False):
+            raise ConfigError(
+                "The engine never runs a model's own code, and its models need none. Drop trust_remote_code."
+            )
         known = [field.name for field in fields(EngineConfig)][1:]
         if unknown := sorted(options.keys() - known):
             raise ConfigError(f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}.")
@@ -38,7 +42,11 @@ class LLM:
         self._close = weakref.finalize(self, self._engine.close)
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: str | Mapping[str, Any] | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete each prompt, and return the results in the same order.
 

@@ -16,3 +16,9 @@ def configure() -> None:
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logger.level or logging.INFO)
+
+
+def level_name() -> str:
+    """The ENGINE_LOG_LEVEL that comes nearest to this process's level."""
+    logger = logging.getLogger("engine")
+    return next((name for name in _LEVELS if logger.isEnabledFor(getattr(logging, name))), _LEVELS[-1])

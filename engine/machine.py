@@ -11,6 +11,7 @@ from engine.build_record import BuildRecord, Capability
 _USE_CPU = 'or use the device "cpu"'
 # Of CUdevice_attribute: the compute capability, the memory clock in kHz, and the memory bus in bits.
 _ATTRIBUTES = (75, 76, 36, 37)
+_NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Driver:
     cuda: tuple[int, int]
     """The newest CUDA that it runs."""
     gpus: tuple[Gpu, ...]
+    failure: str | None = None
+    """Why it does not start, unless that is only for want of a GPU."""
+
+    @property
+    def has_hardware(self) -> bool:
+        return bool(self.gpus or self.failure)
 
 
 def find_driver() -> Driver | None:
@@ -44,14 +51,20 @@ def find_driver() -> Driver | None:
         getattr(cuda, function)(ctypes.byref(value), *arguments)
         return value.value
 
+    status, failure = cuda.cuInit(0), ctypes.c_char_p()
+    if status and status not in _NO_GPU:
+        cuda.cuGetErrorName(status, ctypes.byref(failure))
+        failure.value = failure.value or b"error %d" % status
     gpus = []
-    for index in range(ask("cuDeviceGetCount") if cuda.cuInit(0) == 0 else 0):
+    for index in range(ask("cuDeviceGetCount") if status == 0 else 0):
         device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
         major, minor, clock, bus = (ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES)
         gpus.append(Gpu(name.value.decode(), (major, minor), 2 * 1000 * clock * bus // 8))
     version = ask("cuDriverGetVersion")
-    return Driver((version // 1000, version % 1000 // 10), tuple(gpus))
+    return Driver(
+        (version // 1000, version % 1000 // 10), tuple(gpus), failure.value.decode() if failure.value else None
+    )
 
 
 def torch_problem(record: BuildRecord) -> str | None:
@@ -68,6 +81,8 @@ def torch_problem(record: BuildRecord) -> str | None:
 
 def cuda_problems(record: BuildRecord, driver: Driver | None, torch_cuda: str | None) -> list[str]:
     """Why the engine cannot run on this machine's GPUs."""
+    if driver and driver.failure:
+        return [f"The NVIDIA driver does not start ({driver.failure}). See what nvidia-smi says, {_USE_CPU}."]
     if driver is None or not driver.gpus:
         return [f"No NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, {_USE_CPU}."]
     problems = []
@@ -84,7 +99,8 @@ def cuda_problems(record: BuildRecord, driver: Driver | None, torch_cuda: str | 
     for gpu in dict.fromkeys(driver.gpus):
         if gpu.capability < (8, 0):
             problems.append(
-                f"The {gpu.name} has architecture {gpu.architecture}. Use a GPU of 8.0 or later, {_USE_CPU}."
+                f"The {gpu.name} has architecture {gpu.architecture}. "
+                f"Choose GPUs of 8.0 or later with CUDA_VISIBLE_DEVICES, {_USE_CPU}."
             )
         elif not record.kernels.runs_on(gpu.capability):
             problems.append(

@@ -48,6 +48,8 @@ class SamplingParams:
         self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = check.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if self.seed == -1:  # vLLM's other word for no seed.
+            self.seed = None
         if self.seed is not None:
             self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, in the chat template")
     add = parser.add_argument_group("sampling").add_argument
     add("--max-tokens", type=int, default=64, metavar="N", help="default: 64")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy; with a filter or a seed, 1")
     add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
     add("--min-p", type=float, default=0.0, metavar="P", help="sample from tokens at least P as likely as the best")
@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.temperature is None:
+        args.temperature = float(args.top_k > 0 or args.top_p < 1 or args.min_p > 0 or "seed" in args)
     params = SamplingParams(**{name: getattr(args, name) for name in _SAMPLING})
     with engine.LLM(**engine_options(args)) as llm:
         if args.chat:

@@ -47,7 +47,7 @@ def examine() -> Report:
         report.problems.append(f"torch does not import: {error}. Reinstall it.")
         return report
     report.torch = {"version": str(torch.__version__), "cuda": torch.version.cuda}
-    if gpus:
+    if driver and driver.has_hardware:
         report.problems += machine.cuda_problems(record, driver, torch.version.cuda)
     _examine_backends(report, "cuda" if gpus and not report.problems else "cpu")
     _examine_nccl(report, gpus[0].capability if gpus else None)

@@ -24,7 +24,7 @@ def resolve_device(device: str) -> str:
     if device == "cpu":
         return device
     driver = machine.find_driver()
-    if device == "auto" and (driver is None or not driver.gpus):
+    if device == "auto" and not (driver and driver.has_hardware):
         return "cpu"
     problems = machine.cuda_problems(record, driver, torch.version.cuda)
     if device == "auto" and torch.version.cuda is None:
@@ -37,8 +37,10 @@ def resolve_device(device: str) -> str:
 
 def start(config: EngineConfig, folder: Path) -> Executor:
     if config.tensor_parallel_size > 1 and torchrun.launched():
-        return LocalExecutor(config, folder, torchrun.placement(config))
+        return torchrun.TorchrunExecutor(config, folder)
     if config.tensor_parallel_size > 1:
         return ParallelExecutor(config, folder)
+    if config.device == "cuda" and torchrun.launched():
+        torch.cuda.set_device(torchrun.local_gpu())
     device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
     return LocalExecutor(config, folder, Placement(device))

@@ -1,6 +1,5 @@
 """Tensor parallelism on one machine."""
 
-import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from engine import logs
 from engine.config import EngineConfig
 from engine.distributed.group import join
 from engine.errors import ConfigError, EngineError
@@ -24,7 +24,7 @@ def rank_environments(size: int, device_type: str, *, share_gpu: bool = False) -
     environment = {
         "OMP_NUM_THREADS": "1",
         "NCCL_RAS_ENABLE": "0",  # From NCCL 2.24 on, this service takes a fixed port.
-        "ENGINE_LOG_LEVEL": logging.getLevelName(logging.getLogger("engine").getEffectiveLevel()),
+        "ENGINE_LOG_LEVEL": logs.level_name(),
         **os.environ,
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

@@ -8,10 +8,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from engine.errors import CrashError, EngineError, RankError
@@ -28,7 +29,8 @@ class _Rank:
         with their_commands, their_lifeline:
             ends = [their_commands.fileno(), their_lifeline.fileno()]
             # `-m` would put the working folder first on the path, where another `engine` may lie.
-            start = f"import sys; sys.path[:] = {sys.path!r}; from engine.executor.worker import main; main(*{ends})"
+            path = [entry for entry in sys.path if isinstance(entry, str)]
+            start = f"import sys; sys.path[:] = {path!r}; from engine.executor.worker import main; main(*{ends})"
             self.process = subprocess.Popen(
                 [sys.executable, "-c", start],
                 env=environment,
@@ -55,7 +57,9 @@ class Ranks:
         self._failure: EngineError | None = None
         self._owner = os.getpid()
         # Messages pass through a thread, where no KeyboardInterrupt can cut one in half.
-        self._postman = ThreadPoolExecutor(1, "engine-ranks")
+        self._mail: SimpleQueue[tuple[Sequence[memoryview], bool, Future[Any]] | None] = SimpleQueue()
+        self._postman = threading.Thread(target=self._deliver, name="engine-postman", daemon=True)
+        self._postman.start()
         self._watcher = threading.Thread(target=self._watch, name="engine-watcher", daemon=True)
         try:
             self._ranks.extend(_Rank(number, environment) for number, environment in enumerate(environments))
@@ -82,18 +86,28 @@ class Ranks:
         self._kill()
         if self._watcher.is_alive():
             self._watcher.join()
-        self._postman.shutdown()
+        self._mail.put(None)
+        self._postman.join()
         for rank in self._ranks:
             rank.commands.close()
             rank.lifeline.close()
 
     def _exchange(self, messages: Sequence[memoryview], *, reply: bool = True) -> Any:
         if self._failure is None:
+            answer: Future[Any] = Future()
+            self._mail.put((messages, reply, answer))
             with contextlib.suppress(EOFError, OSError):
-                return self._postman.submit(self._post, messages, reply).result()
+                return answer.result()
             self._watcher.join()
         assert self._failure is not None
         raise self._failure
+
+    def _deliver(self) -> None:
+        for messages, reply, answer in iter(self._mail.get, None):
+            try:
+                answer.set_result(self._post(messages, reply))
+            except Exception as error:
+                answer.set_exception(error)
 
     def _post(self, messages: Sequence[memoryview], reply: bool) -> Any:
         for rank, message in zip(self._ranks, messages, strict=True):

@@ -5,15 +5,21 @@ import functools
 import logging
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from engine.config import EngineConfig
 from engine.errors import ConfigError
+from engine.executor.base import LocalExecutor
 from engine.executor.parallel import SHARE_GPU, gpu_sharing_variables, place
 from engine.runner.runner import Placement
+from engine.scheduling.plan import Plan
 
 SILENCE_SECONDS = 20
 
@@ -24,7 +30,28 @@ def launched() -> bool:
     return dist.is_torchelastic_launched()
 
 
-def placement(config: EngineConfig) -> Placement:
+class TorchrunExecutor(LocalExecutor):
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        where = _placement(config)
+        self._heartbeat = _connect()
+        with self._heartbeat.together():
+            super().__init__(config, folder, where)
+
+    def submit(self, plan: Plan) -> None:
+        with self._heartbeat.together():
+            super().submit(plan)
+
+    def ranks_agree(self, value: int) -> bool:
+        with self._heartbeat.together():
+            return super().ranks_agree(value)
+
+
+def local_gpu() -> int:
+    """For a model on one rank, of which every process then has its own."""
+    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+
+
+def _placement(config: EngineConfig) -> Placement:
     rank, size, local_rank, local_size = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
@@ -34,35 +61,52 @@ def placement(config: EngineConfig) -> Placement:
         )
     if config.device == "cuda":
         os.environ.update(gpu_sharing_variables(rank, local_size, allowed=os.environ.get(SHARE_GPU) == "1"))
-    _connect()
     return place(config.device, local_rank, local_size)
 
 
 @functools.cache
-def _connect() -> None:
+def _connect() -> "_Heartbeat":
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     elif "gloo" not in dist.get_backend_config():
         raise ConfigError("The engine needs torch's default process group to use gloo. Let the engine set it up.")
-    leaving = threading.Event()
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
-    heart = threading.Thread(target=_beat, args=(group, leaving), name="engine-heartbeat", daemon=True)
-    heart.start()
-    atexit.register(heart.join)
-    atexit.register(leaving.set)
+    return _Heartbeat()
 
 
-def _beat(group: dist.ProcessGroup, leaving: threading.Event) -> None:
-    """A lost host closes no connection, and nothing but an exit gets a rank out of a collective that waits for it."""
-    staying = torch.ones(1, device="cpu")
-    while staying.item():
-        staying.fill_(not leaving.wait(1))
-        try:
-            dist.all_reduce(staying, dist.ReduceOp.MAX, group)
-        except RuntimeError:
-            logger.error(
-                "error: A rank has died, or its host was silent for %d s, so rank %d stops. Start the job again.",
-                SILENCE_SECONDS,
-                dist.get_rank(),
-            )
-            os._exit(1)
+class _Heartbeat:
+    """Ends this process when a peer is lost, since nothing else gets a rank out of a collective that waits for it."""
+
+    def __init__(self) -> None:
+        self._begun = self._completed = 0
+        self._leaving = threading.Event()
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
+        thread = threading.Thread(target=self._beat, name="engine-heartbeat", daemon=True)
+        thread.start()
+        atexit.register(thread.join)
+        atexit.register(self._leaving.set)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Marks work that cannot end unless every rank takes part."""
+        self._begun += 1
+        yield
+        self._completed = self._begun
+
+    def _beat(self) -> None:
+        while True:
+            leaving = self._leaving.wait(1)
+            news = torch.tensor([not leaving, self._begun, -self._completed if leaving else -(2**62)], device="cpu")
+            try:
+                dist.all_reduce(news, dist.ReduceOp.MAX, self._group)
+            except RuntimeError:
+                _stop(f"A rank has died, or its host was silent for {SILENCE_SECONDS} s")
+            anyone_stays, most_begun, least_completed_by_a_leaver = news[0], news[1], -news[2]
+            if not anyone_stays:
+                return
+            if most_begun > least_completed_by_a_leaver:
+                _stop("A rank's program ended while the others still needed it")
+
+
+def _stop(reason: str) -> NoReturn:
+    logger.error("error: %s, so rank %d stops. Start the job again.", reason, dist.get_rank())
+    os._exit(1)

@@ -1,11 +1,14 @@
 """Tables with one row for each token or position."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.distributed.group import Group
+from engine.distributed.sharding import share
 from engine.layers.linear import Linear, Projection
 from engine.layers.weights import Weights
 
@@ -21,6 +24,18 @@ class Table:
         return F.embedding(indices, self._table).to(self._dtype)
 
 
+class SplitTable:
+    """Some columns of a table that is too large to repeat, so it is split over ranks by token."""
+
+    def __init__(self, weights: Weights, vocab_size: int, size: int, columns: range) -> None:
+        self._group = weights.group
+        self._rows = share(vocab_size, self._group.rank, self._group.size)
+        self._table = Table(weights, vocab_size, size, rows=self._rows, columns=columns)
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        return _look_up(self._table, self._rows, self._group, token_ids)
+
+
 class Embedding:
     """Looks tokens up, and as an output head turns hidden states into logits. It is split over ranks by token."""
 
@@ -30,22 +45,25 @@ class Embedding:
         # Ranks hold equally many rows, as a gather needs; the last are padding.
         count = -(-vocab_size // self._group.size)
         self._rows = range(vocab_size)[self._group.rank * count : (self._group.rank + 1) * count]
-        share = Projection(weights, vocab_size, self._rows)
-        self._head = Linear.split_by_output([share], size, bias=False, padding=count - len(self._rows))
+        ours = Projection(weights, vocab_size, self._rows)
+        self._head = Linear.split_by_output([ours], size, bias=False, padding=count - len(self._rows))
         self.matrices = [self._head]
         # Gemma was trained with its scale rounded to the weights' type.
         self._scale = torch.tensor(scale, dtype=weights.dtype).item()
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        if self._group.size == 1:
-            embedded = self._head.lookup(token_ids)
-        else:
-            local = token_ids - self._rows.start
-            ours = (local >= 0) & (local < len(self._rows))
-            embedded = self._group.all_reduce(self._head.lookup(local * ours) * ours[:, None])
+        embedded = _look_up(self._head.lookup, self._rows, self._group, token_ids)
         return embedded if self._scale == 1 else embedded * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._group.size == 1:
             return self._head(hidden)
         return self._group.all_gather(self._head(hidden)).transpose(0, 1).flatten(1)[:, : self.vocab_size]
+
+
+def _look_up(table: Callable[[Tensor], Tensor], rows: range, group: Group, token_ids: Tensor) -> Tensor:
+    if group.size == 1:
+        return table(token_ids)
+    local = token_ids - rows.start
+    ours = (local >= 0) & (local < len(rows))
+    return group.all_reduce(table(local * ours) * ours[:, None])

@@ -13,7 +13,10 @@ _CONTEXT_TOKENS = 4
 class Detokenizer:
     """A token's text depends on its neighbours, so each is decoded in a short window of those before it."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, *, whole_prompt: bool = False
+    ) -> None:
+        """Without `whole_prompt`, the prompt may end inside a character, which the output then completes."""
         self._tokenizer, self._params = tokenizer, params
         self._stops = list(params.stop or ())
         self._text = ""
@@ -25,7 +28,7 @@ class Detokenizer:
             if not self._decode().startswith(_INCOMPLETE):
                 break
         self._context = len(self._window)
-        self._seen = len(self._decode().rstrip(_INCOMPLETE))
+        self._seen = len(self._decode() if whole_prompt else self._decode().rstrip(_INCOMPLETE))
 
     @property
     def text(self) -> str:

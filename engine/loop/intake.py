@@ -15,7 +15,7 @@ from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits
 from engine.scheduling.sequence import Sequence
 
-Prompt = str | Mapping[str, Any]
+Prompt = str | list[int] | Mapping[str, Any]
 
 # No text this many times longer than the context can fit it, so it is refused without being tokenised.
 MAX_CHARACTERS_A_TOKEN = 256
@@ -49,7 +49,9 @@ class Intake:
         return request
 
     def _read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        fields: Any = prompt
+        if isinstance(prompt, str | list):
+            fields = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(fields, Mapping) or not fields or not fields.keys() <= {"prompt", "prompt_token_ids"}:
             check.refuse("prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")

@@ -19,8 +19,10 @@ class Completion:
         self.stop_reason: str | int | None = None
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
-        tokenizer = request.tokenizer
-        self._detokenizer = Detokenizer(tokenizer, sequence.tokens, request.params) if tokenizer else None
+        tokenizer, whole = request.tokenizer, request.prompt is not None
+        self._detokenizer = (
+            Detokenizer(tokenizer, sequence.tokens, request.params, whole_prompt=whole) if tokenizer else None
+        )
 
     @property
     def text(self) -> str:

@@ -54,8 +54,20 @@ class Tokenizer:
         listed = isinstance(messages, Sequence) and len(messages) > 0
         if not listed or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
             raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
+        plain = [{**message, "content": _text_of(message.get("content"))} for message in messages]
         try:
-            text = self.wrapped.apply_chat_template(list(messages), chat_template=template, tokenize=False, **options)
+            text = self.wrapped.apply_chat_template(plain, chat_template=template, tokenize=False, **options)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
         return text, self.encode(text, add_special_tokens=False, parameter="messages")
+
+
+def _text_of(content: object) -> str:
+    """A template would print a list of parts as Python does."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, Sequence) and all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise RequestError('Only text is supported: a string, or a list of {"type": "text", "text": ...}.', "messages")

@@ -11,7 +11,7 @@ from engine.attention.batch import Batch
 from engine.errors import ModelError
 from engine.layers.attention import Attention, HeadNorms, Projections
 from engine.layers.decoder import Decoder
-from engine.layers.embedding import Embedding, Table
+from engine.layers.embedding import Embedding, SplitTable
 from engine.layers.linear import Linear, Projection
 from engine.layers.mlp import MLP, activation
 from engine.layers.norm import RMSNorm
@@ -27,7 +27,7 @@ class PerLayerInput:
     def __init__(self, config: Any, body: Weights, index: int) -> None:
         hidden, size, layer = config.hidden_size, config.hidden_size_per_layer_input, body / f"layers.{index}"
         ours, total = range(index * size, (index + 1) * size), config.num_hidden_layers * size
-        self._table = Table(body / "embed_tokens_per_layer", config.vocab_size, total, columns=ours)
+        self._table = SplitTable(body / "embed_tokens_per_layer", config.vocab_size, total, ours)
         self._table_scale = torch.tensor(size**0.5, dtype=body.dtype).item()
         context = Projection(body / "per_layer_model_projection", total, ours)
         self._context = Linear.split_by_output([context], hidden, bias=False)

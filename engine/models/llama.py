@@ -82,7 +82,8 @@ class Llama(Decoder):
 
 class Mistral(Llama):
     def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+        by_type = getattr(self.config, "layer_types", None)
+        return window_by_layer_type(self.config, index) if by_type else self.config.sliding_window or 0
 
     def biases(self) -> tuple[bool, bool]:
         return False, False

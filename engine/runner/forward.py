@@ -54,7 +54,7 @@ class Forward:
     ) -> Sequence[Tensor]:
         batch = partial(make_batch, chunks, previous, self._device, write=not state)
         if self._replays and name == "whole" and rows == len(chunks):
-            return self._replays.run(function, chunks, partial(batch, rows=rows))
+            return self._replays.run(function, chunks, previous, partial(batch, rows=rows))
         if key := self._graphs.find(name, rows, decoding=rows == len(chunks)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
         return function(batch(rows=rows), *state)

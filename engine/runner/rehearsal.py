@@ -22,7 +22,11 @@ def heaviest(limits: Limits) -> Plan:
     chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits)
     params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
     draws = range(limits.max_num_seqs)
-    return Plan(chunks, [Draw(params, 0, history=([0], 1)) for _ in draws], [index % len(chunks) for index in draws])
+    return Plan(
+        chunks,
+        [Draw(params, 0, history=(array("i", [0, 0]), 1)) for _ in draws],
+        [index % len(chunks) for index in draws],
+    )
 
 
 def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:

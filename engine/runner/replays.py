@@ -31,9 +31,11 @@ class _RecordedStep:
         self._lengths = batch.seq_lens.numpy()
         self._groups = [(slots.numpy(), table.numpy()) for slots, table in zip(batch.slots, tables, strict=True)]
 
-    def replay(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
+    def replay(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Sequence[Tensor]:
         for row, chunk in enumerate(chunks):
-            self._ids[row], self._positions[row], self._lengths[row] = chunk.tokens[0], chunk.start, chunk.start + 1
+            (token,) = chunk.tokens
+            self._ids[row] = token if token >= 0 or previous is None else previous[~token]
+            self._positions[row], self._lengths[row] = chunk.start, chunk.start + 1
             block, offset = divmod(chunk.start, BLOCK_SIZE)
             for (slots, tables), table in zip(self._groups, chunk.tables, strict=True):
                 slots[row] = table[block] * BLOCK_SIZE + offset
@@ -49,11 +51,13 @@ class Replays:
         self._rows = self._streak = 0
         self._recorded: _RecordedStep | None = None
 
-    def run(self, step: Step, chunks: Sequence[Chunk], make_batch: Callable[[], Batch]) -> Sequence[Tensor]:
+    def run(
+        self, step: Step, chunks: Sequence[Chunk], previous: Tensor | None, make_batch: Callable[[], Batch]
+    ) -> Sequence[Tensor]:
         """Run a step in which every chunk has one token. The results are valid until the next."""
         self._rows, self._streak = len(chunks), self._streak + 1 if len(chunks) == self._rows else 1
         if self._recorded and self._recorded.rows == self._rows:
-            return self._recorded.replay(chunks)
+            return self._recorded.replay(chunks, previous)
         if self._streak < STEADY_STEPS or self._rows > MAX_REPLAY_ROWS:
             return step(make_batch())
         self._recorded = None  # So that two never hold memory at once.

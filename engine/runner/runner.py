@@ -29,7 +29,7 @@ from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import Limits, Plan, StepResult
 
-_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
+_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
 
 logger = logging.getLogger(__name__)
 

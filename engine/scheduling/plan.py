@@ -40,7 +40,7 @@ class Draw(NamedTuple):
     params: SamplingParams
     seed: int | None = None
     banned: frozenset[int] = frozenset()
-    history: tuple[list[int], int] | None = None
+    history: "tuple[array[int], int] | None" = None
     """For penalties: the tokens so far, and how many of them are the prompt."""
 
 

@@ -166,11 +166,13 @@ class Scheduler:
 
 def _next_draw(sequence: Sequence) -> Draw:
     params, produced = sequence.params, sequence.length - sequence.prompt_length
+    if params.penalised:
+        sequence.history.extend(sequence.tokens[len(sequence.history) :])
     return Draw(
         params,
         seed=None if params.seed is None else _mix(params.seed, sequence.index, produced),
         banned=sequence.end_tokens if produced < params.min_tokens else frozenset(),
-        history=(sequence.tokens, sequence.prompt_length) if params.penalised else None,
+        history=(sequence.history, sequence.prompt_length) if params.penalised else None,
     )
 
 

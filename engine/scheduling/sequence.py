@@ -28,6 +28,8 @@ class Sequence:
     length: int = field(init=False)
     """`tokens`, and the draws that are planned and have not come back."""
     last_draw: int = field(default=0, init=False)
+    history: "array[int]" = field(default_factory=lambda: array("i"), init=False)
+    """For penalties, `tokens` in a form that costs nothing to pass on."""
     plain_draw: Draw | None = field(default=None, init=False)
     """Set where every draw is alike."""
 

@@ -92,6 +92,11 @@ def test_the_wheel_is_held_against_driver_gpu_and_torch(driver, gpu, torch_cuda,
     assert all(message in problem for message, problem in zip(messages, problems, strict=True))
 
 
+def test_a_driver_that_does_not_start_is_not_taken_for_a_machine_without_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr("engine.machine.find_driver", lambda: Driver((13, 0), (), "CUDA_ERROR_SYSTEM_NOT_READY"))
+    assert "does not start (CUDA_ERROR_SYSTEM_NOT_READY)" in doctor(capsys)["problems"][0]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("cuda", "message"),

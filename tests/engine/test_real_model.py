@@ -37,6 +37,10 @@ def test_a_stop_string_inside_a_token_cuts_the_text(llm):
     assert (output.text, output.finish_reason, output.stop_reason) == (" Pa", "stop", "ris")
 
 
+def test_a_prompts_last_character_stays_out_of_the_output(llm):
+    assert "\ufffd" not in llm.generate("1, 2, 3 \ufffd", SamplingParams(logit_bias={28: 100}))[0].outputs[0].text
+
+
 def test_a_stop_string_waits_for_min_tokens(llm):
     (result,) = llm.generate("1, 2, 3, 4", SamplingParams(temperature=0, stop=",", min_tokens=3))
     assert result.outputs[0].text == ", 5"
@@ -45,7 +49,11 @@ def test_a_stop_string_waits_for_min_tokens(llm):
 def test_chat_takes_several_conversations_and_another_template(llm):
     template = "{{ messages[0].content }}{{ ending }}"
     options = {"chat_template": template, "chat_template_kwargs": {"ending": "!"}}
-    results = llm.chat([QUESTION, [{"role": "user", "content": "Hi"}]], SamplingParams(max_tokens=1), **options)
+    results = llm.chat(
+        [QUESTION, [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]],
+        SamplingParams(max_tokens=1),
+        **options,
+    )
     assert [result.prompt for result in results] == ["What is the capital of France?!", "Hi!"]
 
 
@@ -57,6 +65,7 @@ def test_chat_takes_several_conversations_and_another_template(llm):
         (lambda llm: llm.generate("a" * 3_000_000), "the limit is 2097152"),
         (lambda llm: llm.generate(["a", "b"], [SamplingParams()]), "2 prompts and 1 SamplingParams"),
         (lambda llm: llm.chat([]), "non-empty list"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image"}]}]), "Only text"),
         (lambda llm: llm.chat("Hi"), "non-empty list"),
         (lambda llm: llm.chat(QUESTION, chat_template="{{ raise_exception('take turns') }}"), "take turns"),
     ],

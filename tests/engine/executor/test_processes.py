@@ -15,9 +15,11 @@ from engine.errors import CrashError, ModelError, RankError
 from engine.executor.processes import Ranks
 
 SCRIPT = """
-import sys
+import logging, pathlib, sys
 from engine import LLM, EngineError, SamplingParams
 
+sys.path.append(pathlib.Path("helpers"))
+logging.getLogger("engine").setLevel(logging.CRITICAL)
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device=sys.argv[2], dtype="float32", skip_tokenizer_init=True,
           max_num_seqs=4, max_num_batched_tokens=32, num_kv_blocks=64)
 for line in sys.stdin:

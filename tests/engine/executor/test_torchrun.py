@@ -11,11 +11,13 @@ import torch
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import sys
+import os, sys
 from engine import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True, num_kv_blocks=64)
-for _ in range(int(sys.argv[2])):
+if sys.argv[2] == "one leaves" and os.environ["RANK"] == "1":
+    sys.exit()
+for _ in range(100_000 if sys.argv[2] == "endless" else 1):
     results = llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0))
     print(results[0].outputs[0].token_ids, flush=True)
 """
@@ -51,14 +53,14 @@ def hosts():
 def launch(hosts, checkpoint, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    def start(node, calls):
+    def start(node, mode):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
         command = [
             *torchrun,
             f"--master-addr={ADDRESSES[0]}",
             tmp_path / "script.py",
             checkpoint("llama")[0],
-            str(calls),
+            mode,
         ]
         # The namespaces have no name server to ask.
         variables = {**os.environ, "GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
@@ -66,21 +68,28 @@ def launch(hosts, checkpoint, tmp_path):
             ["ip", "netns", "exec", hosts[node], *command], env=variables, stdout=-1, stderr=-1, text=True
         )
 
-    return lambda calls: [start(node, calls) for node in range(2)]
+    return lambda mode: [start(node, mode) for node in range(2)]
 
 
 def test_two_hosts_generate_what_transformers_does(launch, checkpoint):
     expected = checkpoint("llama")[1].generate(torch.tensor([[5, 6, 7]]), max_new_tokens=16)[0, 3:].tolist()
-    for node in launch(1):
+    for node in launch("once"):
         out, errors = node.communicate(timeout=240)
         assert (node.returncode, out.strip()) == (0, str(expected)), errors
 
 
 def test_a_host_that_falls_silent_ends_the_job_on_both(launch, hosts):
-    nodes = launch(100_000)
+    nodes = launch("endless")
     assert nodes[0].stdout.readline().startswith("[")
     ip("-n", hosts[1], "link", "set", "cable", "down")
     for node in nodes:
         _, errors = node.communicate(timeout=120)
         assert node.returncode != 0
         assert "its host was silent" in errors
+
+
+def test_a_rank_whose_program_ends_early_does_not_hang_the_other(launch):
+    for node in launch("one leaves"):
+        _, errors = node.communicate(timeout=120)
+        assert node.returncode != 0
+        assert "ended while the others still needed it" in errors

@@ -184,6 +184,12 @@ def test_the_llm_works_after_ctrl_c_in_mid_step(checkpoint, start, monkeypatch):
     assert_greedy_match(checkpoint("llama")[1], llm.generate(prompt(40), SamplingParams(**GREEDY)))
 
 
+def test_vllms_other_spellings_are_understood(start):
+    llm, unseeded = start(trust_remote_code=False), SamplingParams(seed=-1, temperature=5, ignore_eos=True)
+    first, second = tokens_of(llm, [[5, 6, 7], [5, 6, 7]], unseeded)
+    assert first != second
+
+
 def test_a_closed_llm_says_so(start):
     llm = start()
     llm.close()

@@ -78,6 +78,12 @@ def test_rope_scaling_matches_in_every_spelling(checkpoint, edited, load, name, 
     assert worst_error(checkpoint("llama")[1], results) > 100 * TOLERANCE
 
 
+def test_mistral_with_layer_types_slides_only_those_layers(edited, load):
+    folder = edited("mistral", layer_types=["full_attention", "sliding_attention", "full_attention"])
+    oracle = transformers.MinistralForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    assert_greedy_match(oracle, load(folder).generate(prompt(70), SamplingParams(**GREEDY)))
+
+
 def test_gemma2_serves_its_whole_context(checkpoint, load):
     folder, model = checkpoint("gemma2")
     (result,) = load(folder).generate(prompt(500), SamplingParams(**GREEDY, max_tokens=None))

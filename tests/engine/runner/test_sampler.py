@@ -1,3 +1,5 @@
+from array import array
+
 import pytest
 import torch
 import transformers as tf
@@ -71,7 +73,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(device, fields):
 def test_penalties_and_bias_move_the_greedy_token(device, fields, expected):
     logits = torch.tensor([[4.0, 3.0, 2.0, 1.0]] * 2, device=device)
     params = SamplingParams(temperature=0, **fields)
-    draws = [Draw(SamplingParams(temperature=0)), Draw(params, history=([1, 0, 0], 1))]
+    draws = [Draw(SamplingParams(temperature=0)), Draw(params, history=(array("i", [1, 0, 0]), 1))]
     assert Sampler(0, torch.device(device))(logits, draws).tolist() == [0, expected]
     assert logits[1].tolist() == [4, 3, 2, 1]
 

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 
 import pytest
 from sample_wheels import build_record, make_wheel
@@ -54,8 +55,11 @@ def test_uncommitted_work_gives_the_same_wheel_and_sdist_twice(project):
 
 
 @pytest.mark.slow
-def test_planted_time_is_traced_to_its_member_and_section(project):
-    project.edit("csrc/cpu/where.cpp", "__FILE__", "__TIME__")
+@pytest.mark.parametrize("macro", ["__TIME__", "__DATE__"])
+def test_planted_time_is_traced_to_its_member_and_section(project, macro):
+    if macro == "__DATE__" and not shutil.which("faketime"):
+        pytest.skip("needs faketime")
+    project.edit("csrc/cpu/where.cpp", "__FILE__", macro)
     result = project.run("reproduce", *CPU_ONLY, status=1)
     assert result.stdout.startswith("engine/lib/libpinion_cpu.so: section .rodata differs")
     assert len(list((project.root / "reports" / "reproduce").glob("*/*.whl"))) == 2

@@ -6,6 +6,7 @@ import platform
 import re
 import shlex
 import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -125,9 +126,8 @@ def find_nvcc() -> str | None:
 
 
 def _moved_clock() -> dict[str, str]:
-    """`reproduce` moves the clock with faketime. The compilers must see that, or a __DATE__ would go unnoticed."""
-    names = ("FAKETIME", "LD_PRELOAD", "NO_FAKE_STAT", "FAKE_UTIME") if "FAKETIME" in os.environ else ()
-    return {name: os.environ[name] for name in names if name in os.environ}
+    """Under faketime, make __DATE__ follow this process's clock. Preloading faketime itself would deadlock nvcc."""
+    return {"SOURCE_DATE_EPOCH": str(int(time.time()))} if "FAKETIME" in os.environ else {}
 
 
 def _words(variable: str) -> tuple[str, ...]:

@@ -86,6 +86,7 @@ def growth() -> None:
 
 def _time_and_peak(workload: Workload) -> tuple[float, int]:
     """The peak includes loading, and is counted from what this process held once it had imported its libraries."""
+    read_config(ModelFiles(MODEL).folder)  # transformers imports most of what it needs only now.
     imported = _memory("VmRSS")
     with _load(MODEL) as llm:
         seconds = workload.counted_tokens() / rate(pinion(llm), workload, 0)

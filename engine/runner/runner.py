@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +27,11 @@ from engine.runner.replays import Replays
 from engine.runner.sampler import Sampler
 from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
-from engine.scheduling.plan import Limits, Plan, StepResult
+from engine.scheduling.plan import Draw, Limits, Plan, StepResult
 
 _BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
+# On a CPU more rows of logits at once are no faster, and beside a small model their memory counts.
+_CPU_LOGIT_ROWS = 32
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class Placement(NamedTuple):
 
 class _Pending(NamedTuple):
     tokens: Tensor | None
-    token_scores: Scores | None
+    token_scores: list[Scores]
     prompt_scores: list[Scores]
     done: torch.cuda.Event | None
 
@@ -100,7 +102,7 @@ class Runner:
         if plan.copies:
             self.cache.copy_blocks(upload(plan.copies, torch.int32, self._device))
         hidden = self._forward(plan.chunks, self._previous)
-        tokens, token_scores, prompt_scores = None, None, []
+        tokens, token_scores, prompt_scores = None, [], []
         if hidden is not None:
             prompt_scores = self._score_prompts(plan, hidden)
             if plan.draws:
@@ -116,7 +118,7 @@ class Runner:
             step.done.synchronize()
         return StepResult(
             [] if step.tokens is None else step.tokens.tolist(),
-            step.token_scores.read() if step.token_scores else [],
+            [score for scores in step.token_scores for score in scores.read()],
             [score for scores in step.prompt_scores for score in scores.read()],
         )
 
@@ -124,13 +126,22 @@ class Runner:
         """Forget the steps that were not collected."""
         self._pending.clear()
 
-    def _sample(self, plan: Plan, hidden: Tensor) -> tuple[Tensor, Scores | None]:
-        logits = self.model.logits(self._rows(hidden, plan.draw_rows))
-        tokens = self._sampler(logits, plan.draws)
-        if not all(draw.params.greedy for draw in plan.draws):
+    def _sample(self, plan: Plan, hidden: Tensor) -> tuple[Tensor, list[Scores]]:
+        step = _CPU_LOGIT_ROWS if hidden.is_cpu else len(plan.draws)
+        parts = [
+            self._draw(self._rows(hidden, plan.draw_rows[start : start + step]), plan.draws[start : start + step])
+            for start in range(0, len(plan.draws), step)
+        ]
+        tokens = torch.cat([tokens for tokens, _ in parts]) if len(parts) > 1 else parts[0][0]
+        return tokens, [scores for _, scores in parts if scores]
+
+    def _draw(self, hidden: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Scores | None]:
+        logits = self.model.logits(hidden)
+        tokens = self._sampler(logits, draws)
+        if not all(draw.params.greedy for draw in draws):
             # Each rank feeds its own copy of these into the next step.
             self.group.broadcast(tokens)
-        tops = {row: draw.params.logprobs for row, draw in enumerate(plan.draws) if draw.params.logprobs is not None}
+        tops = {row: draw.params.logprobs for row, draw in enumerate(draws) if draw.params.logprobs is not None}
         if not tops:
             return tokens, None
         return tokens, Scores(self._rows(logits, list(tops)), self._rows(tokens, list(tops)), list(tops.values()))
@@ -138,7 +149,7 @@ class Runner:
     def _score_prompts(self, plan: Plan, hidden: Tensor) -> list[Scores]:
         """A few rows at a time, since the logits of a whole prompt can outweigh the model."""
         scores = []
-        step = self.limits.max_num_seqs
+        step = _CPU_LOGIT_ROWS if hidden.is_cpu else self.limits.max_num_seqs
         for row, targets, top in plan.scorings:
             for start in range(0, len(targets), step):
                 tokens = upload(targets[start : start + step], torch.int64, self._device)

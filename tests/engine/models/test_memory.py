@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from oracle import OPTIONS, assert_greedy_match, mixed_batch, prompt
+from oracle import GREEDY, OPTIONS, assert_greedy_match, mixed_batch, prompt
 from safetensors.torch import save_file
 from tiny_models import FAMILIES, build_model
 
 from engine import LLM, SamplingParams
+from engine.layers.decoder import Decoder
 from engine.models import checkpoint as checkpoint_module
 
 
@@ -59,3 +60,13 @@ def test_tensors_that_are_read_in_pieces_arrive_whole(monkeypatch, tmp_path, fam
     save(model.config, {name: value.clone() for name, value in model.state_dict().items()}, tmp_path, form)
     with LLM(tmp_path, device="cpu", **OPTIONS) as llm:
         assert_greedy_match(model, llm.generate(*mixed_batch()))
+
+
+def test_logits_come_in_small_groups_and_reach_the_right_sequences(checkpoint, monkeypatch):
+    folder, model = checkpoint("llama")
+    rows, logits = [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden))
+    with LLM(folder, device="cpu", skip_tokenizer_init=True, num_kv_blocks=64) as llm:
+        results = llm.generate([prompt(3, seed) for seed in range(40)], SamplingParams(**GREEDY, max_tokens=2))
+    assert rows == [32, 8, 32, 8]
+    assert_greedy_match(model, results)

@@ -1,6 +1,7 @@
 """The `--wheel` option of the verbs that test a built wheel."""
 
 import argparse
+import os
 import zipfile
 from pathlib import Path
 
@@ -25,12 +26,28 @@ def wheel_file(text: str) -> Path:
     return path
 
 
-def chosen_wheel(given: Path | None) -> Path:
-    """The given wheel, or an up-to-date build of this checkout."""
+def chosen_wheel(given: Path | None, folder: Path = ROOT / "dist") -> Path:
+    """The given wheel, or an up-to-date build of this checkout in `folder`."""
     if given:
         return given
     # Imported late: `dist_tests --current-env` runs on machines that lack the build's libraries.
+    from build_tools.audit.archive import open_wheel
+    from build_tools.audit.declared import build_record
     from build_tools.wheel.build import build_wheel
+    from build_tools.wheel.inputs import gather_inputs
     from build_tools.wheel.options import BuildOptions
 
-    return build_wheel(BuildOptions.resolve(), ROOT / "dist")
+    options = BuildOptions.resolve()
+    # Options leave no mark in a wheel's name, so a default build would replace one that was built with others.
+    version = gather_inputs(options).source.version
+    for wheel in filter(zipfile.is_zipfile, folder.glob(f"pinion_engine-{version}-*.whl")):
+        with open_wheel(wheel) as archive:
+            record = build_record(archive)
+        if record:
+            nccl = record["nccl"]["mode"] if record["nccl"] else "none"
+            architectures = " ".join(record["cuda"]["architectures"]) if record["cuda"] else "none"
+            options = BuildOptions.resolve(
+                os.environ.get("ENGINE_NCCL", "").strip().lower() or nccl,
+                os.environ.get("TORCH_CUDA_ARCH_LIST") or architectures,
+            )
+    return build_wheel(options, folder)

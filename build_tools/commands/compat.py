@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--torch", type=_torch, metavar="VERSION", help="or oldest, or newest; default with --python: the pinned one"
     )
+    parser.add_argument("--require-weights", action="store_true", help="fail where a stand-in would be used")
     add_reports_option(parser, "compat")
 
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     with Suite("compat", args.reports) as suite:
         wheel = chosen_wheel(args.wheel)
         for pair in pairs:
-            run_pair(suite, pair, wheel, models)
+            run_pair(suite, pair, wheel, models, args.require_weights)
     return suite.exit_status
 
 

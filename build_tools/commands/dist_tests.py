@@ -13,10 +13,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from build_tools.dist_tests.host import Host
+from build_tools.dist_tests.host import Host, report_stand_in
 from build_tools.dist_tests.models import Model, listed_models, select_models
 from build_tools.errors import UsageError
-from build_tools.isolation import Result, Suite, add_note
+from build_tools.isolation import Result, Suite
 from build_tools.isolation.options import add_reports_option, add_timeout_option
 from build_tools.wheel_choice import WHEEL_HELP, chosen_wheel, wheel_file
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--current-env", action="store_true", help="test the wheel that this Python has installed")
     source.add_argument("--image", metavar="TAG", help="test the wheel in this test image, in one container a model")
     parser.add_argument("--require-weights", action="store_true", help="fail where a stand-in would be used")
+    parser.add_argument("--require-gpu", action="store_true", help="fail where the CPU would be used")
     add_timeout_option(parser, "each model, its download included")
     add_reports_option(parser, "dist_tests")
     parser.add_argument("--verbose", action="store_true", help="show each model's log as it is written")
@@ -36,25 +37,23 @@ def run(args: argparse.Namespace) -> int:
     models = select_models(os.environ.get("TEST_DIST_MODEL"), listed_models())
     with Suite("dist_tests", args.reports, echo=args.verbose) as suite, _tester(args) as test:
         for model in models:
-            # A pipeline step that runs this must not pass a stand-in off as the real model either.
-            for note in test(suite, model).notes:
-                if note.startswith("stand-in"):
-                    add_note(f"{model.id}: {note}")
+            report_stand_in(test(suite, model))
     return suite.exit_status
 
 
 @contextlib.contextmanager
 def _tester(args: argparse.Namespace) -> Iterator[Callable[[Suite, Model], Result]]:
+    settings = (args.timeout, args.require_weights, args.require_gpu)
     # Each branch imports its own libraries, so that --current-env needs neither the container's nor the build's.
     if args.current_env:
         _require_installed("pinion-engine", "pytest")
-        yield Host(Path(sys.executable), os.environ, args.timeout, args.require_weights).test
+        yield Host(Path(sys.executable), os.environ, *settings).test
     elif args.image is not None:
         from build_tools.containers.engine import connect
         from build_tools.dist_tests.container import Container
 
         with connect() as engine:
-            yield Container(engine, args.image, args.timeout, args.require_weights).test
+            yield Container(engine, args.image, *settings).test
     else:
         from build_tools.environments import locked_environment, overlay
 
@@ -62,7 +61,7 @@ def _tester(args: argparse.Namespace) -> Iterator[Callable[[Suite, Model], Resul
         with tempfile.TemporaryDirectory(prefix="pinion-") as folder:
             environment = overlay(locked_environment("test"), Path(folder, "env"))
             environment.install("--no-deps", wheel)
-            yield Host(environment.python, environment.variables(), args.timeout, args.require_weights).test
+            yield Host(environment.python, environment.variables(), *settings).test
 
 
 def _require_installed(*names: str) -> None:

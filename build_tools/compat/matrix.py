@@ -9,10 +9,10 @@ from packaging.specifiers import SpecifierSet
 
 from build_tools.compat.interpreters import find_python
 from build_tools.compat.newest import newest_requirement, pip_install
-from build_tools.dist_tests.host import Host
+from build_tools.dist_tests.host import Host, report_stand_in
 from build_tools.dist_tests.models import Model
 from build_tools.environments import create_environment
-from build_tools.isolation import Job, Suite
+from build_tools.isolation import Job, Result, Status, Suite
 from build_tools.pins.declared import Pins
 
 # The wheel sets no upper limit; this is the newest that the project vouches for.
@@ -23,10 +23,11 @@ _INSTALL_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Pair:
-    """`torch` is a version, or "newest"."""
+    """`torch` is a version, or "newest". With `may_lag`, the newest that pip can install will do."""
 
     python: str
     torch: str
+    may_lag: bool = False
 
     def __str__(self) -> str:
         return f"Python {self.python}, torch {self.torch}"
@@ -39,10 +40,10 @@ def choose_pairs(pins: Pins, python: str | None, torch: str | None) -> list[Pair
         return [Pair(python or NEWEST_PYTHON, version)]
     supported = SpecifierSet(pins.project["requires-python"])
     oldest_python = next(supported.filter(f"3.{minor}" for minor in range(100)))
-    return [Pair(oldest_python, pins.torch_minimum), Pair(NEWEST_PYTHON, "newest")]
+    return [Pair(oldest_python, pins.torch_minimum), Pair(NEWEST_PYTHON, "newest", may_lag=True)]
 
 
-def run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model]) -> None:
+def run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model], require_weights: bool) -> None:
     """Install the wheel as a user would, with unpinned dependencies, then run `engine doctor` and the models."""
     with tempfile.TemporaryDirectory(prefix="pinion-") as folder:
         environment = create_environment(Path(folder, "env"), python=find_python(pair.python))
@@ -50,13 +51,16 @@ def run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model]) -> 
         torch, notes = f"torch=={pair.torch}", tuple[str, ...]()
         if pair.torch == "newest":
             torch, notes = newest_requirement("torch", environment.python)
+            if notes and not pair.may_lag:
+                suite.record(Result(f"{pair}: install", Status.FAILED, notes=notes))
+                return
         # Byte-compiling every module of torch and transformers takes longer than the tests.
         command = pip_install(environment.python, "--no-compile", wheel, torch, "pytest")
         install = Job(f"{pair}: install", command, _INSTALL_SECONDS, env=variables | {"TMPDIR": folder}, notes=notes)
         if suite.run(install).status.is_failure:
             suite.skip(f"{pair}: tests", "the install failed")
             return
-        host = Host(environment.python, variables)
+        host = Host(environment.python, variables, require_weights=require_weights)
         host.run(suite, f"{pair}: doctor", [environment.python.with_name("engine"), "doctor"])
         for model in models:
-            host.test(suite, model, prefix=f"{pair}: ")
+            report_stand_in(host.test(suite, model, prefix=f"{pair}: "))

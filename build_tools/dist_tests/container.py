@@ -29,12 +29,15 @@ class Container:
     image: str
     timeout: float
     require_weights: bool
+    require_gpu: bool
 
     def test(self, suite: Suite, model: Model) -> Result:
         command = ["python", "-m", "build_tools", "dist_tests", "--current-env", "--verbose"]
         command += [f"--reports={_REPORTS}", f"--timeout={self.timeout}"]
         if self.require_weights:
             command.append("--require-weights")
+        if self.require_gpu or gpu.is_present():
+            command.append("--require-gpu")
         env = {name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)}
         env.pop(NOTE_VARIABLE, None)
         # The user has no entry in the image's /etc/passwd, where torch would look for a name.
@@ -62,7 +65,7 @@ class Container:
                     timeout=job.timeout,
                     environment={**(job.env or {}), **variables},
                     mounts=mounts | {Path(reports): _REPORTS},
-                    gpus=bool(gpu.used_memory()),
+                    gpus=gpu.is_present(),
                     user=self._user(),
                 )
             except TimeoutError:

@@ -8,12 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.dist_tests.models import MODEL_LIST, Model
-from build_tools.isolation import Job, Result, Suite, gpu
+from build_tools.isolation import Job, Result, Suite, add_note, gpu
 from build_tools.isolation.options import DEFAULT_TIMEOUT
 
 NCCL_VARIABLES = ("ENGINE_NCCL_SO_PATH", "VLLM_NCCL_SO_PATH")
 
 _TESTS = MODEL_LIST.parent
+
+
+def report_stand_in(result: Result) -> None:
+    """Tell the pipeline step that runs this, which must not pass a stand-in off as the real model either."""
+    for note in result.notes:
+        if note.startswith("stand-in"):
+            add_note(f"{result.name}: {note}")
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Host:
     variables: Mapping[str, str]
     timeout: float = DEFAULT_TIMEOUT
     require_weights: bool = False
+    require_gpu: bool = False
 
     def test(self, suite: Suite, model: Model, prefix: str = "") -> Result:
         """Add the model to `suite`, under its id after `prefix`."""
@@ -32,7 +40,7 @@ class Host:
             command.append(f"--stand-in={json.dumps(model.stand_in)}")
         if self.require_weights:
             command.append("--require-weights")
-        if gpu.used_memory():
+        if self.require_gpu or gpu.is_present():
             command.append("--require-gpu")
         return self.run(suite, prefix + model.id, command)
 

@@ -1,8 +1,9 @@
 """GPU memory, read through NVML so that this process never holds a CUDA context."""
 
+import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pynvml
 
@@ -10,25 +11,35 @@ import pynvml
 _SLACK_BYTES = 64 << 20
 
 
+def is_present() -> bool:
+    """Whether the driver shows this process a GPU."""
+    with _visible_devices() as devices:
+        return bool(devices)
+
+
 def used_memory() -> dict[str, int]:
-    """Bytes in use on each visible GPU, by UUID. Empty on a machine with no NVIDIA driver."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return {}
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        devices = {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
-        return {
-            uuid: pynvml.nvmlDeviceGetMemoryInfo(handle).used
-            for index, (uuid, handle) in enumerate(devices.items())
-            if _is_visible(index, uuid)
-        }
-    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
-        # GPUs that share the host's memory, and the parent of MIG slices, report no figure.
-        return {}
-    finally:
-        pynvml.nvmlShutdown()
+    """Bytes in use on each visible GPU that reports a figure, by UUID."""
+    used = {}
+    with _visible_devices() as devices:
+        for uuid, handle in devices.items():
+            # GPUs that share the host's memory, and the parent of MIG slices, report none.
+            with contextlib.suppress(pynvml.NVMLError):
+                used[uuid] = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    return used
+
+
+@contextlib.contextmanager
+def _visible_devices() -> Iterator[dict[str, object]]:
+    devices = {}
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(pynvml.NVMLError):  # There is no driver, or it does not work.
+            pynvml.nvmlInit()
+            stack.callback(pynvml.nvmlShutdown)
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                if _is_visible(index, uuid := pynvml.nvmlDeviceGetUUID(handle)):
+                    devices[uuid] = handle
+        yield devices
 
 
 def _is_visible(index: int, uuid: str) -> bool:

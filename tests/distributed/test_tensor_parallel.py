@@ -52,8 +52,8 @@ def device(pytestconfig):
     if torch.cuda.is_available():
         return "cuda"
     if pytestconfig.getoption("require_gpu"):
-        cure = 'Install a CUDA build that suits the driver, or set CUDA_VISIBLE_DEVICES="" to test on the CPU'
-        pytest.fail(f"this machine has a GPU that torch {torch.__version__} cannot use. {cure}.", pytrace=False)
+        cure = 'Check its CUDA build and the driver, or set CUDA_VISIBLE_DEVICES="" and omit --require-gpu'
+        pytest.fail(f"a GPU is expected, and torch {torch.__version__} finds none. {cure}.", pytrace=False)
     return "cpu"
 
 
@@ -90,7 +90,7 @@ def config(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def runs(checkpoint, config, device, tmp_path_factory):
+def runs(device, checkpoint, config, tmp_path_factory):
     """The batch on 2 ranks and on 1. Each engine is gone before the next loads, so one copy of the model must fit."""
     rng = random.Random(0)
     prompts = [[rng.randrange(config.vocab_size) for _ in range(length)] for length, _ in LENGTHS]

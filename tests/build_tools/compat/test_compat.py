@@ -27,7 +27,7 @@ def test_the_default_pairs_are_the_ends_of_the_declared_ranges():
     oldest, newest = choose_pairs(pins, None, None)
     assert f">={oldest.python}" == pins.project["requires-python"]
     assert f"torch>={oldest.torch}" in pins.project["dependencies"]
-    assert newest == Pair(NEWEST_PYTHON, "newest")
+    assert newest == Pair(NEWEST_PYTHON, "newest", may_lag=True)
     assert choose_pairs(pins, "3.12", None) == [Pair("3.12", pins["torch"])]
     assert choose_pairs(pins, None, "oldest") == [Pair(NEWEST_PYTHON, oldest.torch)]
 
@@ -42,13 +42,20 @@ def test_a_release_with_no_wheel_for_this_python_is_reported(index, tmp_path):
     assert "NOT the newest torch, which is 3.0: pip found no wheel" in note
 
 
-def test_the_report_says_what_held_torch_back_and_a_failed_install_runs_no_test(index, tmp_path, monkeypatch, capsys):
+def test_asking_for_the_newest_torch_fails_and_says_what_held_it_back(index, tmp_path, monkeypatch, capsys):
     (tmp_path / "constraints.txt").write_text("torch<2.10\n")
     monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "constraints.txt"))
-    wheel = write_wheel(tmp_path, "pinion-engine", "1", {}, requires=["torch>=2.10"])
+    wheel = write_wheel(tmp_path, "pinion-engine", "1", {})
     python = "{}.{}".format(*sys.version_info)
     assert main(["compat", f"--python={python}", "--torch=newest", f"--wheel={wheel}", f"--reports={tmp_path}"]) == 1
     assert "NOT the newest torch, which is 2.10.0: pip's settings constrain it to torch<2.10" in capsys.readouterr().out
+    assert not list(tmp_path.glob("*install.log"))
+
+
+def test_a_failed_install_runs_no_test(index, tmp_path):
+    wheel = write_wheel(tmp_path, "pinion-engine", "1", {}, requires=["torch>=2.10"])
+    python = "{}.{}".format(*sys.version_info)
+    assert main(["compat", f"--python={python}", "--torch=2.9", f"--wheel={wheel}", f"--reports={tmp_path}"]) == 1
     install, tests = ET.parse(tmp_path / "junit.xml").iter("testcase")
     assert install.find("failure") is not None
     assert tests.find("skipped") is not None

@@ -15,9 +15,10 @@ from container_engine import require_local_images
 from build_tools.containers import shipping
 from build_tools.containers.engine import connect
 from build_tools.environments import choose_lock
-from build_tools.files import ROOT
+from build_tools.files import ROOT, sha256_file
 from build_tools.pins.declared import read_pins
 from build_tools.pins.derived import python_tag
+from build_tools.wheel_choice import chosen_wheel
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +62,14 @@ def dist_tests(tmp_path):
     return run
 
 
+def test_a_wheel_built_with_other_options_is_tested_as_it_is(wheel, monkeypatch):
+    for name in ("ENGINE_NCCL", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.delenv(name, raising=False)
+    built = sha256_file(wheel)
+    assert chosen_wheel(None, wheel.parent) == wheel
+    assert sha256_file(wheel) == built
+
+
 def test_a_stand_in_passes_and_is_labelled_everywhere(dist_tests, wheel, tmp_path):
     process, (case,) = dist_tests(GEMMA, "--wheel", wheel)
     assert process.returncode == 0
@@ -74,6 +83,12 @@ def test_weights_that_are_required_or_unlisted_cannot_be_stood_in_for(dist_tests
     required, unlisted = (case.find("failure").get("message") for case in cases)
     assert "--require-weights rules out" in required
     assert "lists no stand-in" in unlisted
+
+
+def test_a_required_gpu_is_not_replaced_by_the_cpu(dist_tests, wheel):
+    process, (case,) = dist_tests(GEMMA, "--wheel", wheel, "--require-gpu")
+    assert process.returncode == 1
+    assert "a GPU is expected" in case.find("failure").get("message")
 
 
 def test_a_planted_sharding_bug_fails(dist_tests, plant):

@@ -97,6 +97,8 @@ def locked_environment(
         lock = choose_lock(name, tag, root)
     if lock not in LOCK_GROUPS:
         raise UsageError(f"there is no lock named {lock}. Choose from: {', '.join(LOCK_GROUPS)}.")
+    if lock.endswith("-cpu") and not read_inputs(root).torch_cpu_wheels:
+        raise ToolError("no CPU build of the pinned torch is locked. docs/building.md says how to add one.")
 
     def fill(folder: Path) -> None:
         log.info("Installing locks/%s.txt into %s", lock, folder)

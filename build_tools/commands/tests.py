@@ -34,5 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
         command = [str(environment.python), "-m", "pytest", "--junitxml=reports/tests/junit.xml"]
         command += ["--slow"] * args.slow + (["-k", args.k] if args.k else []) + args.pytest_args
+        if architectures == "none":  # Without CUDA kernels, tests must not find a GPU that is too old for them.
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         status = subprocess.run(command, cwd=ROOT, env=variables).returncode
     return 2 if status == _PYTEST_USAGE_ERROR else int(status != 0)

@@ -2,7 +2,9 @@
 
 import io
 import logging
+import os
 import re
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -131,7 +133,7 @@ class Client:
             auth=self._credentials(url),
             stream=True,
             timeout=settings.timeout,
-            verify=False if trusted else settings.cert or True,
+            verify=False if trusted else settings.cert or _system_ca_bundle(),
             cert=settings.client_cert,
             proxies={"http": settings.proxy, "https": settings.proxy} if settings.proxy else None,
         ) as response:
@@ -221,6 +223,12 @@ def open_remote(client: Client, url: str) -> io.BufferedIOBase:
     if path := local_path(url):
         return path.open("rb")
     return io.BufferedReader(_RangeReader(client, url), CHUNK // 4)
+
+
+def _system_ca_bundle() -> str | bool:
+    """pip trusts the machine's store too, where requests alone would trust only certifi's."""
+    named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    return named or ssl.get_default_verify_paths().cafile or True
 
 
 def _content_range(response: requests.Response) -> tuple[int, int]:

@@ -14,6 +14,12 @@ from build_tools.files import read_text
 from build_tools.process import run
 
 _CHANNEL = "conda-forge"
+# Later files win.
+_CONDARC_FILES = (
+    *("/etc/conda/.condarc", "/etc/conda/condarc", "$MAMBA_ROOT_PREFIX/.condarc", "$CONDA_ROOT/.condarc"),
+    *("~/.config/conda/.condarc", "~/.conda/.condarc", "~/.condarc", "~/.mambarc"),
+    *("$CONDA_PREFIX/.condarc", "$CONDARC"),
+)
 
 # pip has no API, and `pip config` shows neither its defaults nor which source wins. So ask its own parser,
 # in a process of its own. The pin on pip keeps this working.
@@ -104,7 +110,7 @@ def conda_settings() -> CondaSettings:
     )
     cert = os.environ.get("CONDA_SSL_VERIFY") or condarc.get("ssl_verify")
     return CondaSettings(
-        channel_urls=[url.rstrip("/") for url in urls],
+        channel_urls=[os.path.expandvars(url).rstrip("/") for url in urls],
         cert=cert if isinstance(cert, str) and Path(cert).exists() else None,
         proxy=(condarc.get("proxy_servers") or {}).get("https"),
     )
@@ -113,11 +119,11 @@ def conda_settings() -> CondaSettings:
 def _condarc() -> dict[str, Any]:
     import yaml
 
-    names = ["/etc/conda/.condarc", "/etc/conda/condarc", "~/.config/conda/.condarc", "~/.conda/.condarc"]
-    names += ["~/.condarc", "~/.mambarc", os.environ.get("CONDARC", "")]
     merged: dict[str, Any] = {}
-    for path in (Path(os.path.expanduser(name)) for name in names):  # noqa: PTH111 - a user may have no home
-        if os.path.isfile(path):  # noqa: PTH113 - nor the right to look into it
+    for name in _CONDARC_FILES:
+        # Unlike pathlib's, these functions bear with a user who has no home, or may not look into it.
+        path = Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113
             try:
                 merged.update(yaml.safe_load(read_text(path)) or {})
             except (yaml.YAMLError, ValueError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shutil
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,11 @@ class Store:
 
     def cached(self, sha256: str) -> Path | None:
         folder = self.cache.find("downloads", sha256)
+        # A manifest vouches only for itself, and caches are carried between machines.
+        if folder and self.cache.sha256_of(_only_file(folder)) != sha256:
+            log.warning("The cache entry %s does not match its pin, and was removed.", folder)
+            shutil.rmtree(folder)
+            return None
         return folder and _only_file(folder)
 
     def fetch(self, file: LockedFile) -> Path:
@@ -48,6 +54,8 @@ class Store:
 
     def download(self, file: IndexFile) -> Path:
         """A file that no lock names, checked against the hash that its index publishes, if any."""
+        if file.sha256 and (cached := self.cached(file.sha256)):
+            return cached
         self.require_online([file.filename])
         return self._land(self.client, [file.url], file.filename, file.sha256)
 

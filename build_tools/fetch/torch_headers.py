@@ -6,6 +6,7 @@ They are read out of the wheel where it lies: a few megabytes in place of severa
 
 import hashlib
 import logging
+import shutil
 from pathlib import Path
 
 from packaging.version import Version
@@ -57,7 +58,12 @@ def torch_headers(store: Store, version: str, sha256: str) -> Path:
             "\n  ".join([f"no wheel gave the pinned headers of torch {version}. Check your mirror.", *failures])
         )
 
-    return store.cache.entry("downloads", cache_key(sha256), fill) / _INCLUDE
+    folder = store.cache.entry("downloads", cache_key(sha256), fill)
+    # A manifest vouches only for itself, and caches are carried between machines.
+    if _digest(folder) != sha256:
+        shutil.rmtree(folder)
+        folder = store.cache.entry("downloads", cache_key(sha256), fill)
+    return folder / _INCLUDE
 
 
 def torch_wheels(store: Store, version: str) -> list[IndexFile]:
@@ -81,5 +87,10 @@ def extract_headers(store: Store, wheel: IndexFile, folder: Path) -> str:
         archive = store.download(wheel).open("rb")
     with archive:
         unzip(archive, folder, lambda name: name.startswith(_HEADERS), wheel.filename)
-    listing = "".join(f"{sha256_file(file)}  {file.relative_to(folder)}\n" for file in walk(folder))
+    return _digest(folder)
+
+
+def _digest(folder: Path) -> str:
+    headers = walk(folder / _INCLUDE) if (folder / _INCLUDE).is_dir() else ()
+    listing = "".join(f"{sha256_file(file)}  {file.relative_to(folder)}\n" for file in headers)
     return hashlib.sha256(listing.encode()).hexdigest()

@@ -55,6 +55,13 @@ def resolve_inputs(pins: Pins, store: Store, previous: LockedInputs | None, find
         find_cpu_torch = True
     if find_cpu_torch:
         document["torch"]["cpu_wheels"] = _cpu_torch(pins["torch"], store) | inputs.torch_cpu_wheels
+    if not inputs.torch_cpu_wheels:
+        log.warning(
+            "Warning: no CPU build of torch %s is locked, so the *-cpu locks cannot be installed and every machine "
+            "will take the CUDA build.\nName an index that has one in PIP_EXTRA_INDEX_URL, then run "
+            "`nox -s pins -- --bump torch==%s`.",
+            *[pins["torch"]] * 2,
+        )
     return inputs
 
 

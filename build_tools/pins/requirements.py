@@ -22,13 +22,14 @@ _RESOLVERS = 6  # They mostly wait for the index.
 _CUDA_ONLY = re.compile(r"nvidia-.*|cuda-.*|triton")
 
 
-def resolve_locks(pins: Pins, inputs: LockedInputs, previous: Mapping[str, str]) -> dict[str, str]:
+def resolve_locks(pins: Pins, inputs: LockedInputs, previous: Mapping[str, str], scratch: Path) -> dict[str, str]:
     """The text of each lock, by name. What the `previous` texts hold is kept wherever the pins allow it."""
     # Our own locks are first resolved as one, and each starts from that, so a package has one version in them all.
     ours = [lock for lock in LOCK_GROUPS if lock not in PEER_LOCKS]
     log.info("Resolving the Python packages")
     everything = _compile(
         pins,
+        scratch,
         sorted({requirement for lock in ours for requirement in requirements_of(lock, pins)}),
         "".join(previous.get(lock, "") for lock in ("test-cuda", "extras-cuda")),
     )
@@ -38,7 +39,9 @@ def resolve_locks(pins: Pins, inputs: LockedInputs, previous: Mapping[str, str])
     def resolve(lock: str) -> str:
         cpu, peer = lock.endswith("-cpu"), lock in PEER_LOCKS
         preferred = previous.get(lock, everything) if peer else everything
-        text = _compile(pins, requirements_of(lock, pins), preferred, cuda_only if cpu else (), wheels_only=not peer)
+        text = _compile(
+            pins, scratch, requirements_of(lock, pins), preferred, cuda_only if cpu else (), wheels_only=not peer
+        )
         log.info("Resolved locks/%s.txt", lock)
         if cpu:
             return _HEADER + re.sub(r"(?m)^torch==.*\n(?: .*\n)*", lambda _: _cpu_torch(inputs), text)
@@ -49,7 +52,12 @@ def resolve_locks(pins: Pins, inputs: LockedInputs, previous: Mapping[str, str])
 
 
 def _compile(
-    pins: Pins, requirements: Sequence[str], preferred: str, excluded: Iterable[str] = (), wheels_only: bool = True
+    pins: Pins,
+    scratch: Path,
+    requirements: Sequence[str],
+    preferred: str,
+    excluded: Iterable[str] = (),
+    wheels_only: bool = True,
 ) -> str:
     files = {
         "pyproject.toml": f'[tool.uv]\nenvironments = ["{" and ".join(_scope(pins))}"]\n',
@@ -60,12 +68,14 @@ def _compile(
         "lock.txt": preferred.replace("torch===", "torch=="),
     }
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
             for name, text in files.items():
                 Path(folder, name).write_text(text)
             run_uv(
                 *("pip", "compile", "wanted.txt", "--constraints=torch.txt", "--excludes=excluded.txt"),
                 *("--output-file=lock.txt", "--universal", "--generate-hashes", "--no-header", "--no-annotate"),
+                # In the shared cache it would wait for any other uv that is compiling one of these packages.
+                f"--cache-dir={scratch / 'uv'}",
                 f"--python={sys.executable}",
                 f"--python-version={pins.project['requires-python'].removeprefix('>=')}",
                 *(["--only-binary=:all:"] if wheels_only else []),

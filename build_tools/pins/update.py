@@ -33,7 +33,8 @@ def regenerate(store: Store, bump: str | None = None, root: Path = ROOT) -> list
         lock: read_lock(lock, root) for lock in LOCK_GROUPS if derived.is_as_generated(f"locks/{lock}.txt", root)
     }
 
-    texts = {f"locks/{lock}.txt": text for lock, text in resolve_locks(pins, inputs, previous).items()}
+    with store.cache.scratch() as scratch:
+        texts = {f"locks/{lock}.txt": text for lock, text in resolve_locks(pins, inputs, previous, scratch).items()}
     texts[INPUTS] = to_json(inputs.document)
     texts[derived.VERSIONS] = derived.versions_json(pins, inputs)
     texts[derived.MANIFEST] = derived.manifest_json(pins, texts)

@@ -121,6 +121,11 @@ def test_a_corrupted_download_is_never_used(store, file):
     assert store.fetch(file).read_bytes() == CONTENT
 
 
+def test_a_cache_entry_that_is_sound_but_not_the_pinned_file_is_never_used(store, file):
+    store.cache.entry("downloads", file.sha256, lambda folder: (folder / FILENAME).write_bytes(b"other"))
+    assert store.fetch(file).read_bytes() == CONTENT
+
+
 def test_concurrent_fetches_download_once(store, mirror, file):
     with ThreadPoolExecutor(4) as pool:
         assert {path.read_bytes() for path in pool.map(store.fetch, [file] * 4)} == {CONTENT}
@@ -153,7 +158,7 @@ def test_the_index_and_proxy_in_pips_configuration_are_used(store, mirror, file,
     assert mirror.requests_for(file)[0]["Host"] == empty.url.removeprefix("http://")
 
 
-def test_a_private_ca_is_trusted_only_when_pip_names_it(store, tmp_path):
+def test_a_private_ca_is_trusted_only_when_pip_or_the_machine_names_it(store, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mirror -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
@@ -167,11 +172,19 @@ def test_a_private_ca_is_trusted_only_when_pip_names_it(store, tmp_path):
         store.client = client(mirror.index_url, cert=str(certificate))
         assert store.fetch(file).read_bytes() == CONTENT
 
+        store.cache.prune(0)
+        store.client = client(mirror.index_url)
+        for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert store.fetch(file).read_bytes() == CONTENT
+
 
 @pytest.mark.parametrize(
     "condarc",
     [
         "channel_alias: {url}/",
+        "channel_alias: ${{MIRROR}}",
         "custom_channels: {{conda-forge: '{url}'}}",
         "mirrored_channels: {{conda-forge: ['{url}/gone', '{url}/conda-forge']}}",
         "\ufeffchannels:\r\n  - defaults\r\n  - {url}/conda-forge/\r\n",
@@ -179,6 +192,7 @@ def test_a_private_ca_is_trusted_only_when_pip_names_it(store, tmp_path):
 )
 def test_conda_packages_come_from_the_users_channel(store, mirror, pip_variables, tmp_path, condarc):
     (tmp_path / ".condarc").write_text(condarc.format(url=mirror.url), encoding="utf-8")
+    pip_variables.setenv("MIRROR", mirror.url)
     file = LockedFile("demo", "1", "demo-1-0.conda", hashlib.sha256(CONTENT).hexdigest(), "linux-64")
     mirror.files["/conda-forge/linux-64/demo-1-0.conda"] = CONTENT
     assert store.fetch(file).read_bytes() == CONTENT

@@ -6,7 +6,7 @@ import pytest
 from build_tools.cache import Cache
 from build_tools.errors import ToolError
 from build_tools.fetch.store import Store
-from build_tools.fetch.torch_headers import extract_headers, torch_headers, torch_wheels
+from build_tools.fetch.torch_headers import cache_key, extract_headers, torch_headers, torch_wheels
 from build_tools.pins.locks import read_inputs
 
 CPU = "torch-2.0.0+cpu-cp311-cp311-manylinux_2_28_x86_64.whl"
@@ -40,6 +40,11 @@ def test_the_cpu_wheel_is_preferred_and_only_its_headers_are_transferred(store, 
 
 def test_a_mirror_without_ranges_sends_the_whole_wheel(store, mirror, sha256):
     mirror.serves_ranges = False
+    assert (torch_headers(store, "2.0.0", sha256) / "torch/csrc/stable/tensor.h").is_file()
+
+
+def test_a_cache_entry_with_other_headers_is_replaced(store, sha256):
+    store.cache.entry("downloads", cache_key(sha256), lambda folder: None)
     assert (torch_headers(store, "2.0.0", sha256) / "torch/csrc/stable/tensor.h").is_file()
 
 

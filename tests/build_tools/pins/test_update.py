@@ -126,12 +126,13 @@ def test_new_releases_and_an_index_without_the_cpu_build_change_no_byte(site):
     assert not [path for path, _ in site.mirror.requests if path.startswith("/interpreters")]
 
 
-def test_a_bump_changes_one_line_whatever_the_editor_saved(site):
+def test_a_bump_changes_one_line_whatever_the_editor_saved(site, caplog):
     saved = b"\xef\xbb\xbf" + PYPROJECT.encode().replace(b"\n", b"\r\n")
     (site.root / "pyproject.toml").write_bytes(saved)
     assert "locks/build.txt" not in site.regenerate("Torch == 2.11.0")
     assert (site.root / "pyproject.toml").read_bytes() == saved.replace(b"==2.10.0", b"==2.11.0")
     assert json.loads((site.root / "versions.json").read_text())["variable"]["TORCH_VERSION"] == {"default": "2.11.0"}
+    assert "no CPU build of torch 2.11.0 is locked" in caplog.text
     require_no_drift(site.root)
 
 

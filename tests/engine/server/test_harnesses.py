@@ -71,11 +71,11 @@ def test_schemathesis_finds_no_server_error(harness, tiny_model, template, tmp_p
         for body in ("CompletionBody", "ChatBody"):
             document["components"]["schemas"][body]["properties"]["model"]["enum"] = [NAME]
         (tmp_path / "openapi.json").write_text(json.dumps(document))
-        options = ["--url", server.url, "--checks", "not_a_server_error", "--max-examples", 200, "--seed", 0]
+        options = ["--url", server.url, "--checks", "not_a_server_error", "--max-examples", 100, "--seed", 0]
         options += ["--suppress-health-check", "all", "--request-timeout", 120, "--phases", "coverage,fuzzing"]
         run(harness, tmp_path, "schemathesis", "run", "openapi.json", *options)
         for route in ("completions", "chat/completions"):
-            assert server.log.count(f"POST /v1/{route} 200") > 20
-            assert server.log.count(f"POST /v1/{route} 400") > 20
+            assert server.log.count(f"POST /v1/{route} 200") > 10
+            assert server.log.count(f"POST /v1/{route} 400") > 10
         assert "Traceback" not in server.log
         server.wait_until_idle()

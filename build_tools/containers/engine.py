@@ -23,7 +23,6 @@ from build_tools.errors import ToolError, UsageError
 
 ENGINE_VARIABLE = "ENGINE_CONTAINER_ENGINE"
 _API_TIMEOUT = 900  # Committing a layer that holds torch is silent for minutes.
-_START_TIMEOUT = 30
 _GPU_PROBE = "test -e /dev/nvidiactl || test -e /dev/dxg"  # The second is WSL's.
 _ALL_GPUS = {
     "docker": DeviceRequest(count=-1, capabilities=[["gpu"]]),
@@ -191,7 +190,8 @@ def _podman() -> Iterator[docker.DockerClient]:
             command, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors, start_new_session=True
         ) as service:
             try:
-                deadline = time.monotonic() + _START_TIMEOUT
+                # It cannot start while another podman holds the image store, as one does to commit a layer.
+                deadline = time.monotonic() + _API_TIMEOUT
                 while not Path(folder, "api").exists():
                     if service.poll() is not None or time.monotonic() > deadline:
                         errors.seek(0)

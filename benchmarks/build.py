@@ -103,7 +103,7 @@ def targets(results: dict[str, Measurement], kernel: str) -> list[tuple[str, str
 
 
 def report(results: dict[str, Measurement], kernel: str) -> None:
-    phases = list(results[EMPTY].phases)
+    phases = ["inputs", "nccl", "toolchain", "compile", "pack", "audit", "deliver"]
     rows = []
     for name, result in results.items():
         start_up = result.seconds - sum(result.phases.values()) if result.phases else None

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from build_tools import files
-from build_tools.errors import UsageError
+from build_tools.audit.elf import Elf
+from build_tools.errors import ToolError, UsageError
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
 from build_tools.native.architectures import OLDEST, number
@@ -17,6 +18,8 @@ from build_tools.process import run
 from build_tools.timing import Timings
 
 log = logging.getLogger(__name__)
+
+_OUR_SYMBOLS = ("_ZN6pinion", "_ZNK6pinion")
 
 
 def compile_libraries(
@@ -30,7 +33,7 @@ def compile_libraries(
     timings: Timings,
 ) -> list[Path]:
     """The libraries, in the cache. They are keyed by content alone, so no stale object or file date can reach them."""
-    steps = plan(sources, toolchain, architectures, torch_minimum)
+    steps = plan(sources, toolchain, architectures, torch_minimum, inputs.torch_headers_sha256)
     names = [CPU_LIBRARY, CUDA_LIBRARY] if architectures else [CPU_LIBRARY]
 
     def fill(entry: Path) -> None:
@@ -47,6 +50,7 @@ def compile_libraries(
                 timings.compiled = run_plan(steps, toolchain, folder, store.cache.folder("ccache"))
             log.info("Compiled: %s", ", ".join(timings.compiled) or "nothing, as every object was in the cache")
             for name in names:
+                _check_linked(folder / name)
                 files.move(folder / name, entry / name)
 
     key = files.fingerprint(
@@ -54,6 +58,16 @@ def compile_libraries(
     )
     entry = store.cache.entry("libraries", f"kernels-{key}", fill)
     return [entry / name for name in names]
+
+
+def _check_linked(library: Path) -> None:
+    """The linker must let torch's symbols stay undefined, so it lets ours through too. They would fail on a GPU."""
+    with library.open("rb") as file:
+        missing = sorted(symbol for symbol in Elf(file).undefined_symbols() if symbol.startswith(_OUR_SYMBOLS))
+    if missing:
+        raise ToolError(
+            f"{library.name} uses {', '.join(missing)}, which no file in csrc/ defines. Add the definition."
+        )
 
 
 def _check_architectures(toolchain: Toolchain, architectures: Sequence[str], folder: Path) -> None:

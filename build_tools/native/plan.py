@@ -1,11 +1,14 @@
 """The commands that turn csrc/ into libraries. Every flag is here."""
 
+import os
 import platform
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from build_tools.errors import ToolError
+from build_tools.files import content_digest
 from build_tools.native.architectures import gencode_flags
 from build_tools.native.toolchain import Toolchain
 
@@ -26,10 +29,15 @@ class Step:
     inputs: tuple[str, ...]
     command: tuple[str, ...]
     source: str | None = None  # set where the step is a compilation
+    unseen: str = ""  # a digest of inputs that ccache cannot find by itself
 
 
 def plan(
-    sources: Mapping[str, bytes], toolchain: Toolchain, architectures: Sequence[str], torch_minimum: str
+    sources: Mapping[str, bytes],
+    toolchain: Toolchain,
+    architectures: Sequence[str],
+    torch_minimum: str,
+    torch_headers_sha256: str,
 ) -> list[Step]:
     """The steps, slowest first, so that no core waits for one long file at the end."""
     major, minor = map(int, torch_minimum.split(".")[:2])
@@ -41,7 +49,14 @@ def plan(
     links = [_link(CPU_LIBRARY, cpu, toolchain, ())]
     cuda = []
     if toolchain.nvcc:
-        cuda = [_compile_cuda(name, toolchain, common, architectures) for name in _files(sources, "csrc/cuda/*.cu")]
+        # nvcc preprocesses a file once for the host and once for each architecture, and shows ccache only one pass.
+        cuda = [
+            replace(
+                _compile_cuda(name, toolchain, common, architectures),
+                unseen=_reach(name, sources) + torch_headers_sha256,
+            )
+            for name in _files(sources, "csrc/cuda/*.cu")
+        ]
         home = PurePosixPath(toolchain.nvcc).parent.parent
         runtime = (f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt")
         links.append(_link(CUDA_LIBRARY, cuda, toolchain, runtime))
@@ -55,6 +70,18 @@ def _files(sources: Mapping[str, bytes], pattern: str) -> list[str]:
     if not (names := sorted(name for name in sources if PurePosixPath(name).match(pattern))):
         raise ToolError(f"there is nothing to compile: no file matches {pattern}. Restore the sources.")
     return names
+
+
+def _reach(source: str, sources: Mapping[str, bytes]) -> str:
+    """A digest of the file and of all in csrc/ that it could include, whatever `#if` stands in the way."""
+    reached = [source]
+    for name in reached:
+        for line in re.findall(rb"(?m)^[ \t]*#[ \t]*include(.*)", sources[name]):
+            # Where a macro names the header, it could be any.
+            header = re.match(rb'\s*["<](?:.*/)?([^/">]+)[">]', line.partition(b"//")[0].partition(b"/*")[0])
+            found = (other for other in sources if not header or other.endswith(f"/{os.fsdecode(header[1])}"))
+            reached += [other for other in found if other not in reached]
+    return content_digest({name: sources[name] for name in reached})
 
 
 def _compile_cpu(source: str, toolchain: Toolchain, common: Sequence[str]) -> Step | None:

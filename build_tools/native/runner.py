@@ -73,7 +73,7 @@ def _ninja_file(steps: Sequence[Step], toolchain: Toolchain, jobs: int) -> str:
         identity = toolchain.identity
         if command[0] == toolchain.nvcc:
             command.append(f"--threads={min(jobs, _NVCC_THREADS)}")
-            identity += toolchain.cuda_identity
+            identity += toolchain.cuda_identity + step.unseen
         if step.source and toolchain.ccache:
             command = [toolchain.ccache, f"compiler_check=string:{identity}", *command]
         lines += [

@@ -103,3 +103,26 @@ def test_another_python_gives_the_same_bytes(project, tmp_path, version):
     except ToolError as error:
         pytest.skip(str(error))
     assert built(project, *CPU_ONLY) == elsewhere(project, tmp_path, *CPU_ONLY, python=python)
+
+
+@pytest.mark.slow
+def test_an_edit_that_only_one_of_nvccs_passes_sees_is_compiled(project, clean_build):
+    project.write("csrc/cuda/later.cuh", "__global__ void later(int* out) { *out = 1; }\n")
+    passes = (
+        '#ifndef __CUDA_ARCH__\nextern "C" __attribute__((visibility("default"))) int host() { return 1; }\n#endif\n'
+        '#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ == 800\n#include "cuda/later.cuh"\n#endif\n'
+    )
+    project.write("csrc/cuda/passes.cu", passes)
+    project.build(architectures="8.0 9.0")
+    for name, old, new in (("passes.cu", "return 1", "return 2"), ("later.cuh", "= 1", "= 2")):
+        project.edit(f"csrc/cuda/{name}", old, new)
+        wheel = project.build(architectures="8.0 9.0").read_bytes()
+        assert project.timings.compiled == ["csrc/cuda/passes.cu"]
+    assert wheel == clean_build(project, architectures="8.0 9.0")
+
+
+def test_a_function_that_no_file_defines_fails_the_build(project):
+    call = 'namespace pinion { int absent(); [[gnu::visibility("default")]] int f() { return absent(); } }'
+    project.write("csrc/cpu/call.cpp", call)
+    with pytest.raises(ToolError, match=r"absent.*no file in csrc/ defines"):
+        project.build()

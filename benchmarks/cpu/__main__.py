@@ -23,7 +23,7 @@ from engine.models.files import ModelFiles
 from engine.native import ops
 
 # Rounds of Pinion and llama.cpp, and how many of them transformers joins. It would take most of the time otherwise.
-ROUNDS = {"cpu-decode": (7, 2), "cpu-batch": (3, 1), "cpu-prefill": (9, 3)}
+ROUNDS = {"cpu-decode": (5, 1), "cpu-batch": (3, 1), "cpu-prefill": (9, 2)}
 TEXTS = ("The capital of France is", "def fibonacci(n):", "Once upon a time, in a small village,", "1, 1, 2, 3, 5,")
 # In nats: llama.cpp rounds activations and its KV cache to f16, so it may take either side of a near tie.
 NEAR_TIE = 0.1

@@ -38,4 +38,4 @@ def convert(folder: Path, target: Path) -> None:
 
 def _pair_neighbours(weight: Tensor, head_size: int) -> Tensor:
     """llama.cpp's RoPE turns elements 2i and 2i + 1 of a head together, and the checkpoint's i and i + half."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return weight.view(-1, 2, head_size // 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)

@@ -102,7 +102,8 @@ class Runner:
         if plan.copies:
             self.cache.copy_blocks(upload(plan.copies, torch.int32, self._device))
         hidden = self._forward(plan.chunks, self._previous)
-        tokens, token_scores, prompt_scores = None, [], []
+        tokens, prompt_scores = None, []
+        token_scores: list[Scores] = []
         if hidden is not None:
             prompt_scores = self._score_prompts(plan, hidden)
             if plan.draws:

@@ -65,6 +65,8 @@ class _Front:
         self._service = Service(engine, config, self._loop)
         self._deadline: float | None = None
         self._failed = False
+        self._watchdog = threading.Timer(_LAST_STEP_SECONDS, _give_up)
+        self._watchdog.daemon = True
         settings = uvicorn.Config(
             create_app(self._service),
             lifespan="off",
@@ -91,6 +93,8 @@ class _Front:
             self._loop.call_soon_threadsafe(self._fail)
             raise
         finally:
+            # The last step is over, and giving back a busy GPU's memory may take longer than a step.
+            self._watchdog.cancel()
             serving.result()
 
     def _run_http(self, listener: socket.socket) -> None:
@@ -98,9 +102,7 @@ class _Front:
             self._loop.run_until_complete(self._serve(listener))
         finally:
             self._service.driver.stop()
-            watchdog = threading.Timer(_LAST_STEP_SECONDS, _give_up)
-            watchdog.daemon = True
-            watchdog.start()
+            self._watchdog.start()
 
     def _drain(self) -> None:
         """A second signal ends the wait."""

@@ -102,6 +102,14 @@ def test_a_hung_rank_outlasts_neither_the_shutdown_timeout_nor_the_server(tiny_m
 
 
 @pytest.mark.slow
+def test_a_slow_clean_up_is_not_taken_for_a_hung_step(tiny_model):
+    slow_exit = "import atexit, sys, time; atexit.register(time.sleep, 11); del sys.argv[:2]; import engine.__main__"
+    with Server(tiny_model, launcher=("-c", slow_exit)) as server:
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.slow
 def test_under_torchrun_rank_0_serves_and_drains_and_the_other_follows(tiny, tiny_model):
     options = {"prompt": ["one", "two"], "n": 2, "temperature": 1, "seed": 1, "frequency_penalty": 1}
     with Server(tiny_model, "--tensor-parallel-size", 2, **torchrun()) as server:

@@ -15,9 +15,10 @@ from engine.errors import CrashError, ModelError, RankError
 from engine.executor.processes import Ranks
 
 SCRIPT = """
-import logging, pathlib, sys
+import logging, pathlib, signal, sys
 from engine import LLM, EngineError, SamplingParams
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits it as ignored.
 sys.path.append(pathlib.Path("helpers"))
 logging.getLogger("engine").setLevel(logging.CRITICAL)
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device=sys.argv[2], dtype="float32", skip_tokenizer_init=True,

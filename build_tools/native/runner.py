@@ -1,7 +1,9 @@
 """Running a plan with ninja, behind ccache."""
 
 import ctypes
+import errno
 import logging
+import os
 import shlex
 import shutil
 import signal
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 _MEMORY_PER_JOB = 2 << 30
 # Each nvcc compiles two architectures at once, which keeps the cores busy while the last files finish.
 _NVCC_THREADS = 2
+_NEARLY_FULL = 32 << 20
 _PR_SET_PDEATHSIG = 1
 
 
@@ -53,6 +56,9 @@ def run_plan(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_d
         # If this process is killed, ninja stops its compilers.
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
     )
+    if result.returncode and shutil.disk_usage(folder).free < _NEARLY_FULL:
+        # Not every tool in the chain says so when that is why it failed.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if result.returncode:
         raise ToolError("compiling csrc/ failed. The compiler's message above says where; fix that and build again.")
     return sorted(set(sources) - _cache_hits(folder / "ccache.log"))

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
@@ -19,6 +20,7 @@ _PLATFORMS = [
     *(f"manylinux_2_{minor}_x86_64" for minor in range(28, 4, -1)),
     *(f"manylinux{name}_x86_64" for name in ("2014", "2010", "1")),
 ]
+_PATCHES = 40
 
 
 def wheelhouse(store: Store, lock: str, python: str, root: Path = ROOT) -> Path:
@@ -26,12 +28,7 @@ def wheelhouse(store: Store, lock: str, python: str, root: Path = ROOT) -> Path:
     version = tuple(map(int, python.split(".")[:2]))
     abi = "cp{}{}".format(*version)
     tags = [*cpython_tags(version, [abi], _PLATFORMS), *compatible_tags(version, abi, _PLATFORMS)]
-    markers = {"python_version": python, "python_full_version": f"{python}.99"}
-    wanted = [
-        locked
-        for locked in parse_lock(read_lock(lock, root))
-        if not locked.requirement.marker or locked.requirement.marker.evaluate(markers)
-    ]
+    wanted = [locked for locked in parse_lock(read_lock(lock, root)) if applies_to(locked.requirement, python)]
     found = [(locked, _cached(store, locked, tags)) for locked in wanted]
     store.require_online(f"{locked.requirement} (for Python {python})" for locked, wheel in found if not wheel)
     wheels = [wheel or _fetch(store, locked, tags) for locked, wheel in found]
@@ -41,6 +38,12 @@ def wheelhouse(store: Store, lock: str, python: str, root: Path = ROOT) -> Path:
             shutil.copyfile(wheel, folder / wheel.name)
 
     return store.cache.entry("wheelhouses", f"{lock}-{python}-{fingerprint([w.parent.name for w in wheels])}", fill)
+
+
+def applies_to(requirement: Requirement, python: str) -> bool:
+    """To any patch release of this Python: a lock may tell them apart, and the one that will install is unknown."""
+    releases = ({"python_version": python, "python_full_version": f"{python}.{patch}"} for patch in range(_PATCHES))
+    return requirement.marker is None or any(map(requirement.marker.evaluate, releases))
 
 
 def _cached(store: Store, locked: LockedRequirement, tags: list[Tag]) -> Path | None:

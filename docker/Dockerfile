@@ -1,5 +1,6 @@
 # Built by `nox -s image`, or by Bake with docker/docker-bake.hcl. Both take the versions from versions.json.
-# The Docker API's builder and older podman know no BuildKit syntax, so there is none here.
+# The Docker API's builder and older podman know no BuildKit syntax, so there is none here. That builder also runs
+# every stage above its target, needed or not, so each stage must succeed with any lock.
 ARG PYTHON_VERSION
 ARG BASE_IMAGE=python:${PYTHON_VERSION}-slim
 
@@ -34,7 +35,6 @@ USER 10001:10001
 # `nox -s dist_tests -- --image TAG` mounts the checkout's tests in the working folder.
 FROM installed AS test
 WORKDIR /pinion
-RUN python -m pytest --version
 
 FROM installed AS runtime
 WORKDIR /home/pinion

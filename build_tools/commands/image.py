@@ -1,6 +1,7 @@
 """Build the runtime or test image on Docker or podman, and generate text in it."""
 
 import argparse
+import os
 import re
 
 from build_tools.containers import shipping
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--model",
+        type=_model,
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="the hub id or folder to generate from (default: %(default)s)",
     )
@@ -48,4 +50,11 @@ def run(args: argparse.Namespace) -> int:
 def _image_name(text: str) -> str:
     if not _IMAGE_NAME.fullmatch(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not an image name. Use lower case, as in team/pinion:1.0")
+    return text
+
+
+def _model(text: str) -> str:
+    # pathlib would take "" for the working folder.
+    if not (os.path.isdir(text) or re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)):  # noqa: PTH112
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a folder nor a hub id such as owner/name")
     return text

@@ -49,6 +49,11 @@ def test_dockerfiles_write_no_version_of_their_own():
         assert not re.findall(r"(?<![\d.])\d+\.\d+(?:\.\d+)?(?![\d.])", path.read_text()), path
 
 
+def test_dockers_own_builder_runs_nothing_of_the_test_stage_on_its_way_to_the_runtime_stage():
+    stages = {stage.split()[2]: stage for stage in re.split(r"(?m)^FROM ", DOCKERFILE)[1:]}
+    assert "\nRUN " not in stages["test"]
+
+
 def test_image_without_an_engine_says_how_to_get_one_before_building_anything(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv(ENGINE_VARIABLE, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -61,6 +66,13 @@ def test_tag_that_no_engine_would_take_is_refused(tag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["image", "--tag", tag])
     assert "is not an image name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["./absent", "/absent/model", "~/absent", "a/b/c", ""])
+def test_model_that_is_no_folder_and_no_hub_id_is_refused_before_anything_is_built(model, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["image", "--model", model])
+    assert "neither a folder nor a hub id" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import docker
 import requests
+import urllib3
 from docker.errors import DockerException, ImageNotFound
 from docker.models.containers import Container
 from docker.types import DeviceRequest
@@ -138,8 +139,9 @@ def connect() -> Iterator[Engine]:
             )
         try:
             yield Engine(name, client)
-        except (DockerException, requests.ConnectionError) as error:
-            raise ToolError(f"{name} failed: {getattr(error, 'explanation', None) or error}") from None
+        except (DockerException, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            reason = getattr(error, "explanation", None) or error
+            raise ToolError(f"{name} failed: {reason}\nCheck the image's name, and `{name} info`.") from None
 
 
 def why_unavailable() -> str | None:

@@ -5,6 +5,7 @@ import tarfile
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from docker.errors import APIError
 
@@ -57,7 +58,7 @@ def ensure_image(engine: Engine, image: str) -> None:
     logger.info("Pulling %s", image)
     try:
         events = engine.client.api.pull(image, stream=True, decode=True)
-        reason = next((event["error"] for event in events if "error" in event), None)
+        reason = next(filter(None, map(_failure, events)), None)
     except APIError as error:
         reason = error.explanation
     if reason:
@@ -67,7 +68,12 @@ def ensure_image(engine: Engine, image: str) -> None:
         )
 
 
-def _output(event: Mapping[str, str], tag: str) -> bytes:
-    if "error" in event:
-        raise ToolError(f"Building {tag} failed: {event['error'].strip()}\nThe log above shows the step.")
-    return event.get("stream", "").encode()
+def _output(event: Mapping[str, Any], tag: str) -> bytes:
+    if reason := _failure(event):
+        raise ToolError(f"Building {tag} failed: {reason}\nThe log above shows the step.")
+    return str(event.get("stream", "")).encode()
+
+
+def _failure(event: Mapping[str, Any]) -> str:
+    """A stream has the status 200 however it ends. Docker deprecates `error`, and podman may send nothing else."""
+    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or "").strip()

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.ci import RUN_ALL_VARIABLE
-from build_tools.errors import ToolError
+from build_tools.errors import ToolError, UsageError
 from build_tools.process import run
+
+RELEASE_TAG = re.compile(r"v\d+\.\d+\.\d+", re.ASCII)
 
 _LOCAL_BASES = ("origin/HEAD", "origin/main", "main")
 
@@ -28,10 +30,15 @@ def find_changes(root: Path, env: Mapping[str, str], *, run_all: bool = False, b
     tag = env.get("BUILDKITE_TAG", "")
     if env.get("BUILDKITE_SOURCE") == "schedule":
         return Changes("this is a nightly build", everything=True, occasion="nightly")
-    if re.fullmatch(r"v\d+\.\d+\.\d+", tag, re.ASCII):
+    if RELEASE_TAG.fullmatch(tag):
         return Changes(f"{tag} is a release tag", everything=True, occasion="release")
     if run_all or env.get(RUN_ALL_VARIABLE) == "1":
         return Changes("every step was asked for", everything=True)
+    if base is not None:
+        try:
+            _git(root, "rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}")
+        except ToolError:
+            raise UsageError(f"--base {base!r} is no commit here. `git branch --all` lists the branches.") from None
     try:
         if base is None and env.get("BUILDKITE") == "true":
             default_branch = env.get("BUILDKITE_PIPELINE_DEFAULT_BRANCH") or "main"

@@ -38,7 +38,8 @@ def _command_step(step: Step, depends_on: Sequence[str], conditions: Collection[
     commands.append(step.command(conditions))
     artifacts = ["reports/**/*"]
     if step.output:
-        commands.insert(0, f"mkdir -p {step.output}")
+        # An agent that has a checkout already fetches one commit and no tag, and a wheel's version comes from tags.
+        commands[:0] = ["git fetch --quiet --force --tags origin", f"mkdir -p {step.output}"]
         commands.append(f'echo "$BUILDKITE_AGENT_ID" > {step.output / AGENT_FILE}')
         artifacts.append(f"{step.output}/*")
     entry = {

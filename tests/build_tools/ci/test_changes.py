@@ -1,6 +1,7 @@
 import pytest
 
 from build_tools.ci.changes import find_changes
+from build_tools.errors import UsageError
 
 
 def pull_request(base="main"):
@@ -52,6 +53,12 @@ def test_an_agent_fetches_the_base_branch_whatever_its_name(repository, tmp_path
     assert find_changes(agent.path, pull_request(base)).files == ["proposed"]
 
 
+@pytest.mark.parametrize("base", ["mian", "--all", ""])
+def test_a_mistyped_base_is_refused_instead_of_running_everything(repository, base):
+    with pytest.raises(UsageError, match="is no commit here"):
+        find_changes(repository.path, {}, base=base)
+
+
 def test_a_failed_diff_runs_everything(branch, tmp_path):
     branch.commit("ours")
     shallow = branch.clone(tmp_path / "shallow", "--depth=1")
@@ -59,7 +66,6 @@ def test_a_failed_diff_runs_everything(branch, tmp_path):
     for changes in (
         find_changes(shallow.path, pull_request()),
         find_changes(shallow.path, pull_request("gone")),
-        find_changes(branch.path, {}, base="--all"),
         find_changes(tmp_path / "export", {}),
     ):
         assert changes.everything

@@ -49,6 +49,23 @@ def generate(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def run_on_agent(table_of, repository, tmp_path):
+    """Run a step's command as an agent does that has built the repository before, and return its artifacts."""
+    agent = repository.clone(tmp_path / "agent")
+
+    def run(command):
+        commit = repository.git("rev-parse", "HEAD")
+        agent.git("fetch", "--quiet", "--prune", "--", "origin", commit)
+        agent.git("checkout", "--quiet", "--force", commit)
+        step = uploaded(render(table_of(f"[steps.a]\nminutes = 1\nrun = '{command}'").steps, []))["a"]
+        script = "\n".join(step["commands"])
+        subprocess.run(["bash", "-e", "-c", script], cwd=agent.path, env={**os.environ, "BUILDKITE_AGENT_ID": "one"})
+        return {path.name: path.read_text() for pattern in step["artifact_paths"] for path in agent.path.glob(pattern)}
+
+    return run
+
+
 def test_every_pipeline_passes_buildkites_schema(generate, tmp_path):
     for occasion in OCCASIONS:
         (tmp_path / f"{occasion}.json").write_text(generate(occasion))
@@ -114,12 +131,13 @@ def test_a_releases_two_wheels_are_built_alike_on_different_queues(generate):
 
 
 @pytest.mark.parametrize(("command", "files"), [("touch {out}/a.whl", {"a.whl", "agent-id"}), ("ls {out}/a", set())])
-def test_an_agent_leaves_its_id_with_the_artifacts_only_if_the_step_passed(table_of, tmp_path, command, files):
-    step = uploaded(render(table_of(f"[steps.a]\nminutes = 1\nrun = '{command}'").steps, []))["a"]
-    script = "\n".join(step["commands"])
-    subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env={**os.environ, "BUILDKITE_AGENT_ID": "one"})
-    artifacts = {path.name: path.read_text() for pattern in step["artifact_paths"] for path in tmp_path.glob(pattern)}
-    assert artifacts == {name: "one\n" if name == "agent-id" else "" for name in files}
+def test_an_agent_leaves_its_id_with_the_artifacts_only_if_the_step_passed(run_on_agent, command, files):
+    assert run_on_agent(command) == {name: "one\n" if name == "agent-id" else "" for name in files}
+
+
+def test_a_step_that_builds_sees_a_tag_that_is_newer_than_the_agents_checkout(run_on_agent, repository):
+    repository.git("tag", "v1.2.3", repository.commit())
+    assert run_on_agent("git describe --tags > {out}/version").get("version") == "v1.2.3\n"
 
 
 def test_variables_are_left_for_the_jobs_shell(generate, table_of):
@@ -158,7 +176,8 @@ def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path
     sessions = {session["session"] for session in json.loads(listing)}
 
     for command in commands:
-        program, flag, verb, *options = shlex.split(command.replace("dist/ci/wheel/*.whl", shlex.quote(str(wheel))))
+        expanded = command.replace("dist/ci/wheel/*.whl", shlex.quote(str(wheel))).replace("$BUILDKITE_TAG", "v1.2.3")
+        program, flag, verb, *options = shlex.split(expanded)
         assert os.access(ROOT / program, os.X_OK)
         assert (flag, verb in sessions, options[:1] in ([], ["--"])) == ("-s", True, True), command
         parser = argparse.ArgumentParser(prog=command, allow_abbrev=False)

@@ -80,3 +80,10 @@ def test_anything_else_is_refused(folders, uploads, capsys, spoil, message):
 def test_a_wheel_of_another_version_than_the_tag_is_refused(folders, uploads, capsys):
     assert (publish(folders, tag="v1.2.4"), uploads) == (1, [])
     assert "not the version of the tag" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tag", ["1.2.3", ""])
+def test_a_mistyped_tag_is_not_blamed_on_the_wheel(folders, capsys, tag):
+    with pytest.raises(SystemExit, match="2"):
+        publish(folders, tag=tag)
+    assert "is not a release tag" in capsys.readouterr().err

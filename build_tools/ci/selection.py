@@ -63,7 +63,7 @@ def _with_inputs(table: Table, chosen: Mapping[str, str]) -> list[Choice]:
 
 
 def _matches(file: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(file, f"{pattern}*" if pattern.endswith("/") else pattern) for pattern in patterns)
+    return any(fnmatchcase(file, pattern) or fnmatchcase(file, f"{pattern.rstrip('/')}/*") for pattern in patterns)
 
 
 def _name(files: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from build_tools.dist_tests.models import Model
 from build_tools.errors import UsageError
+from build_tools.files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -95,8 +96,12 @@ class Table:
 
 def read_table(path: Path, models: Sequence[Model]) -> Table:
     try:
-        return _table(tomllib.loads(path.read_text(encoding="utf-8-sig")), models)
-    except (OSError, ValueError) as error:
+        return _table(tomllib.loads(read_text(path)), models)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. `git restore {TABLE}` brings it back.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: {error}. Correct the TOML there.") from None
+    except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
@@ -133,6 +138,10 @@ def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
             raise ValueError(f"{where}: {name} cannot be {wrong[0]!r}. Use one of {', '.join(choices)}.")
     for name in ("options", "env"):
         _check(f"{where}: {name}", fields.get(name, {}), {}, dict.fromkeys(fields.get(name, {}), str))
+    if wrong := [path for path in fields.get("paths", []) if path.startswith(("/", "./", "../")) or "\\" in path]:
+        raise ValueError(
+            f'{where}: {wrong[0]!r} can match no file. Start from the repository\'s root, as in "csrc/cpu/".'
+        )
     if "paths" in fields and fields.get("when", "change") != "change":
         raise ValueError(f'{where}: paths have no effect with when = "{fields["when"]}". Remove one of the two.')
     return Step(

@@ -29,6 +29,14 @@ def test_a_change_runs_only_what_it_can_affect(table, files, steps):
     assert set(reasons(table, *files)) == ALWAYS | steps
 
 
+@pytest.mark.parametrize("path", ["engine", "engine/", "engine/*.py", "*/a.py", "engine/loop/a.py"])
+def test_a_path_is_a_file_a_pattern_or_a_folder_with_or_without_its_slash(table_of, path):
+    step = "[steps.{}]\nrun = 'true'\nminutes = 1\npaths = {}\n"
+    table = table_of(step.format("narrow", [path]) + step.format("wide", ["engine/", "engines/"]))
+    assert set(reasons(table, "engine/loop/a.py")) == {"narrow", "wide"}
+    assert set(reasons(table, "engines/b.py")) == {"wide"}
+
+
 def test_each_step_says_why_it_runs(table):
     why = reasons(table, "docs/ci.md", "tests/distributed/a.py", "tests/distributed/b.py")
     assert why["lint"] == "it always runs"

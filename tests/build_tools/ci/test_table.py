@@ -1,5 +1,6 @@
 import re
 import subprocess
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -44,6 +45,8 @@ def test_a_table_saved_on_windows_reads_the_same(table, tmp_path):
         ("[steps.a]", "step a needs run and minutes"),
         (STEP + "path = []", "unknown key 'path'"),
         (STEP + 'paths = "engine/"', "paths must be a list of strings"),
+        (STEP + 'paths = ["./engine/"]', "'./engine/' can match no file"),
+        (STEP + r"paths = ['engine\loop']", "can match no file"),
         (STEP.replace("1", "0"), "minutes must be a positive number"),
         (STEP.replace("1", "true"), "minutes must be a positive number"),
         (STEP.replace("true", " "), "run is empty"),
@@ -73,4 +76,4 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_every_folder_that_a_step_watches_exists(table):
     listing = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
     patterns = {*table.run_everything, *(pattern for step in table.steps for pattern in step.paths)} - {"*"}
-    assert [pattern for pattern in patterns if f"\n{pattern}" not in f"\n{listing}"] == []
+    assert [pattern for pattern in patterns if not fnmatchcase(f"\n{listing}", f"*\n{pattern}*")] == []

@@ -1,6 +1,5 @@
 """Reading from indexes and mirrors, which may be slow, flaky or local folders."""
 
-import io
 import logging
 import os
 import re
@@ -10,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import unquote, urlsplit
+from typing import TypeVar
+from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import url2pathname
 
 import requests
@@ -20,10 +19,7 @@ import urllib3
 from build_tools.errors import ToolError
 from build_tools.fetch.progress import transfer
 from build_tools.fetch.settings import PipSettings
-from build_tools.files import CHUNK, chunks
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from build_tools.files import chunks
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -126,7 +122,7 @@ class Client:
     @contextmanager
     def _get(self, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
         settings, parts = self.settings, urlsplit(url)
-        trusted = {parts.hostname, f"{parts.hostname}:{parts.port}"} & set(settings.trusted_hosts)
+        trusted = {parts.hostname, _server(parts)} & set(settings.trusted_hosts)
         with self._session.get(
             url,
             headers=headers,
@@ -147,17 +143,19 @@ class Client:
             yield response
 
     def _credentials(self, url: str) -> tuple[str, str] | None:
-        """As in pip, the password in an index's address also opens the files on that host."""
+        """As in pip: the address's own, or else those of the index on that server whose path is the most like it."""
         wanted = urlsplit(url)
-        for index in (*self.settings.index_urls, *self.settings.find_links):
-            parts = urlsplit(index)
-            if parts.username and (parts.scheme, parts.hostname, parts.port) == (
-                wanted.scheme,
-                wanted.hostname,
-                wanted.port,
-            ):
-                return unquote(parts.username), unquote(parts.password or "")
-        return None
+        known = [wanted, *map(urlsplit, (*self.settings.index_urls, *self.settings.find_links))]
+        nearest = max(
+            (
+                each
+                for each in known
+                if each.username and (each.scheme, _server(each)) == (wanted.scheme, _server(wanted))
+            ),
+            key=lambda each: len(os.path.commonpath([each.path or "/", wanted.path or "/"])),
+            default=None,
+        )
+        return nearest and (unquote(nearest.username or ""), unquote(nearest.password or ""))
 
     def _body(self, response: requests.Response, limit: int) -> Iterator[bytes]:
         received, checkpoint, since = 0, 0, time.monotonic()
@@ -180,6 +178,12 @@ class Client:
                 raise FetchError(
                     f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
                 ) from None
+            except ValueError:  # which is also what requests raises for an address that it cannot use
+                # An unescaped password is the likeliest cause, and `redacted` cannot tell where that ends.
+                raise FetchError(
+                    f"{redacted(url.rpartition('@')[2])} is not a usable address, or its proxy's is not. Check pip's "
+                    "and conda's settings, and percent-encode any password in them."
+                ) from None
             except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
                 failures += 1
                 if failures > self.settings.retries:
@@ -193,36 +197,8 @@ class Client:
                 time.sleep(wait_s)
 
 
-class _RangeReader(io.RawIOBase):
-    def __init__(self, client: Client, url: str) -> None:
-        self._client, self._url, self._position = client, url, 0
-        _, self._size = client.read_range(url, 0, 1)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        if (length := min(len(view), self._size - self._position)) <= 0:
-            return 0
-        data, _ = self._client.read_range(self._url, self._position, length)
-        view[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
-def open_remote(client: Client, url: str) -> io.BufferedIOBase:
-    """A seekable file that fetches only the parts that are read."""
-    if path := local_path(url):
-        return path.open("rb")
-    return io.BufferedReader(_RangeReader(client, url), CHUNK // 4)
+def _server(address: SplitResult) -> str:
+    return address.netloc.rpartition("@")[2].lower()
 
 
 def _system_ca_bundle() -> str | bool:

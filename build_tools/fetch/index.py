@@ -2,10 +2,11 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from html.parser import HTMLParser
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urldefrag, urljoin, urlsplit
 
 from packaging.tags import Tag
@@ -29,11 +30,6 @@ class IndexFile:
     version: Version
     tags: frozenset[Tag]
     yanked: bool
-    requires_python: str | None
-
-    @property
-    def is_wheel(self) -> bool:
-        return bool(self.tags)
 
     @property
     def is_linux_x86_64_wheel(self) -> bool:
@@ -48,7 +44,6 @@ class _Link:
     url: str
     sha256: str | None = None
     yanked: bool = False
-    requires_python: str | None = None
 
 
 def list_files(project: str, client: Client | None = None, *, strict: bool = True) -> list[IndexFile]:
@@ -58,12 +53,13 @@ def list_files(project: str, client: Client | None = None, *, strict: bool = Tru
     """
     client = client or Client(pip_settings())
     name = canonicalize_name(project)
-    pages = [*client.settings.find_links, *(f"{url.rstrip('/')}/{name}/" for url in client.settings.index_urls)]
+    pages = [(link, "*") for link in client.settings.find_links]
+    pages += [(f"{url.rstrip('/')}/{name}/", "index.html") for url in client.settings.index_urls]
     files: list[IndexFile] = []
     failure = None
-    for page in pages:
+    for page, in_folder in pages:
         try:
-            files.extend(file for link in _links(client, page) if (file := _describe(link, name)))
+            files.extend(file for link in _links(client, page, in_folder) if (file := _describe(link, name)))
         except NotFoundError:
             continue
         except FetchError as error:
@@ -80,22 +76,25 @@ def list_releases(project: str, client: Client | None = None) -> list[Version]:
     return sorted({file.version for file in list_files(project, client) if not file.yanked})
 
 
-def _links(client: Client, page: str) -> list[_Link]:
+def _links(client: Client, page: str, in_folder: str) -> Iterator[_Link]:
+    """If `page` is a folder on this machine, the pattern `in_folder` says which of its files count."""
     if (path := local_path(page)) is None:
         url, content_type, text = client.page(page, _ACCEPT)
-        return list(_json_links(url, text)) if content_type.startswith(_JSON) else _Anchors(url, text).links
+        yield from _json_links(url, text) if content_type.lower().startswith(_JSON) else _Anchors(url, text).links
+        return
     path = path.resolve()
-    for document in (path, path / "index.html"):
-        if document.suffix in (".html", ".htm") and document.is_file():
-            return _Anchors(document.as_uri(), document.read_text(encoding="utf-8", errors="replace")).links
-    return [_Link(file.as_uri()) for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
+    for file in filter(Path.is_file, sorted(path.glob(in_folder)) if path.is_dir() else [path]):
+        if file.suffix in (".html", ".htm"):
+            yield from _Anchors(file.as_uri(), file.read_text(encoding="utf-8", errors="replace")).links
+        else:
+            yield _Link(file.as_uri())
 
 
 def _json_links(url: str, text: str) -> Iterator[_Link]:
     try:
         for file in json.loads(text)["files"]:
             address = urldefrag(urljoin(url, file["url"])).url
-            yield _Link(address, file["hashes"].get("sha256"), bool(file.get("yanked")), file.get("requires-python"))
+            yield _Link(address, file["hashes"].get("sha256"), bool(file.get("yanked")))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise FetchError(f"{redacted(url)} is not a package index page ({error!r}). Check pip's index-url.") from None
 
@@ -116,17 +115,23 @@ class _Anchors(HTMLParser):
             self._base = url
         elif tag == "a":
             sha256 = next(iter(parse_qs(fragment).get("sha256", [])), None)
-            self.links.append(_Link(url, sha256, "data-yanked" in attributes, attributes.get("data-requires-python")))
+            self.links.append(_Link(url, sha256, "data-yanked" in attributes))
 
 
 def _describe(link: _Link, project: str) -> IndexFile | None:
     filename = unquote(urlsplit(link.url).path).rpartition("/")[2]
     tags: frozenset[Tag] = frozenset()
-    with suppress(ValueError):  # Pages also link to things that are no distribution.
+    try:
         if filename.endswith(".whl"):
             name, version, _, tags = parse_wheel_filename(filename)
         else:
             name, version = parse_sdist_filename(filename)
-        if name == project:
-            return IndexFile(filename, link.url, link.sha256, version, tags, link.yanked, link.requires_python)
-    return None
+    except ValueError:  # Pages also link to things that are no distribution.
+        return None
+    if name != project:
+        return None
+    # The hash will name a folder in the cache, and be compared as text.
+    sha256 = str(link.sha256).lower() if link.sha256 else None
+    if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise FetchError(f"the index gives {redacted(link.url)} the malformed sha256 {sha256!r}. Check your mirror.")
+    return IndexFile(filename, link.url, sha256, version, tags, link.yanked)

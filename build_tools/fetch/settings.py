@@ -14,6 +14,13 @@ from build_tools.files import read_text
 from build_tools.process import run
 
 _CHANNEL = "conda-forge"
+_CONDARC_KINDS = {
+    "channel_alias": (str, "an address"),
+    "channels": (list, "a list of channels"),
+    "custom_channels": (dict, "a map from channels to addresses"),
+    "mirrored_channels": (dict, "a map from channels to lists of addresses"),
+    "proxy_servers": (dict, "a map from schemes to addresses"),
+}
 # Later files win.
 _CONDARC_FILES = (
     *("/etc/conda/.condarc", "/etc/conda/condarc", "$MAMBA_ROOT_PREFIX/.condarc", "$CONDA_ROOT/.condarc"),
@@ -58,7 +65,7 @@ class PipSettings:
             # uv asks its default index last.
             "UV_INDEX": " ".join(self.index_urls[:-1]),
             "UV_DEFAULT_INDEX": "".join(self.index_urls[-1:]),
-            "UV_FIND_LINKS": ",".join(link for link in links if "://" in link or Path(link).exists()),
+            "UV_FIND_LINKS": ",".join(filter(None, map(_for_uv, links))),
             "UV_INSECURE_HOST": " ".join(self.trusted_hosts),
             "UV_HTTP_TIMEOUT": str(max(30, round(self.timeout))),
             "UV_SYSTEM_CERTS": "1",
@@ -68,6 +75,14 @@ class PipSettings:
             "HTTPS_PROXY": self.proxy,
         }
         return {name: value for name, value in variables.items() if value}
+
+
+def _for_uv(link: str) -> str | None:
+    """Unlike pip, uv expands no `~` and stops at a folder that is missing. It may also run in another folder."""
+    if "://" in link:
+        return link
+    path = Path(os.path.expanduser(link)).absolute()  # noqa: PTH111
+    return str(path) if path.exists() else None
 
 
 def pip_settings(python: str | Path = sys.executable) -> PipSettings:
@@ -126,6 +141,9 @@ def _condarc() -> dict[str, Any]:
         if os.path.isfile(path):  # noqa: PTH113
             try:
                 merged.update(yaml.safe_load(read_text(path)) or {})
+                for key, (kind, description) in _CONDARC_KINDS.items():
+                    if merged.get(key) and not isinstance(merged[key], kind):
+                        raise TypeError(f"{key} must be {description}.")
             except (yaml.YAMLError, ValueError, TypeError) as error:
                 raise UsageError(f"{path} is not a valid conda configuration: {error}\nCorrect it.") from None
     return merged

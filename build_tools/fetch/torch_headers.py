@@ -13,8 +13,9 @@ from packaging.version import Version
 
 from build_tools.errors import ToolError
 from build_tools.fetch.archives import unzip
-from build_tools.fetch.http import FetchError, NoRangesError, local_path, open_remote
+from build_tools.fetch.http import FetchError, NoRangesError, local_path
 from build_tools.fetch.index import IndexFile, list_files
+from build_tools.fetch.remote_file import open_remote
 from build_tools.fetch.store import Store
 from build_tools.files import sha256_file, walk
 

@@ -13,6 +13,7 @@ import pytest
 from loopback_mirror import Mirror, client
 
 from build_tools.errors import ToolError
+from build_tools.fetch.settings import conda_settings
 from build_tools.fetch.store import Store
 from build_tools.files import ROOT
 from build_tools.pins.locks import LockedFile
@@ -149,6 +150,15 @@ def test_the_password_of_an_index_opens_its_files_and_reaches_no_message(store, 
     assert "cret" not in f"{error.value} {caplog.text}"
 
 
+def test_each_of_two_indexes_on_one_server_gets_its_own_password(mirror, tmp_path):
+    mirror.files["/files/second/demo.whl"] = CONTENT
+    first, second = (mirror.url.replace("://", f"://{name}:key@") + f"/files/{name}" for name in ("first", "second"))
+    mirror.authorization = "Basic " + base64.b64encode(b"second:key").decode()
+    for number, url in enumerate([f"{second}/demo.whl", f"{mirror.url}/files/second/demo.whl"]):
+        client(f"{first}/simple", f"{second}/simple").download(url, tmp_path / str(number), FILENAME)
+        assert (tmp_path / str(number)).read_bytes() == CONTENT
+
+
 def test_the_index_and_proxy_in_pips_configuration_are_used(store, mirror, file, pip_variables, tmp_path):
     with Mirror() as empty:
         (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {empty.index_url}\nproxy = {mirror.url}\n")
@@ -196,6 +206,13 @@ def test_conda_packages_come_from_the_users_channel(store, mirror, pip_variables
     file = LockedFile("demo", "1", "demo-1-0.conda", hashlib.sha256(CONTENT).hexdigest(), "linux-64")
     mirror.files["/conda-forge/linux-64/demo-1-0.conda"] = CONTENT
     assert store.fetch(file).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("condarc", ["channels: [", "custom_channels: [a]", "channel_alias: [a]", "proxy_servers: a"])
+def test_a_mistake_in_condas_settings_is_named_with_its_file(pip_variables, tmp_path, condarc):
+    (tmp_path / ".condarc").write_text(condarc)
+    with pytest.raises(ToolError, match=r"\.condarc is not a valid conda configuration"):
+        conda_settings()
 
 
 def test_a_file_that_no_index_has_is_named(store, file):

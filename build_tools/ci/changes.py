@@ -27,6 +27,8 @@ class Changes:
 
 def find_changes(root: Path, env: Mapping[str, str], *, run_all: bool = False, base: str | None = None) -> Changes:
     """Read Buildkite's variables, where there are any, and then the diff against the merge base."""
+    if env.get(RUN_ALL_VARIABLE, "") not in ("", "0", "1"):
+        raise UsageError(f"{RUN_ALL_VARIABLE} is {env[RUN_ALL_VARIABLE]!r}. Set it to 1 or 0, or unset it.")
     tag = env.get("BUILDKITE_TAG", "")
     if env.get("BUILDKITE_SOURCE") == "schedule":
         return Changes("this is a nightly build", everything=True, occasion="nightly")

@@ -30,7 +30,8 @@ def render(steps: Sequence[Step], conditions: Collection[str]) -> str:
         entries.append(_command_step(step, depends_on, {"buildkite", "engine", *conditions}))
     if len(entries) > MAX_STEPS:
         raise UsageError(f"{len(entries)} steps were chosen, and Buildkite takes {MAX_STEPS}. List fewer models.")
-    return _escape(json.dumps({"steps": entries}, indent=2))
+    # The agent reads it as YAML, where the pair of escapes that JSON has for an emoji is an error.
+    return _escape(json.dumps({"steps": entries}, indent=2, ensure_ascii=False))
 
 
 def _command_step(step: Step, depends_on: Sequence[str], conditions: Collection[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zipfile
 from pathlib import Path
 
 from build_tools.ci.pipeline import AGENT_FILE
@@ -44,6 +45,8 @@ def _read_build(folder: Path) -> tuple[str, Path]:
     wheels = list(folder.glob("*-*.whl"))
     if len(wheels) != 1:
         raise UsageError(f"{folder} holds {len(wheels)} wheels, not one. Name the artifacts of a wheel step.")
+    if not zipfile.is_zipfile(wheels[0]):
+        raise ToolError(f"{wheels[0]} is damaged. Run the step that built it again.")
     record = folder / AGENT_FILE
     if not record.is_file() or not (agent := record.read_text(encoding="utf-8").strip()):
         raise ToolError(f"{record} is missing or empty. Only a wheel that a Buildkite agent built can be published.")

@@ -6,6 +6,7 @@ The steps are those of .buildkite/steps.toml that the diff against the merge bas
 import argparse
 import logging
 import os
+import sys
 
 from build_tools import machine
 from build_tools.ci import local, pipeline
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.base and (args.all or args.step):
+    if args.base is not None and (args.all or args.step):
         raise UsageError("--all and --step ignore the diff, so --base would have no effect. Leave one out.")
     table = read_table(ROOT / TABLE, listed_models())
     changes = find_changes(ROOT, os.environ, run_all=args.all or bool(args.step), base=args.base)
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     steps = [choice.step for choice in choices]
     conditions = ["release"] if changes.occasion == "release" else []
     if args.dry_run:
-        print(pipeline.render(steps, conditions))
+        sys.stdout.buffer.write(f"{pipeline.render(steps, conditions)}\n".encode())  # UTF-8 in any locale
         return 0
     has_engine = any(step.needs_engine or "engine" in step.options for step in steps) and engine.available()
     return local.run_steps(ROOT, steps, conditions, local.Machine(bool(machine.gpu_architectures()), has_engine))

@@ -59,6 +59,11 @@ def test_a_mistyped_base_is_refused_instead_of_running_everything(repository, ba
         find_changes(repository.path, {}, base=base)
 
 
+def test_a_request_for_every_step_in_other_words_is_not_ignored(repository):
+    with pytest.raises(UsageError, match="Set it to 1 or 0"):
+        find_changes(repository.path, {"CI_RUN_ALL": "true"})
+
+
 def test_a_failed_diff_runs_everything(branch, tmp_path):
     branch.commit("ours")
     shallow = branch.clone(tmp_path / "shallow", "--depth=1")

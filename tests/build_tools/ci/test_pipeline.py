@@ -149,6 +149,11 @@ def test_variables_are_left_for_the_jobs_shell(generate, table_of):
     assert (step["commands"], step["label"], step["env"]) == ([text], text, {"A": text})
 
 
+def test_an_emoji_survives_being_read_as_yaml(table_of):
+    table = table_of('[steps.a]\nminutes = 1\nrun = "true"\nlabel = "\\U0001F680 Ship"')
+    assert uploaded(render(table.steps, []))["a"]["label"] == "\U0001f680 Ship"
+
+
 def test_a_dollar_that_no_escaping_would_carry_is_refused(table_of):
     with pytest.raises(UsageError, match="single quotes"):
         render(table_of("[steps.a]\nminutes = 1\nrun = 'echo \\$HF_TOKEN'").steps, [])

@@ -67,6 +67,7 @@ def test_a_check_uploads_nothing(folders, uploads):
         (lambda folder: (folder / "agent-id").write_text("\n"), "missing or empty"),
         (lambda folder: (folder / "agent-id").unlink(), "missing or empty"),
         (lambda folder: shutil.copy(folder / WHEEL, folder / f"other{WHEEL}"), "holds 2 wheels"),
+        (lambda folder: (folder / WHEEL).write_text("cut off"), "is damaged"),
         (shutil.rmtree, "holds 0 wheels"),
     ],
 )

@@ -53,10 +53,13 @@ class _TransientError(Exception):
 
 
 def local_path(url: str) -> Path | None:
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise _unusable(url) from None
     if parts.scheme == "file":
         return Path(url2pathname(parts.path))
-    return None if parts.scheme else Path(url).expanduser()
+    return None if parts.scheme else Path(os.path.expanduser(url))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
 def redacted(text: str) -> str:
@@ -179,11 +182,7 @@ class Client:
                     f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
                 ) from None
             except ValueError:  # which is also what requests raises for an address that it cannot use
-                # An unescaped password is the likeliest cause, and `redacted` cannot tell where that ends.
-                raise FetchError(
-                    f"{redacted(url.rpartition('@')[2])} is not a usable address, or its proxy's is not. Check pip's "
-                    "and conda's settings, and percent-encode any password in them."
-                ) from None
+                raise _unusable(url) from None
             except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
                 failures += 1
                 if failures > self.settings.retries:
@@ -195,6 +194,14 @@ class Client:
                 wait_s = min(max(asked, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
                 log.warning("%s: %s. Trying again in %.2g s.", redacted(url), _reason(error), wait_s)
                 time.sleep(wait_s)
+
+
+def _unusable(url: str) -> FetchError:
+    # An unescaped password is the likeliest cause, and `redacted` cannot tell where that ends.
+    return FetchError(
+        f"{redacted(url.rpartition('@')[2])} is not a usable address, or its proxy's is not. "
+        "Check pip's and conda's settings, and percent-encode any password in them."
+    )
 
 
 def _server(address: SplitResult) -> str:

@@ -36,8 +36,8 @@ from pip._internal.commands import create_command
 o, _ = create_command("install").parse_args([])
 print(json.dumps(dict(
     index_urls=[] if o.no_index else [o.index_url, *o.extra_index_urls], find_links=o.find_links, cert=o.cert,
-    client_cert=o.client_cert, proxy=o.proxy or None, trusted_hosts=o.trusted_hosts, timeout=o.timeout,
-    retries=o.retries,
+    client_cert=o.client_cert, proxy=o.proxy or None, trusted_hosts=o.trusted_hosts, retries=o.retries,
+    timeout=o.timeout or 86400,  # To pip, 0 means no limit.
 )))
 """
 
@@ -91,7 +91,8 @@ def pip_settings(python: str | Path = sys.executable) -> PipSettings:
 
 @functools.cache
 def _ask_pip(python: str, _variables: object) -> PipSettings:
-    answer = run([python, "-c", _ASK_PIP], cure="Check pip's settings with `pip config debug`.")
+    # A failure's message shows the first two arguments, which should not be the script.
+    answer = run([python, "-Wignore", "-c", _ASK_PIP], cure="Check pip's settings with `pip config debug`.")
     return PipSettings(**json.loads(answer.splitlines()[-1]))
 
 

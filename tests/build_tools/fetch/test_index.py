@@ -25,7 +25,8 @@ def test_a_find_links_folder_offers_its_files_and_what_each_of_its_pages_links_t
     (tmp_path / "demo-1.0.tar.gz").touch()
     (tmp_path / "index.html").write_text('<a href="old/demo-0.1.tar.gz">a</a>')
     (tmp_path / "nightly.html").write_text('<a href="new/demo-2.0.tar.gz">a</a>')
-    assert list(map(str, list_releases("demo", client(find_links=[str(tmp_path)])))) == ["0.1", "1.0", "2.0"]
+    folders = [str(tmp_path), "~no-such-user/wheels"]
+    assert list(map(str, list_releases("demo", client(find_links=folders)))) == ["0.1", "1.0", "2.0"]
 
 
 def test_a_published_hash_may_be_in_capitals_but_must_be_a_hash(tmp_path):
@@ -39,7 +40,8 @@ def test_a_published_hash_may_be_in_capitals_but_must_be_a_hash(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "address", ["htps://127.0.0.1/simple", "http://127.0.0.1:port/simple", "http://user:se/cret@127.0.0.1/simple"]
+    "address",
+    ["htps://127.0.0.1/s", "http://127.0.0.1:port/s", "http://u:se/cret@127.0.0.1/s", "http://u:se[cret@127.0.0.1/s"],
 )
 def test_a_mistyped_index_is_named_at_once_and_without_its_password(address, caplog):
     with pytest.raises(ToolError, match=r"127\.0\.0\.1.* is not a usable address") as error:

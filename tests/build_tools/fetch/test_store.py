@@ -168,6 +168,15 @@ def test_the_index_and_proxy_in_pips_configuration_are_used(store, mirror, file,
     assert mirror.requests_for(file)[0]["Host"] == empty.url.removeprefix("http://")
 
 
+def test_pips_timeout_of_zero_means_no_limit_and_a_mistyped_one_is_named(store, mirror, file, pip_variables):
+    pip_variables.setenv("PIP_INDEX_URL", mirror.index_url)
+    pip_variables.setenv("PIP_TIMEOUT", "soon")
+    with pytest.raises(ToolError, match=r"^[^\n]*\n[^\n]*timeout.*'soon'"):
+        Store(store.cache).fetch(file)
+    pip_variables.setenv("PIP_TIMEOUT", "0")
+    assert Store(store.cache).fetch(file).read_bytes() == CONTENT
+
+
 def test_a_private_ca_is_trusted_only_when_pip_or_the_machine_names_it(store, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mirror -addext subjectAltName=IP:127.0.0.1"

@@ -59,7 +59,8 @@ def place(device_type: str, rank: int, size: int) -> Placement:
 def meet(device_type: str, rank: int, size: int, rendezvous: Path) -> Placement:
     """Set up the process group of ranks that `Ranks` started."""
     placement = place(device_type, rank, size)
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
+    store = dist.FileStore(str(rendezvous), size)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     return placement
 
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from engine import LLM
 from engine.errors import CrashError, ModelError, RankError
 from engine.executor.processes import Ranks
 
@@ -78,6 +79,13 @@ def test_ranks_listen_on_loopback_survive_ctrl_c_and_die_together(checkpoint, de
         assert is_gone(ranks)
         assert "was killed by SIGKILL" in ask(1)
     assert script.returncode == 0
+
+
+def test_ranks_meet_in_a_folder_whose_name_is_no_url(checkpoint, tmp_path, monkeypatch):
+    (temporary := tmp_path / "what? #1").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    with LLM(checkpoint("llama")[0], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True) as llm:
+        assert llm.generate([[5, 6, 7]])[0].finished
 
 
 PROBE = """

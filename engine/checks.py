@@ -3,14 +3,14 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Each method returns the value in its plain Python type, or raises `error(message, name)`."""
+    """A check returns its value in the plain Python type, or raises `error(message, name)`."""
 
     error: Callable[[str, str], Exception]
 
@@ -26,7 +26,8 @@ class Checks:
         """With `above`, `low` itself is out of range. NaN always is."""
         real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
         if not low <= real <= high or (above and real == low):
-            self.refuse(name, f"a number {f'above {low} and at most {high}' if above else _span(low, high)}", value)
+            ceiling = "" if high == math.inf else f" and at most {high}"
+            self.refuse(name, f"a number {f'above {low}{ceiling}' if above else _span(low, high)}", value)
         return float(real)
 
     def flag(self, name: str, value: object) -> bool:
@@ -38,6 +39,11 @@ class Checks:
         if not isinstance(value, str) or value not in choices:
             self.refuse(name, f"one of {', '.join(choices)}", value)
         return value
+
+    def names(self, owner: str, given: Iterable[str], known: Collection[str]) -> None:
+        for name in given:
+            if name not in known:
+                raise self.error(f"{owner} has no option {name}. Its options are {', '.join(known)}.", name)
 
 
 def _span(low: float, high: float) -> str:

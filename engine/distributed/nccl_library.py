@@ -78,7 +78,8 @@ def _from_variable() -> Candidate:
     for name in PATH_VARIABLES:
         if value := os.environ.get(name):
             cure = f"Point {name} at a whole libnccl.so.2, or unset it."
-            return Candidate("variable", Path(value).expanduser().absolute(), True, f"{name} is set", cure)
+            path = Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib raises on an unknown `~user`)
+            return Candidate("variable", path.absolute(), True, f"{name} is set", cure)
     return Candidate("variable", None, False, f"{PATH_VARIABLES[0]} is not set")
 
 

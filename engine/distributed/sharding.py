@@ -17,12 +17,15 @@ class HeadShare(NamedTuple):
     kv: range
 
 
-def share_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> HeadShare:
-    """Keep each query head with its KV head. Where ranks outnumber KV heads, several hold a copy of one."""
+def check_ranks(heads: int, ranks: int) -> None:
     if ranks > heads:
         raise ConfigError(
             f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads. Use at most that."
         )
+
+
+def share_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> HeadShare:
+    """Keep each query head with its KV head. Where ranks outnumber KV heads, several hold a copy of one."""
     group = heads // kv_heads
     if ranks <= kv_heads:
         kv = share(kv_heads, rank, ranks)

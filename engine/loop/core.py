@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from engine import logs
 from engine.config import EngineConfig
+from engine.distributed.sharding import check_ranks
 from engine.executor import launch
 from engine.loop.generation_config import read_generation_config
 from engine.loop.intake import Intake
@@ -28,7 +29,9 @@ class Engine:
         config = self.config = replace(config, device=launch.resolve_device(config.device))
         files = ModelFiles(config.model, config.revision, tokenizer=not config.skip_tokenizer_init)
         settings = read_config(files.folder)
+        # Refused here, before the weights are downloaded and the ranks started.
         context_length(settings, config.max_model_len)
+        check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
         self.tokenizer = None if config.skip_tokenizer_init else Tokenizer(files.folder)
         tokenizer_end = self.tokenizer.wrapped.eos_token_id if self.tokenizer else None
         self.generation = read_generation_config(files.folder, settings, tokenizer_end)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import ModelError, RequestError
-from engine.models.files import read_json
+from engine.models.files import MEND, read_json
 from engine.sampling_params import SamplingParams
 
 _FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
@@ -32,7 +32,7 @@ def read_generation_config(folder: Path, config: Any, tokenizer_end: int | None)
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise ModelError(f"In {path}, {error}") from None
+        raise ModelError(f"In {path}, {error} {MEND}") from None
     if not all(isinstance(token, int) for token in ends):
-        raise ModelError(f"In {path}, eos_token_id must be a token id or a list of them.")
+        raise ModelError(f"In {path}, eos_token_id must be a token id or a list of them. {MEND}")
     return GenerationConfig(defaults, frozenset(token for token in ends if 0 <= token < config.vocab_size))

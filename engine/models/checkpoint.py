@@ -75,7 +75,9 @@ class FileCheckpoint:
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
         if (stored := tuple(self._find(name).shape)) != shape:
-            raise ModelError(f"{name} has the shape {stored}, but config.json implies {shape}.")
+            raise ModelError(
+                f"{name} has the shape {stored}, but config.json implies {shape}. Use the weights' own config.json."
+            )
         file, row_bytes = self._files[name], max(1, math.prod(shape[1:])) * self.dtype(name).itemsize
         step = max(1, file.window // row_bytes)
         for start in range(0, len(out), step):

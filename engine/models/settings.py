@@ -1,12 +1,14 @@
 """A model's config.json."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from engine.checks import Checks
 from engine.errors import ConfigError, ModelError
-from engine.models.files import read_json
+from engine.models.files import MEND, read_json
 from engine.models.registry import ARCHITECTURES
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -18,6 +20,16 @@ _SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
 )
+_NOT_NEGATIVE = (
+    "head_dim",
+    "intermediate_size",
+    "ffn_dim",
+    "n_inner",
+    "sliding_window",
+    "rms_norm_eps",
+    "layer_norm_epsilon",
+)
+_ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
 
 
 def read_config(folder: Path) -> Any:
@@ -36,16 +48,29 @@ def read_config(folder: Path) -> Any:
     try:
         whole = CONFIG_MAPPING[kind].from_dict(raw)
     except Exception as error:  # transformers has no common base for its validation errors.
-        raise ModelError(f"{path} is not a valid {kind} config: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise ModelError(f"{path} is not a valid {kind} config: {reason}. {MEND}") from None
     config = whole.get_text_config()
-    generates = not whole.architectures or any(name.endswith(_GENERATORS) for name in whole.architectures)
+    generates = not whole.architectures or any(str(name).endswith(_GENERATORS) for name in whole.architectures)
     if not generates or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise ModelError(f"{path} describes {whole.architectures}, and only causal language models are supported.")
-    for name in _SIZES:
-        if (size := vars(config).get(config.attribute_map.get(name, name), 1)) < 1:
-            raise ModelError(f"{path} has {name} {size}, which must be positive.")
+    _check_numbers(config, path)
     config.dtype = config.dtype or whole.dtype
     return config
+
+
+def _check_numbers(config: Any, path: Path) -> None:
+    """transformers checks few ranges. Out of range, these end in a kernel's exception or in NaN."""
+    check = Checks(lambda message, _: ModelError(f"In {path}, {message} {MEND}"))
+    for name in _SIZES:
+        check.integer(name, vars(config).get(config.attribute_map.get(name, name), 1), 1)
+    for name in _NOT_NEGATIVE:
+        check.number(name, vars(config).get(name) or 0, 0, math.inf)
+    rope = vars(config).get("rope_parameters") or {}
+    for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
+        for name in _ROPE_NUMBERS:
+            if parameters.get(name) is not None:
+                check.number(name, parameters[name], 0, math.inf, above=True)
 
 
 def context_length(config: Any, wanted: int | None) -> int:

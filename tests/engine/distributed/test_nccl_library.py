@@ -49,6 +49,12 @@ def test_a_damaged_nccl_is_refused_before_it_is_loaded(tmp_path, monkeypatch, va
         nccl_library.load(HOPPER)
 
 
+def test_a_path_under_an_unknown_users_home_names_its_variable(monkeypatch):
+    monkeypatch.setenv("ENGINE_NCCL_SO_PATH", "~lib/libnccl.so.2")
+    with pytest.raises(InstallationError, match=r"cannot be read.*Point ENGINE_NCCL_SO_PATH at"):
+        nccl_library.load(HOPPER)
+
+
 def test_a_library_that_is_no_nccl_is_refused(monkeypatch):
     import numpy
 
@@ -87,9 +93,9 @@ def test_the_variable_beats_the_bundled_nccl_and_a_leaky_release_is_guarded(bund
     assert nccl_library.load(HOPPER).release == LEAKY
     assert os.environ["NCCL_CUMEM_ENABLE"] == "0"
 
-    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "1")
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "")
     nccl_library.load(HOPPER)
-    assert os.environ["NCCL_CUMEM_ENABLE"] == "1"
+    assert os.environ["NCCL_CUMEM_ENABLE"] == ""
 
     bundled, guarded, left_alone = (r.message for r in caplog.records if r.name == nccl_library.__name__)
     assert "covers this GPU (9.0)" in bundled

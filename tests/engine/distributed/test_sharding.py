@@ -1,7 +1,6 @@
 import pytest
 
 from engine.distributed.sharding import share_heads
-from engine.errors import ConfigError
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (12, 12), (8, 1), (14, 2), (32, 8)])
@@ -12,8 +11,3 @@ def test_every_rank_count_covers_each_head_once_beside_its_kv_head(heads, kv_hea
         for query, kv in shares:
             local_group = len(query) // len(kv)
             assert [kv[i // local_group] for i in range(len(query))] == [h // (heads // kv_heads) for h in query]
-
-
-def test_more_ranks_than_heads_is_refused():
-    with pytest.raises(ConfigError, match="9 attention heads"):
-        share_heads(9, 3, 0, 10)

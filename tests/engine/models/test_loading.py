@@ -91,9 +91,15 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish'.*silu"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_hidden_layers": 0}, "must be positive"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers must be an integer of at least 1, not 0. Mend it"),
+        ({"head_dim": -8}, "head_dim must be"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps must be"),
+        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window must be"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta must be a number above 0,"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": "2.0"}}, "factor must be"),
+        ({"architectures": [1]}, "only causal language models"),
         ({"num_key_value_heads": 4}, "do not divide"),
-        ({"num_key_value_heads": 0}, "must be positive"),
+        ({"num_key_value_heads": 0}, "at least 1"),
     ],
     ids=str,
 )
@@ -158,9 +164,16 @@ def test_a_bad_option_is_refused(checkpoint, options, message):
         generate(checkpoint("llama")[0], **options)
 
 
-def test_a_folder_that_is_missing_is_not_looked_for_on_the_hub(tmp_path):
-    with pytest.raises(ModelError, match=re.escape(f"{tmp_path / 'typo'} is not a folder. Give")):
-        generate(tmp_path / "typo")
+def test_more_ranks_than_heads_are_refused_before_any_starts(checkpoint, monkeypatch):
+    monkeypatch.delattr("engine.executor.launch.start")
+    with pytest.raises(ConfigError, match=r"is 64, but the model has \d+ attention heads"):
+        generate(checkpoint("llama")[0], tensor_parallel_size=64)
+
+
+@pytest.mark.parametrize("name", ["./typo", "~no-such-user/model", "./" + "long" * 100], ids=lambda name: name[:20])
+def test_a_folder_that_is_missing_is_not_looked_for_on_the_hub(name):
+    with pytest.raises(ModelError, match=re.escape(f"{name} is not a folder. Give")):
+        generate(name)
 
 
 def test_a_folder_without_a_tokenizer_names_the_way_round(checkpoint):

@@ -24,6 +24,14 @@ class RequestError(EngineError, ValueError):
         super().__init__(message)
         self.parameter = parameter
 
+    def about(self, subject: str) -> "RequestError":
+        """The same error, saying which of several requests it is for."""
+        return type(self)(f"{subject}: {self}", self.parameter)
+
+
+class ContextLengthError(RequestError):
+    """The request is too long for the model or its cache."""
+
 
 class RankError(EngineError, RuntimeError):
     """A tensor-parallel rank failed, and the others were stopped."""

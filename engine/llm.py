@@ -13,6 +13,7 @@ from typing import Any, cast
 from tqdm.auto import tqdm
 
 from engine.config import EngineConfig
+from engine.config import check as config_check
 from engine.errors import ConfigError, EngineError, RequestError
 from engine.loop.core import Engine
 from engine.loop.intake import Prompt
@@ -33,9 +34,7 @@ class LLM:
             raise ConfigError(
                 "The engine never runs a model's own code, and its models need none. Drop trust_remote_code."
             )
-        known = [field.name for field in fields(EngineConfig)][1:]
-        if unknown := sorted(options.keys() - known):
-            raise ConfigError(f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}.")
+        config_check.names("LLM", options, [field.name for field in fields(EngineConfig)][1:])
         self._engine = Engine(EngineConfig(cast(str, model), **options))
         self.config, self.limits = self._engine.config, self._engine.limits
         self._lock = threading.Lock()
@@ -86,9 +85,7 @@ class LLM:
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         prompts: list[Prompt] = []
         for conversation in cast(Sequence[Conversation], messages if several else [messages]):
-            text, ids = self._tokenizer().render_chat(
-                conversation, chat_template, **options, **chat_template_kwargs or {}
-            )
+            text, ids = self._tokenizer().render_chat(conversation, chat_template, chat_template_kwargs, **options)
             prompts.append({"prompt": text, "prompt_token_ids": ids})
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
@@ -133,9 +130,7 @@ class LLM:
             try:
                 requests.append(self._engine.intake.prepare(*pair))
             except RequestError as error:
-                raise RequestError(
-                    f"Request {index}: {error}" if len(prompts) > 1 else str(error), error.parameter
-                ) from None
+                raise error.about(f"Request {index}") if len(prompts) > 1 else error from None
         return requests
 
 

@@ -1,7 +1,7 @@
 """How one request is sampled, and when it stops."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from engine.checks import Checks
 from engine.errors import RequestError
@@ -39,11 +39,16 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    def __new__(cls, *_: object, **given: object) -> "SamplingParams":
+        if given:  # Unpickling gives none, and the ranks do that in every step.
+            check.names("SamplingParams", given, [field.name for field in fields(cls)])
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         self.n = check.integer("n", self.n, 1)
         self.temperature = check.number("temperature", self.temperature, 0, 1000)
         self.top_k = check.integer("top_k", self.top_k, -1)
-        self.top_p = check.number("top_p", self.top_p, 0, 1, above=True)
+        self.top_p = check.number("top_p", self.top_p, 0, 1)
         self.min_p = check.number("min_p", self.min_p, 0, 1)
         self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)

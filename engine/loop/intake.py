@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.config import BLOCK_SIZE
-from engine.errors import RequestError
+from engine.errors import ContextLengthError, RequestError
 from engine.loop.request import Completion, Request
 from engine.loop.tokenizer import Tokenizer
 from engine.sampling_params import SamplingParams, check
@@ -59,7 +59,7 @@ class Intake:
             if not isinstance(text, str):
                 check.refuse("prompt", "a string", text)
             if len(text) > (most := MAX_CHARACTERS_A_TOKEN * self._limits.max_model_len):
-                raise RequestError(f"The prompt has {len(text)} characters, and the limit is {most}.", "prompt")
+                raise ContextLengthError(f"The prompt has {len(text)} characters, and the limit is {most}.", "prompt")
             ids = self._need_tokenizer("prompt", "A text prompt").encode(text) if text else []
         if not isinstance(ids, Iterable):
             check.refuse("prompt", "a list of token ids", ids)
@@ -79,15 +79,16 @@ class Intake:
     def _max_length(self, prompt: int, params: SamplingParams) -> int:
         context = self._limits.max_model_len
         if prompt + (params.max_tokens != 0) > context:
-            raise RequestError(
-                f"The prompt has {prompt} tokens, and max_model_len is {context}, output included. Shorten it.",
+            raise ContextLengthError(
+                f"The prompt has {prompt} tokens, and max_model_len is {context}, output included. "
+                "Shorten it, or raise max_model_len if the model takes more.",
                 "prompt",
             )
         # The last token is never fed back, so it needs no KV.
         cached = self.longest_cached
         length = min(context, max(prompt, cached) + 1 if params.max_tokens is None else prompt + params.max_tokens)
         if max(prompt, length - 1) > cached:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The request may grow to {length} tokens, and the KV cache ({self._limits.num_blocks} blocks of "
                 f"{BLOCK_SIZE}) holds at most {cached} of one sequence. Ask for fewer, or give the cache more memory.",
                 "prompt" if prompt > cached else "max_tokens",

@@ -1,14 +1,17 @@
 """The model's tokenizer and chat template."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from engine.errors import ModelError, RequestError
+from engine.sampling_params import check
 
 Conversation = Sequence[Mapping[str, Any]]
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MESSAGE_BODIES = {"content", "tool_calls"}
 
 
 class Tokenizer:
@@ -16,18 +19,20 @@ class Tokenizer:
         # This import takes seconds, which an engine without a tokenizer is spared.
         from transformers import AutoTokenizer
 
-        cure = "To work with token ids alone, pass skip_tokenizer_init=True."
+        cure = "Download the whole model, or to work with token ids alone, give LLM skip_tokenizer_init=True."
         # Given no files, transformers makes up a tokenizer with an empty vocabulary.
         if not any((folder / name).exists() for name in _FILES):
             raise ModelError(f"{folder} has no tokenizer (none of {', '.join(_FILES)}). {cure}")
         try:
             self.wrapped: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exception.
-            raise ModelError(
-                f"The tokenizer in {folder} does not load: {' '.join(str(error).split())} {cure}"
-            ) from None
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise ModelError(f"The tokenizer in {folder} does not load: {reason}. {cure}") from None
         self._lead = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, str] = {}
+        # transformers takes its own options and the template's variables in one set of keywords.
+        keywords = inspect.signature(self.wrapped.apply_chat_template).parameters
+        self._reserved = {"messages", *keywords} - {"tools", "documents"}
 
     def encode(self, text: str, *, add_special_tokens: bool = True, parameter: str = "prompt") -> list[int]:
         try:
@@ -47,19 +52,40 @@ class Tokenizer:
             self._pieces[token] = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
         return self._pieces[token]
 
-    def render_chat(self, messages: Conversation, template: str | None = None, **options: Any) -> tuple[str, list[int]]:
+    def render_chat(
+        self, messages: Conversation, template: str | None, variables: Mapping[str, Any] | None = None, **options: bool
+    ) -> tuple[str, list[int]]:
         """The prompt, as text and as ids. The template writes the special tokens, so the tokenizer adds none."""
         if template is None and self.wrapped.chat_template is None:
             raise RequestError("This model has no chat template. Give one, or use plain completion.", "messages")
-        listed = isinstance(messages, Sequence) and len(messages) > 0
-        if not listed or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
+        if template is not None and not is_jinja(template):
+            check.refuse("chat_template", "the text of a Jinja template", template)
+        for name, value in options.items():
+            check.flag(name, value)
+        variables = {} if variables is None else variables
+        if not isinstance(variables, Mapping):
+            check.refuse("chat_template_kwargs", "a dictionary", variables)
+        if taken := sorted(variables.keys() & self._reserved):
+            raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
+        if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
         plain = [{**message, "content": _text_of(message.get("content"))} for message in messages]
         try:
-            text = self.wrapped.apply_chat_template(plain, chat_template=template, tokenize=False, **options)
+            text = self.wrapped.apply_chat_template(
+                plain, chat_template=template, tokenize=False, **options, **variables
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
         return text, self.encode(text, add_special_tokens=False, parameter="messages")
+
+
+def is_jinja(template: object) -> bool:
+    """Jinja would take any other text too, such as a file's name, and make that the whole prompt."""
+    return isinstance(template, str) and ("{{" in template or "{%" in template)
+
+
+def _is_message(given: object) -> bool:
+    return isinstance(given, Mapping) and isinstance(given.get("role"), str) and bool(given.keys() & _MESSAGE_BODIES)
 
 
 def _text_of(content: object) -> str:

@@ -67,6 +67,11 @@ def test_chat_takes_several_conversations_and_another_template(llm):
         (lambda llm: llm.chat([]), "non-empty list"),
         (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image"}]}]), "Only text"),
         (lambda llm: llm.chat("Hi"), "non-empty list"),
+        (lambda llm: llm.chat([{"role": "user", "contents": "Hi"}]), '"content": ...'),
+        (lambda llm: llm.chat(QUESTION, chat_template="chat.jinja"), "text of a Jinja template"),
+        (lambda llm: llm.chat(QUESTION, chat_template_kwargs={"add_generation_prompt": False}), "may not set"),
+        (lambda llm: llm.chat(QUESTION, chat_template_kwargs="brief"), "a dictionary"),
+        (lambda llm: llm.chat(QUESTION, add_generation_prompt="no"), "True or False"),
         (lambda llm: llm.chat(QUESTION, chat_template="{{ raise_exception('take turns') }}"), "take turns"),
     ],
 )
@@ -81,4 +86,6 @@ def test_the_command_is_greedy_and_imports_no_server_library(smollm2):
         "assert not {'fastapi', 'uvicorn', 'prometheus_client'} & sys.modules.keys()"
     )
     arguments = ["generate", smollm2, "The capital of France is", "--max-tokens", "2", "--device", "cpu"]
-    assert subprocess.check_output([sys.executable, "-c", script, *arguments], text=True) == " Paris.\n"
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, check=True)
+    assert done.stdout == b" Paris.\n"
+    assert b"\r" not in done.stderr, "a progress bar was drawn into a log"

@@ -144,7 +144,7 @@ class ChatBody(Body):
         "prediction": (),
         "moderation": (),
         "web_search_options": (),
-        "reasoning_effort": ("medium",),
+        "reasoning_effort": ("none", "medium"),
         "verbosity": ("medium",),
         "store": (False,),
         "service_tier": ("auto", "default"),

@@ -1,6 +1,5 @@
 """From a body to the engine's requests. All of it is safe on any thread, and none of it belongs on the event loop."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,11 +7,10 @@ from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
 
-from engine.errors import ConfigError, RequestError
+from engine.errors import ConfigError, ContextLengthError, RequestError
 from engine.loop.core import Engine
 from engine.loop.intake import MAX_CHARACTERS_A_TOKEN, Prompt
 from engine.loop.request import Request
-from engine.loop.tokenizer import Tokenizer
 from engine.sampling_params import SamplingParams, check
 from engine.server.api.bodies import Body, ChatBody, CompletionBody, Message, Sampling
 from engine.server.config import MAX_PROMPT_SCORES
@@ -29,8 +27,6 @@ class Translator:
         self._defaults, self._max_choices = engine.generation.defaults, max_choices
         self._template = chat_template
         self._knows_developer = "developer" in str(chat_template or self.tokenizer.wrapped.chat_template)
-        renderers = Tokenizer.render_chat, self.tokenizer.wrapped.apply_chat_template
-        self._reserved = {name for renderer in renderers for name in inspect.signature(renderer).parameters}
         if chat_template is not None:
             self._check_template()
 
@@ -44,10 +40,9 @@ class Translator:
         requests = []
         for index, prompt in enumerate(prompts):
             try:
-                fields: Prompt = prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}
-                requests.append(self._prepare(fields, params, body.max_tokens))
+                requests.append(self._prepare(prompt, params, body.max_tokens))
             except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}" if several else str(error), error.parameter) from None
+                raise error.about(f"Prompt {index}") if several else error from None
         return _of_bounded_reply(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
     def chat(self, body: ChatBody) -> list[Request]:
@@ -82,7 +77,7 @@ class Translator:
         """The engine would cut the output short at the end of the context, where OpenAI refuses."""
         request = self._intake.prepare(prompt, params)
         if (length := len(request.prompt_token_ids)) + (asked or 0) > self._context:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The model's maximum context length is {self._context} tokens, and the prompt has {length}. "
                 f"Shorten it, or ask for at most {self._context - length} tokens.",
                 "max_tokens",
@@ -90,18 +85,16 @@ class Translator:
         return request
 
     def _render(self, body: ChatBody) -> tuple[str, list[int]]:
-        if taken := sorted(body.chat_template_kwargs.keys() & self._reserved):
-            raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
         messages = [self._message(message) for message in body.messages]
         size, most = sum(len(message["content"]) for message in messages), MAX_CHARACTERS_A_TOKEN * self._context
         if size > most:
-            raise RequestError(f"The messages have {size} characters, and the limit is {most}.", "messages")
+            raise ContextLengthError(f"The messages have {size} characters, and the limit is {most}.", "messages")
         return self.tokenizer.render_chat(
             messages,
             self._template,
+            body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
-            **body.chat_template_kwargs,
         )
 
     def _message(self, message: Message) -> dict[str, str]:

@@ -151,7 +151,7 @@ def test_a_bad_request_is_refused_alone_with_its_limit(checkpoint, start):
     [
         *({name: math.nan} for name in ("temperature", "top_p", "min_p", "presence_penalty", "repetition_penalty")),
         *({"temperature": value} for value in (-1, math.inf, "hot", None, 10**400)),
-        *({"top_p": 0}, {"top_k": -2}, {"top_k": 1.5}, {"frequency_penalty": 2.1}, {"n": 0}, {"n": True}),
+        *({"top_p": -0.1}, {"top_k": -2}, {"top_k": 1.5}, {"frequency_penalty": 2.1}, {"n": 0}, {"n": True}),
         *({"max_tokens": -1}, {"min_tokens": 17}, {"logprobs": 101}, {"seed": 2**64}, {"ignore_eos": "yes"}),
         *({"stop": [""]}, {"stop": ["x"] * 65}, {"stop": 3}, {"logit_bias": {1: math.nan}}, {"logit_bias": [1]}),
     ],
@@ -161,6 +161,11 @@ def test_a_bad_value_names_its_parameter(fields):
     with pytest.raises(RequestError, match=f"^{next(iter(fields))} must be") as caught:
         SamplingParams(**fields)
     assert caught.value.parameter in fields
+
+
+def test_a_misspelt_field_is_refused_with_the_right_ones():
+    with pytest.raises(RequestError, match=r"no option temprature\. Its options are n, temperature, "):
+        SamplingParams(temprature=0)
 
 
 def test_params_changed_after_their_creation_are_checked_again(start):

@@ -38,7 +38,7 @@ def error_of(response, status):
         ("max_tokens", "3", "integer"),
         ("temperature", -1, "from 0"),
         ("temperature", 10**400, "number"),
-        ("top_p", 0, "above 0"),
+        ("top_p", 1.1, "from 0 to 1"),
         ("n", 129, "128"),
         ("n", 5, "max_num_seqs"),
         ("seed", 2**64, "integer"),
@@ -74,7 +74,7 @@ def test_a_bad_completion_is_a_400_that_names_the_parameter(tiny, parameter, val
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
         ({"max_completion_tokens": 40_000}, "max_completion_tokens", "context length"),
-        ({"chat_template_kwargs": {"template": "{{ 1 }}"}}, "chat_template_kwargs", "may not set template"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "may not set chat_template"),
         ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs", "cannot be streamed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -102,6 +102,18 @@ def test_every_field_of_the_openai_client_is_served_or_refused_by_name(theirs, o
     assert fields - ours.model_fields.keys() - ours.lacking.keys() == set()
 
 
+def test_what_is_too_long_has_the_code_that_makes_clients_shorten_it(tiny):
+    def code(call, *prompt, **options):
+        with pytest.raises(openai.BadRequestError) as caught:
+            call(*prompt, **options)
+        return caught.value.code
+
+    assert code(tiny.chat, "a" * 32_768) == "context_length_exceeded"
+    assert code(tiny.chat, max_completion_tokens=32_768) == "context_length_exceeded"
+    assert code(tiny.complete, [[5], [5] * 32_768]) == "context_length_exceeded"
+    assert code(tiny.complete, "") is None
+
+
 def test_a_reply_of_too_many_prompt_scores_is_refused(tiny):
     with pytest.raises(openai.BadRequestError, match="5040000 log-probabilities") as caught:
         tiny.complete([[5] * 30_000] * 2, n=4, echo=True, logprobs=20)
@@ -111,6 +123,7 @@ def test_a_reply_of_too_many_prompt_scores_is_refused(tiny):
 def test_null_and_default_values_of_lacking_features_are_accepted(tiny):
     tiny.complete(suffix=None, best_of=1, stop=None, user="someone", max_tokens=1)
     tiny.chat(tools=[], tool_choice="none", audio=None, store=False, response_format={"type": "text"}, max_tokens=1)
+    tiny.chat(reasoning_effort="none", max_tokens=1)
 
 
 def test_an_unknown_model_is_a_404(tiny):

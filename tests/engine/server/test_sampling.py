@@ -59,6 +59,10 @@ def test_an_option_changes_a_seeded_sample(tiny, option):
     assert sample().choices == sample().choices != sample(**option).choices
 
 
+def test_a_top_p_of_0_keeps_only_the_likeliest_token(tiny):
+    assert tiny.complete(temperature=2, top_p=0).choices == tiny.complete().choices
+
+
 def test_max_tokens_is_16_for_a_completion_that_leaves_it_out(tiny):
     assert tiny.complete(extra_body={"ignore_eos": True}).usage.completion_tokens == 16
 

@@ -37,7 +37,11 @@ class Client:
     def __init__(self, base_url: str, model: str, api_key: str | None) -> None:
         try:
             self._url = urlsplit(base_url)
-            usable = self._url.scheme in ("http", "https") and self._url.hostname and self._url.port != 0
+            usable = (
+                self._url.scheme in ("http", "https")
+                and (self._url.hostname or "").encode("idna")
+                and self._url.port != 0
+            )
         except ValueError:
             usable = False
         if not usable or not base_url.isascii():

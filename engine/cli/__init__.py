@@ -17,8 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+        subparser.set_defaults(run=module.run, parser=subparser)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # argparse would show the usage of `engine` alone, which lists no option.
+        args.parser.error(
+            f"unrecognized arguments: {' '.join(unknown)}. See the usage above, and quote text with spaces."
+        )
     try:
         status: int = args.run(args)
     except EngineError as error:

@@ -19,7 +19,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add("--max-model-len", type=int, metavar="N", help="longest sequence, in tokens (default: the model's)")
     add("--max-num-seqs", type=int, metavar="N", help="sequences in one step (default: 256)")
-    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step (default: 512, on a GPU 8192)")
+    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step (default: 256, on a GPU 8192)")
     add(
         "--gpu-memory-utilization",
         type=float,
@@ -29,7 +29,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-kv-blocks", type=int, metavar="N", help="size the KV cache by hand")
     add("--enable-prefix-caching", action=switch, help="reuse the KV of prompts that start alike (default: on)")
     add("--trim-prefill", action=switch, help="skip work on prompt rows that nothing reads (default: on)")
-    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
+    add("--enforce-eager", action="store_true", help="use no CUDA graphs, and on a CPU no replay of decode steps")
     add("--attention-backend", choices=config.ATTENTION_BACKENDS, help="default: native")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from engine.cli.engine_options import add_engine_arguments, engine_options
 from engine.config import EngineConfig
 from engine.errors import ConfigError, InstallationError
+from engine.loop.tokenizer import is_jinja
 from engine.server.config import KEY_VARIABLES, ServerConfig, keys_from_environment
 
 _LIBRARIES = ("fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn")
@@ -58,9 +59,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read_template(given: str) -> str:
-    if "{{" in given or "{%" in given:
+    if is_jinja(given):
         return given
     try:
-        return Path(given).read_text(encoding="utf-8-sig")
+        text = Path(given).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it: {error}") from None
+    if not is_jinja(text):
+        raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it, and {given} holds none.")
+    return text

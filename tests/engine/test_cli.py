@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from engine import LLM
 from engine.bench.workloads import WORKLOADS
 from engine.cli import main
 
@@ -21,6 +22,23 @@ def test_bad_input_is_one_message_and_status_2(capsys, arguments, message):
     assert captured.out == ""
     assert captured.err.startswith("error: ")
     assert message in captured.err
+
+
+def test_a_misspelt_flag_shows_the_commands_own_flags(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "any", "Hi", "--max-token", "3"])
+    usage, message = capsys.readouterr().err.split("error: ")
+    assert "--max-tokens N" in usage
+    assert "--max-token 3" in message
+
+
+def test_the_help_states_the_limits_that_an_engine_gets(checkpoint, capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    with LLM(checkpoint("llama")[0], device="cpu", skip_tokenizer_init=True) as llm:
+        assert f"sequences in one step (default: {llm.limits.max_num_seqs})" in text
+        assert f"tokens in one step (default: {llm.limits.max_num_batched_tokens}," in text
 
 
 def test_bench_reports_a_median_within_its_spread(edited, capsys):

@@ -33,8 +33,10 @@ def small_workload(monkeypatch):
         (["serve", "any", "--served-model-name", ""], "--served-model-name must be"),
         (["serve", "any", "--client-timeout", "nan"], "--client-timeout must be"),
         (["serve", "any", "--chat-template", "missing.jinja"], "No such file"),
+        (["serve", "any", "--chat-template", "/dev/null"], "/dev/null holds none"),
         (["bench", "any", "--compare-offline"], "Give its --base-url"),
         (["bench", "any", "--base-url", "8000"], "--base-url must look like"),
+        (["bench", "any", "--base-url", "http://127.0.0..1:8000"], "--base-url must look like"),
         (["bench", "any", "--base-url", "8000", "--dtype", "float16"], "cannot change a running server"),
     ],
 )

@@ -21,10 +21,9 @@ class Build:
 
     @classmethod
     def from_json(cls, data: Any) -> "Build":
+        # A build lists only the latest job of each step, so one that was retried is not among them.
         failed_jobs = tuple(
-            job["id"]
-            for job in data["jobs"]
-            if job["type"] == "script" and job["state"] in ("failed", "timed_out") and not job.get("retried")
+            job["id"] for job in data["jobs"] if job["type"] == "script" and job["state"] in ("failed", "timed_out")
         )
         return cls(data["number"], data["web_url"], data["commit"], data["state"], failed_jobs)
 

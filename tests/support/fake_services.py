@@ -212,7 +212,7 @@ class FakeGitHub(FakeService):
 
 
 class FakeBuildkite(FakeService):
-    """One pipeline. Like the real one, it makes a build for every create call."""
+    """One pipeline, set up as docs/ci.md says. Like the real one, it makes a build for every create call."""
 
     token = "bkua_secret-of-buildkite"
     _BUILDS = "/v2/organizations/acme/pipelines/pinion/builds"
@@ -264,6 +264,8 @@ class FakeBuildkite(FakeService):
     def _create(self, request):
         if missing := [name for name in ("commit", "branch") if not request.body.get(name)]:
             return 422, {"message": "Validation Failed", "errors": missing}
+        if not (re.fullmatch("main|v.*", request.body["branch"]) or request.body.get("ignore_pipeline_branch_filters")):
+            return 422, {"message": "The pipeline does not build this branch"}
         return 201, self.add_build(**request.body)
 
     def _get(self, request, number):

@@ -1,7 +1,7 @@
 """What each command does, and who may give it."""
 
 import pytest
-from fake_services import PULL
+from fake_services import FORK, PULL
 
 HEAD = "a" * 40
 BRANCH = f"pull/{PULL}/head"
@@ -21,6 +21,7 @@ def test_a_forks_main_does_not_pass_for_ours(github, buildkite, deliver):
     github.head_branch = "main"
     deliver(github.comment("/ci run"))
     assert buildkite.builds[0]["branch"] == BRANCH
+    assert buildkite.builds[0]["pull_request_repository"].endswith(f"/{FORK}.git")
 
 
 def test_run_all_marks_the_build(github, buildkite, deliver):

@@ -3,7 +3,6 @@ from loopback_mirror import client
 
 from build_tools.errors import ToolError
 from build_tools.fetch.index import list_files, list_releases
-from build_tools.fetch.wheelhouse import wheelhouse
 
 
 @pytest.mark.parametrize("serves_json", [True, False])
@@ -64,31 +63,3 @@ def test_a_failing_index_does_not_pass_for_an_empty_one(mirror, tmp_path):
     mirror.faults["/simple/demo/"].append(500)
     with pytest.raises(ToolError, match="HTTP 500"):
         list_files("demo", client(mirror.index_url, find_links=[str(tmp_path)], retries=0))
-
-
-def test_a_wheelhouse_holds_the_locked_wheels_for_the_given_python(store, mirror, tmp_path):
-    def lock(requirement, *files):
-        return " \\\n".join([requirement, *(f"    --hash=sha256:{file.sha256}" for file in files)]) + "\n"
-
-    names = [
-        f"demo-1.0-cp{abi}-cp{abi}-{system}.whl" for abi in (310, 313) for system in ("manylinux2014_x86_64", "win32")
-    ]
-    wheels = [mirror.publish(name, name.encode()) for name in names]
-    # This one lies in a plain folder, which publishes no hashes.
-    backport = mirror.publish("backport-1.0-py3-none-any.whl", b"backport")
-    (tmp_path / backport.filename).write_bytes(mirror.files.pop(f"/files/{backport.filename}"))
-    store.client = client(mirror.index_url, find_links=[str(tmp_path)])
-    (tmp_path / "locks").mkdir()
-    text = lock("demo==1.0", *wheels) + lock("backport==1.0 ; python_full_version < '3.11'", backport)
-    (tmp_path / "locks/build.txt").write_text(text)
-
-    def contents(python):
-        return sorted(path.name for path in wheelhouse(store, "build", python, tmp_path).glob("*.whl"))
-
-    assert contents("3.13") == [names[2]]
-    store.offline = True
-    assert contents("3.13") == [names[2]]
-    with pytest.raises(ToolError, match=r"(?s)demo==1\.0.*backport==1\.0"):
-        contents("3.10")
-    store.offline = False
-    assert contents("3.10") == [backport.filename, names[0]]

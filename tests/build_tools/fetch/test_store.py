@@ -13,6 +13,7 @@ import pytest
 from loopback_mirror import Mirror, client
 
 from build_tools.errors import ToolError
+from build_tools.fetch.index import list_files
 from build_tools.fetch.settings import conda_settings
 from build_tools.fetch.store import Store
 from build_tools.files import ROOT
@@ -113,6 +114,13 @@ def test_a_download_that_was_killed_is_resumed(store, mirror, file, pip_variable
         process.kill()
     assert store.fetch(file).read_bytes() == CONTENT
     assert "Range" in mirror.requests_for(file)[-1]
+
+
+def test_a_file_that_no_lock_names_must_have_the_hash_that_its_index_publishes(store, mirror, file):
+    (offer,) = list_files(file.name, store.client)
+    mirror.fail(file, "other", "other")
+    with pytest.raises(ToolError, match=f"expected {file.sha256}"):
+        store.download(offer)
 
 
 def test_a_corrupted_download_is_never_used(store, file):

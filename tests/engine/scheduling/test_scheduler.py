@@ -175,15 +175,32 @@ def test_a_sliding_group_holds_an_eighth_at_eight_times_its_window():
     assert (sliding, full, len(world.scheduler.blocks.pool.references)) == (17, 128, 145)
 
 
-def test_the_newest_request_is_the_one_preempted():
-    world = World(limits(6))
-    older, newer = make_request([10] * 32, 40), make_request([11] * 32, 40)
-    world.add(older)
-    world.add(newer)
+def test_the_newest_running_request_is_preempted_and_keeps_its_place_in_the_queue():
+    world = World(limits(6, seqs=2))
+    older, newer, queued = (make_request([token] * 32, 40) for token in (10, 11, 12))
+    for request in (older, newer, queued):
+        world.add(request)
     while not world.scheduler.counters.preemptions:
         world.step()
-    assert (list(world.scheduler.running), list(world.scheduler.waiting)) == (older, newer)
+    assert (list(world.scheduler.running), list(world.scheduler.waiting)) == (older, newer + queued)
     world.drain()
+
+
+def test_a_prompt_that_fits_only_in_part_waits_and_is_computed_once():
+    world = World(limits(6, tokens=16))
+    world.add(make_request([10] * 32, 16))
+    world.add(make_request([11] * 80, 1))
+    world.drain()
+    assert world.scheduler.counters.preemptions == 0
+
+
+def test_eviction_shortens_a_cached_prefix_from_its_end():
+    world = World(limits(4))
+    first, other, again = (make_request(prompt, 1) for prompt in ([10] * 49, [11] * 20, [10] * 49))
+    for request in (first, other, again):
+        world.add(request)
+        world.drain()
+    assert again[0].cached_tokens == 2 * BLOCK_SIZE
 
 
 @pytest.mark.parametrize("abort", [False, True])

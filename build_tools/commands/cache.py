@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import math
 import sys
 import time
 
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_content_arguments(fill)
     fill.add_argument(
         "--python",
-        choices=[f"3.{minor}" for minor in range(10, 15)],
+        choices=read_pins().pythons,
         default="{}.{}".format(*sys.version_info),
         help="the Python of the machine that will build (default: this one)",
     )
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _days(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not math.isfinite(float(text)):
+    if not text.replace(".", "", 1).isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, 0 or more")
     return float(text)
 

@@ -11,7 +11,7 @@ _SUFFIXES = {"9.0": "a"}
 _SPELLING = re.compile(r"(?:sm_?|compute_)?(?P<major>[1-9]\d?)\.?(?P<minor>\d)(?P<suffix>a?)(?:\+ptx)?", re.ASCII)
 
 
-def parse_architectures(text: str) -> tuple[str, ...]:
+def parse_architectures(text: str, where: str = "--cuda-archs or TORCH_CUDA_ARCH_LIST") -> tuple[str, ...]:
     """("8.0", "9.0") from "8.0 9.0", "9.0+PTX;8.0", "sm_80,sm_90" and their like, or () from "none"."""
     words = re.findall(r"[^\s,;]+", text.lower())
     if words == ["none"]:
@@ -21,12 +21,11 @@ def parse_architectures(text: str) -> tuple[str, ...]:
         match = _SPELLING.fullmatch(word)
         if not match or match["suffix"] not in ("", _SUFFIXES.get(f"{match['major']}.{match['minor']}")):
             raise UsageError(
-                f'{word!r} is not a GPU architecture. Write a list such as "8.0 9.0" or "sm_90", or "none".'
+                f'{word!r} is not a GPU architecture. In {where}, write a list such as "8.0 9.0" or "sm_90", or "none".'
             )
         if (capability := (int(match["major"]), int(match["minor"]))) < OLDEST:
             raise UsageError(
-                f"the CUDA kernels need architecture 8.0 or later, and {word} is older. "
-                "Take it out of --cuda-archs or TORCH_CUDA_ARCH_LIST."
+                f"the CUDA kernels need architecture 8.0 or later, and {word} is older. Take it out of {where}."
             )
         found.add(capability)
     return tuple(f"{major}.{minor}" for major, minor in sorted(found))

@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from build_tools.errors import ToolError
+from build_tools.errors import ToolError, UsageError
 from build_tools.files import ROOT, read_text, read_versioned_json
 
 FORMAT_VERSION = 1
@@ -66,10 +66,15 @@ class LockedInputs:
     document: dict[str, Any]
 
     def wheels(self, group: str) -> list[LockedFile]:
-        return [LockedFile(**file) for file in self.document["wheels"][group]["files"]]
+        return self._files("wheels", group)
 
     def conda(self, tool: str) -> list[LockedFile]:
-        return [LockedFile(**file) for file in self.document["conda"][tool]["files"]]
+        return self._files("conda", tool)
+
+    def _files(self, kind: str, name: str) -> list[LockedFile]:
+        if name not in self.document[kind]:
+            raise UsageError(f"pyproject.toml lacks tool.pinion.{kind}.{name}. Restore it, then run `nox -s pins`.")
+        return [LockedFile(**file) for file in self.document[kind][name]["files"]]
 
     @property
     def nccl(self) -> LockedFile:

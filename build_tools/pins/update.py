@@ -60,11 +60,13 @@ def _bump(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[str, str
     name = next((name for name in pins.versions if canonicalize_name(name) == canonicalize_name(given)), None)
     if name is None:
         raise UsageError(f"{given!r} is not pinned. The pins are: {', '.join(sorted(pins.versions))}.")
+    if "+" in version:
+        raise UsageError(f"a pin names a release, not one build of it. Use {name}=={Version(version).public}.")
     old = re.escape(pins[name])
 
     if name == "python":
-        if not re.fullmatch(r"3\.\d\d", version):
-            raise UsageError(f"the Python pin is a version like {pins[name]}, and not {version}.")
+        if version not in pins.pythons:
+            raise UsageError(f"the locks do not cover Python {version}. Choose from: {', '.join(pins.pythons)}.")
         pyproject = pyproject.replace(f'"{derived.python_tag(pins[name])}-', f'"{derived.python_tag(version)}-')
         return name, re.sub(rf"(?m)^(python\s*=\s*[\"']){old}", rf"\g<1>{version}", pyproject)
 
@@ -72,4 +74,4 @@ def _bump(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[str, str
     wheelless = [*pins.settings["conda"].values(), *(pins.groups[groups[-1]] for groups in PEER_LOCKS.values())]
     if not any(Requirement(spec).name == name for specs in wheelless for spec in specs):
         linux_wheels(name, version, store)
-    return name, re.sub(rf"([\"']{re.escape(name)}(\[[^\]]*\])?\s*==\s*){old}", rf"\g<1>{version}", pyproject)
+    return name, re.sub(rf"([\"']{re.escape(name)}(\[[^\]]*\])?\s*===?\s*){old}", rf"\g<1>{version}", pyproject)

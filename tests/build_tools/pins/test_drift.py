@@ -67,7 +67,17 @@ def test_crlf_and_a_bom_are_no_drift(root):
     [
         ("[project]", "[project", "not valid"),
         ('"torch==', '"torch=', "not valid"),
-        ("[tool.pinion.conda]", "[tool.pinion.anaconda]", "lacks the key 'conda'"),
+        ("[tool.pinion.conda]", "[tool.pinion.anaconda]", "unknown key 'anaconda'"),
+        ("[dependency-groups]", "[groups]", "lacks the key 'dependency-groups'"),
+        ("\nlint = ", "\nlinters = ", "lacks 'lint'"),
+        ("requires-python", "require-python", "project.requires-python must be set"),
+        ('\nbuild = "', '\nbuilds = "', "tool.cibuildwheel.build must be set"),
+        ('\npython = "', '\npython = 3.10 # "', "tool.pinion.python must be set to a text in quotes"),
+        ('\npython = "', '\npython = "3.99" # "', "one that the locks cover"),
+        ('architectures = "', 'architectures = "hopper ', "In pyproject.toml's cuda-architectures"),
+        ("\nccache = [", '\nccache = "ccache==4" # [', "ccache must be a list"),
+        ("nvidia-nvvm==", "nvidia-nvvm>=", "must be a pin"),
+        ('"torch>=', '"torch>=2", # "', "torch>=X.Y"),
         ('"psutil",', '"psutil==1.0",', "pins psutil twice"),
     ],
 )

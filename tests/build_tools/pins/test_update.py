@@ -21,6 +21,8 @@ PYPROJECT = """\
 requires = ["tool==1.0"]
 
 [project]
+name = "site"
+scripts = { engine = "engine.cli:main" }
 requires-python = ">=3.10"
 dependencies = ["torch>=2.10"]
 optional-dependencies = { extra = ["xformers==1.0", "flash-attn-4==1.0"] }
@@ -154,6 +156,8 @@ def test_a_bump_can_be_undone(site):
         ("xformers==2.0", r"conflict with the pinned torch 2\.10\.0"),
         ("helper==1.0", "is not pinned"),
         ("torch", "NAME==VERSION"),
+        ("torch==2.10.0+cpu", r"Use torch==2\.10\.0\."),
+        ("python==3.99", "Choose from: 3.10, 3.11"),
     ],
 )
 def test_a_bump_that_cannot_work_changes_nothing_and_says_why(site, bump, reason):

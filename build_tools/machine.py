@@ -21,12 +21,19 @@ def gpu_architectures() -> list[str]:
         return []
 
 
+def requested_jobs() -> int | None:
+    """MAX_JOBS, if it is set."""
+    if not (wanted := os.environ.get("MAX_JOBS", "").strip()):
+        return None
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise UsageError(f"MAX_JOBS is {wanted!r}. Set it to a whole number of at least 1, or unset it.")
+    return int(wanted)
+
+
 def job_count(memory_per_job: int, system: Path = Path("/")) -> int:
     """MAX_JOBS, or as many jobs as both the cores and the free memory allow, within this process's cgroup."""
-    if wanted := os.environ.get("MAX_JOBS", "").strip():
-        if not wanted.isdecimal() or int(wanted) < 1:
-            raise UsageError(f"MAX_JOBS is {wanted!r}. Set it to a whole number of at least 1, or unset it.")
-        return int(wanted)
+    if wanted := requested_jobs():
+        return wanted
     cores = [len(os.sched_getaffinity(0))]
     memory = [_field(system / "proc/meminfo", "MemAvailable:") * 1024]
     for group in _cgroups(system):

@@ -32,7 +32,7 @@ def chosen_wheel(given: Path | None, folder: Path = ROOT / "dist") -> Path:
         return given
     # Imported late: `dist_tests --current-env` runs on machines that lack the build's libraries.
     from build_tools.audit.archive import open_wheel
-    from build_tools.audit.declared import build_record
+    from build_tools.audit.declared import build_record, content_options
     from build_tools.wheel.build import build_wheel
     from build_tools.wheel.inputs import gather_inputs
     from build_tools.wheel.options import BuildOptions
@@ -44,8 +44,7 @@ def chosen_wheel(given: Path | None, folder: Path = ROOT / "dist") -> Path:
         with open_wheel(wheel) as archive:
             record = build_record(archive)
         if record:
-            nccl = record["nccl"]["mode"] if record["nccl"] else "none"
-            architectures = " ".join(record["cuda"]["architectures"]) if record["cuda"] else "none"
+            nccl, architectures = content_options(record)
             options = BuildOptions.resolve(
                 os.environ.get("ENGINE_NCCL", "").strip().lower() or nccl,
                 os.environ.get("TORCH_CUDA_ARCH_LIST") or architectures,

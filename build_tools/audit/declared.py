@@ -39,6 +39,12 @@ def build_record(archive: Archive) -> dict[str, Any] | None:
     return record
 
 
+def content_options(record: dict[str, Any]) -> tuple[str, str]:
+    """The values of --nccl and --cuda-archs that the wheel was built with."""
+    nccl, cuda = record["nccl"], record["cuda"]
+    return nccl["mode"] if nccl else "none", " ".join(cuda["architectures"]) if cuda else "none"
+
+
 def architectures(archive: Archive, record: dict[str, Any] | None) -> GpuCode | None:
     """The architectures that the wheel's own kernels claim, if it says."""
     if record is not None:

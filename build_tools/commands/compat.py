@@ -10,8 +10,7 @@ import re
 
 from packaging.version import InvalidVersion, Version
 
-from build_tools.compat.interpreters import find_python
-from build_tools.compat.matrix import NEWEST_PYTHON, choose_pairs, run_pair
+from build_tools.compat.matrix import NEWEST_PYTHON, choose_pairs, require_possible, run_pair
 from build_tools.dist_tests.models import listed_models, select_models
 from build_tools.isolation import Suite
 from build_tools.isolation.options import add_reports_option
@@ -31,10 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     models = select_models(os.environ.get("TEST_DIST_MODEL"), listed_models())
-    pairs = choose_pairs(read_pins(), args.python, args.torch)
-    # A missing Python is reported now, not after the first pair's gigabytes.
+    pins = read_pins()
+    pairs = choose_pairs(pins, args.python, args.torch)
+    # Now, not after a build and the first pair's gigabytes.
     for pair in pairs:
-        find_python(pair.python)
+        require_possible(pair, pins)
     with Suite("compat", args.reports) as suite:
         wheel = chosen_wheel(args.wheel)
         for pair in pairs:

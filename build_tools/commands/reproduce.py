@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     evidence = ROOT / "reports" / "reproduce"
     if args.wheel is None:
         verdict = build_twice(BuildOptions.resolve(args.nccl, args.cuda_archs), ROOT, evidence)
-    elif args.nccl or args.cuda_archs:
+    elif args.nccl or args.cuda_archs is not None:
         raise UsageError("A wheel is rebuilt with the options in its record. Leave out --nccl and --cuda-archs.")
     else:
         verdict = rebuild_wheel(args.wheel, ROOT, evidence)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
-from build_tools.compat.interpreters import find_python
 from build_tools.compat.newest import newest_requirement, pip_install
 from build_tools.dist_tests.host import Host, report_stand_in
 from build_tools.dist_tests.models import Model
 from build_tools.environments import create_environment
+from build_tools.errors import UsageError
+from build_tools.fetch.index import list_releases
+from build_tools.interpreters import find_python
 from build_tools.isolation import Job, Result, Status, Suite
 from build_tools.pins.declared import Pins
 
@@ -38,9 +40,22 @@ def choose_pairs(pins: Pins, python: str | None, torch: str | None) -> list[Pair
     if python or torch:
         version = pins.torch_minimum if torch == "oldest" else torch or pins["torch"]
         return [Pair(python or NEWEST_PYTHON, version)]
-    supported = SpecifierSet(pins.project["requires-python"])
-    oldest_python = next(supported.filter(f"3.{minor}" for minor in range(100)))
-    return [Pair(oldest_python, pins.torch_minimum), Pair(NEWEST_PYTHON, "newest", may_lag=True)]
+    return [Pair(pins.pythons[0], pins.torch_minimum), Pair(NEWEST_PYTHON, "newest", may_lag=True)]
+
+
+def require_possible(pair: Pair, pins: Pins) -> None:
+    """Refuse a pair that the wheel does not accept, or that cannot be had here."""
+    if Version(pair.python) < Version(pins.pythons[0]):
+        raise UsageError(f"the wheel needs Python {pins.pythons[0]} or later. Give --python such a version.")
+    find_python(pair.python)
+    if pair.torch == "newest":
+        return
+    if Version(pair.torch) < Version(pins.torch_minimum):
+        raise UsageError(f"the wheel needs torch {pins.torch_minimum} or later. Give --torch such a version.")
+    releases = list_releases("torch")
+    if not any(Version(pair.torch) in (release, Version(release.public)) for release in releases):
+        newest = ", ".join(map(str, releases[-5:])) or "none; check `pip config list`"
+        raise UsageError(f"the configured indexes have no torch {pair.torch}. Newest: {newest}.")
 
 
 def run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model], require_weights: bool) -> None:

@@ -4,9 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from build_tools.errors import UsageError
+from build_tools.interpreters import find_python
+from build_tools.machine import requested_jobs
 
 _UID = 4321
 _PYTHON_MINORS = range(10, 14)
@@ -37,7 +42,7 @@ class Conditions:
 def changed_conditions(home: Path) -> Conditions:
     """Change all that this machine allows. `home` becomes HOME and TMPDIR."""
     # Not fewer jobs, which would only be slower; one more is enough to finish them in another order.
-    jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))) + 1
+    jobs = (requested_jobs() or len(os.sched_getaffinity(0))) + 1
     variables = {
         **_STRAY_FLAGS,
         "HOME": str(home),
@@ -49,7 +54,7 @@ def changed_conditions(home: Path) -> Conditions:
         "PYTHONHASHSEED": "4321",
         "MAX_JOBS": str(jobs),
     }
-    other_python = next(_other_pythons(), None)
+    other_python = _other_python()
     conditions = Conditions(other_python or Path(sys.executable), variables)
     conditions.changed += ["HOME", "umask", "time zone", "locale", "job count", "stray compiler flags"]
 
@@ -73,14 +78,13 @@ def changed_conditions(home: Path) -> Conditions:
     return conditions
 
 
-def _other_pythons() -> Iterator[Path]:
-    """Working interpreters of other versions, the furthest from ours first."""
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    minors = sorted(_PYTHON_MINORS, key=lambda minor: -abs(minor - sys.version_info.minor))
-    for name in (f"python3.{minor}" for minor in minors if minor != sys.version_info.minor):
-        for candidate in (*sorted(pyenv.glob(f"versions/*/bin/{name}")), shutil.which(name)):
-            if candidate and _succeeds([str(candidate), "-c", "import venv"]):
-                yield Path(candidate)
+def _other_python() -> Path | None:
+    """The interpreter whose version is furthest from ours."""
+    ours = sys.version_info.minor
+    for minor in sorted((minor for minor in _PYTHON_MINORS if minor != ours), key=lambda minor: -abs(minor - ours)):
+        with suppress(UsageError):
+            return find_python(f"3.{minor}")
+    return None
 
 
 def _succeeds(command: Sequence[str]) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.audit.archive import open_wheel
-from build_tools.audit.declared import build_record
+from build_tools.audit.declared import build_record, content_options
 from build_tools.errors import UsageError
 from build_tools.native.architectures import parse_architectures
 from build_tools.process import run
@@ -44,10 +44,9 @@ def origin_of(wheel: Path) -> Origin:
     if record.get("reproducible") is not True:
         raise UsageError(f"{wheel} was built with its machine's own compiler. Only ENGINE_TOOLCHAIN=pinned reproduces.")
     commit, timestamp = record.get("commit"), record.get("source_date_epoch")
-    nccl = record["nccl"]["mode"] if record["nccl"] else "none"
+    nccl, architectures = content_options(record)
     commit_is_valid = commit is None or (isinstance(commit, str) and re.fullmatch(r"[0-9a-f]{40,64}", commit))
     if not (commit_is_valid and isinstance(timestamp, int) and nccl in NCCL_MODES):
         raise UsageError(f"The build record of {wheel} has no valid commit, date or NCCL mode. Get the wheel again.")
-    architectures = parse_architectures(" ".join(record["cuda"]["architectures"]) if record["cuda"] else "none")
     source = Source(record["version"], commit, bool(record.get("dirty")), timestamp)
-    return Origin(source, BuildOptions("pinned", nccl, architectures))
+    return Origin(source, BuildOptions("pinned", nccl, parse_architectures(architectures)))

@@ -32,8 +32,9 @@ def rebuild(tree: Path, options: BuildOptions) -> tuple[Path, Path]:
     variables.pop("SOURCE_DATE_EPOCH", None)  # The tree carries its date.
 
     # Downloads need the user's index settings, which the other HOME lacks, so they come first.
-    run([environment.python, "-c", _FILL_CACHE], cwd=tree, env=variables)
-    (cache / "downloads").symlink_to(Cache.from_environment().folder("downloads"))
+    shared = Cache.from_environment()
+    run([environment.python, "-c", _FILL_CACHE], cwd=tree, env=variables | {"ENGINE_BUILD_CACHE": str(shared.root)})
+    (cache / "downloads").symlink_to(shared.folder("downloads"))
     variables |= conditions.variables
     variables |= {"ENGINE_BUILD_CACHE": str(cache), "ENGINE_COMPILE_CACHE": str(cache / "new"), "ENGINE_OFFLINE": "1"}
 

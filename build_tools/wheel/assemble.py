@@ -4,16 +4,19 @@ import platform
 from pathlib import Path
 
 from build_tools.audit import sbom
+from build_tools.audit.declared import RECORD_MEMBER
 from build_tools.files import atomic_write, to_json
 from build_tools.timing import Timings
 from build_tools.wheel.archive import library_member, small_member, write_wheel
-from build_tools.wheel.generated import RECORD_FILE, generate
+from build_tools.wheel.generated import generate
 from build_tools.wheel.inputs import BuildInputs
 from build_tools.wheel.metadata import core_metadata, distribution_stem, entry_points
 from build_tools.wheel.tree import GENERATED, under
 
 
 def assemble_wheel(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
+    # Before the compilers run, since this is what checks the [project] table.
+    metadata = core_metadata(inputs.pins, inputs.source.version, inputs.root)
     generated = generate(inputs, timings)
     stem = distribution_stem(inputs.pins, inputs.source.version)
     dist_info, tag = f"{stem}.dist-info", _tag(inputs)
@@ -21,7 +24,7 @@ def assemble_wheel(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
 
     with timings.phase("pack"):
         information = {
-            "METADATA": core_metadata(inputs.pins, inputs.source.version, inputs.root),
+            "METADATA": metadata,
             "WHEEL": f"Wheel-Version: 1.0\nGenerator: pinion\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
             "entry_points.txt": entry_points(inputs.pins),
             f"sboms/{sbom.FILE_NAME}": sbom.render(generated.record),
@@ -31,7 +34,7 @@ def assemble_wheel(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
             information["licenses/NCCL-LICENSE.txt"] = generated.nccl_license.read_bytes()
         contents = {
             **under("engine", inputs.tree),
-            GENERATED + RECORD_FILE: to_json(generated.record).encode(),
+            RECORD_MEMBER: to_json(generated.record).encode(),
             **{f"{dist_info}/{name}": content for name, content in information.items()},
         }
         members = {name: small_member(content) for name, content in contents.items()}

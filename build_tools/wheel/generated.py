@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from build_tools import files
+from build_tools.audit.declared import RECORD_FORMAT_VERSION, RECORD_MEMBER
 from build_tools.native.libraries import compile_libraries
 from build_tools.timing import Timings
 from build_tools.wheel.inputs import BuildInputs
@@ -13,9 +14,6 @@ from build_tools.wheel.nccl import bundled_nccl
 from build_tools.wheel.tree import GENERATED, under
 
 log = logging.getLogger(__name__)
-
-RECORD_FILE = "build_record.json"
-_RECORD_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def generate(inputs: BuildInputs, timings: Timings) -> Generated:
     if architectures := list(options.architectures):
         cuda = {"version": toolchain.nvcc_version, "architectures": architectures, "ptx": architectures[-1]}
     record = {
-        "format_version": _RECORD_FORMAT_VERSION,
+        "format_version": RECORD_FORMAT_VERSION,
         "version": source.version,
         "commit": source.commit,
         "dirty": source.dirty,
@@ -75,4 +73,4 @@ def generate_in_place(inputs: BuildInputs) -> None:
     for name, library in generated.libraries.items():
         # Replaced and never overwritten, since a running process may have the old one mapped.
         files.copy(library, folder / name)
-    files.write_text(folder / RECORD_FILE, files.to_json(generated.record))
+    files.write_text(inputs.root / RECORD_MEMBER, files.to_json(generated.record))

@@ -17,7 +17,10 @@ from build_tools.wheel.tree import read_tree
 
 _GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
 # Beyond what the wheel is made from.
-_EXTRAS = ("noxfile.py", ".buildkite", ".ci", ".github", "benchmarks", "docker", "docs", "tests")
+_EXTRAS = (
+    *(".gitignore", "CONTRIBUTING.md", "noxfile.py"),
+    *(".buildkite", ".ci", ".github", "benchmarks", "docker", "docs", "tests"),
+)
 
 
 @explained_os_errors()

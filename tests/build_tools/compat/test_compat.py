@@ -6,11 +6,11 @@ import pytest
 from release_index import ReleaseIndex, write_wheel
 
 from build_tools.__main__ import main
-from build_tools.compat.interpreters import find_python
 from build_tools.compat.matrix import NEWEST_PYTHON, Pair, choose_pairs
 from build_tools.compat.newest import newest_requirement
 from build_tools.environments import create_environment
 from build_tools.errors import UsageError
+from build_tools.interpreters import find_python
 from build_tools.pins.declared import read_pins
 
 
@@ -52,10 +52,21 @@ def test_asking_for_the_newest_torch_fails_and_says_what_held_it_back(index, tmp
     assert not list(tmp_path.glob("*install.log"))
 
 
-def test_a_failed_install_runs_no_test(index, tmp_path):
-    wheel = write_wheel(tmp_path, "pinion-engine", "1", {}, requires=["torch>=2.10"])
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--python=3.9", "needs Python"), ("--torch=2.9", "needs torch"), ("--torch=2.99", "no torch 2.99. Newest: 2.9")],
+)
+def test_an_impossible_pair_is_refused_before_any_work(index, tmp_path, capsys, option, message):
+    wheel = write_wheel(tmp_path, "pinion-engine", "1", {})
     python = "{}.{}".format(*sys.version_info)
-    assert main(["compat", f"--python={python}", "--torch=2.9", f"--wheel={wheel}", f"--reports={tmp_path}"]) == 1
+    assert main(["compat", f"--python={python}", option, f"--wheel={wheel}", f"--reports={tmp_path}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_failed_install_runs_no_test(index, tmp_path):
+    wheel = write_wheel(tmp_path, "pinion-engine", "1", {}, requires=["no-such-package"])
+    python = "{}.{}".format(*sys.version_info)
+    assert main(["compat", f"--python={python}", "--torch=2.10", f"--wheel={wheel}", f"--reports={tmp_path}"]) == 1
     install, tests = ET.parse(tmp_path / "junit.xml").iter("testcase")
     assert install.find("failure") is not None
     assert tests.find("skipped") is not None
@@ -73,5 +84,5 @@ def test_a_shim_that_does_not_work_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
     with pytest.raises(UsageError, match=r"Python 3\.99 is not on PATH"):
         find_python("3.99")
-    installed = program(Path(tmp_path, "versions", "3.99.1", "bin", "python"), "echo 3.99")
+    installed = program(Path(tmp_path, "versions", "3.99.1", "bin", "python3.99"), "echo 3.99")
     assert find_python("3.99") == installed

@@ -8,9 +8,9 @@ import pytest
 from tiny_project import CPU_ONLY, TinyProject, record
 
 from build_tools.cache import Cache
-from build_tools.compat.interpreters import find_python
 from build_tools.environments import locked_environment
 from build_tools.errors import ToolError
+from build_tools.interpreters import find_python
 from build_tools.wheel.sdist import build_sdist
 
 _ODD_SETTINGS = {
@@ -59,6 +59,7 @@ def test_the_sdist_gives_the_same_wheel_and_the_same_sdist(project, tmp_path, cl
     sdist = build_sdist(tmp_path, project.root)
     with tarfile.open(sdist) as archive:
         assert [Path(name).name for name in archive.getnames() if "/docs/" in name] == ["page.md"]
+        assert ".gitignore" in [Path(name).name for name in archive.getnames()]  # These tests copy it.
     subprocess.run([sys.executable, "-m", "twine", "check", "--strict", sdist, project.build()], check=True)
     copy = unpacked(sdist, tmp_path)
     assert clean_build(copy) == project.build().read_bytes()

@@ -12,8 +12,8 @@ from build_tools.errors import UsageError
 def find_python(version: str) -> Path:
     """An interpreter of X.Y: this one, the one on PATH, or one of pyenv's."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    on_path = shutil.which(f"python{version}")
-    for candidate in (sys.executable, on_path, *sorted(pyenv.glob(f"versions/{version}.*/bin/python"), reverse=True)):
+    name = f"python{version}"
+    for candidate in (sys.executable, shutil.which(name), *sorted(pyenv.glob(f"versions/*/bin/{name}"), reverse=True)):
         if candidate and _version_of(candidate) == version:
             return Path(candidate)
     raise UsageError(f"Python {version} is not on PATH or in pyenv. Install it, as with `uv python install {version}`.")

@@ -28,10 +28,11 @@ def run_verb(session: nox.Session) -> None:
             offline = "--offline" in session.posargs or os.environ.get("ENGINE_OFFLINE") == "1"
             tools = locked_environment("tools", offline=offline)
     except ToolError as error:
-        session.error(str(error))
-    status = wait_for(
-        subprocess.Popen([tools.python, "-m", "build_tools", session.name, *session.posargs], env=tools.variables())
-    )
+        print(f"error: {error}", file=sys.stderr)
+        status = error.exit_status
+    else:
+        command = [str(tools.python), "-m", "build_tools", session.name, *session.posargs]
+        status = wait_for(subprocess.Popen(command, env=tools.variables()))
     if status == 1:
         session.error(f"{session.name} failed")
     if status:  # nox itself knows only 0 and 1.

@@ -33,7 +33,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             verb, help=description.partition("\n")[0], description=description, allow_abbrev=False
         )
         module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
+        subparser.set_defaults(run=module.run, refuse=subparser.error)
     return parser
 
 
@@ -54,8 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("build_tools").setLevel(logging.INFO)
     try:
-        args = _parser(argv).parse_args(argv)
         with explained_os_errors():
+            args, unknown = _parser(argv).parse_known_args(argv)
+            if unknown:  # Left to argparse, this would show the usage of the whole program, and not the verb's.
+                args.refuse(f"unrecognized arguments: {' '.join(unknown)}. --help describes those that it takes")
             status = _run(args)
     except ToolError as error:
         print(f"error: {error}", file=sys.stderr)

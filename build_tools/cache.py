@@ -14,7 +14,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from build_tools.errors import UsageError
 from build_tools.files import sha256_file, walk, write_text
+from build_tools.paths import expanded, obstacle
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +55,8 @@ class Cache:
     @classmethod
     def from_environment(cls) -> "Cache":
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pinion"
-        root = Path(os.environ.get("ENGINE_BUILD_CACHE") or default).expanduser().resolve()
-        return cls(root, Path(os.environ.get("ENGINE_COMPILE_CACHE") or root / "outputs").expanduser().resolve())
+        root = _chosen_folder("ENGINE_BUILD_CACHE", default)
+        return cls(root, _chosen_folder("ENGINE_COMPILE_CACHE", root / "outputs"))
 
     def folder(self, kind: str) -> Path:
         return (self.root if kind in _INPUT_KINDS else self.outputs) / kind
@@ -126,6 +128,13 @@ class Cache:
                     _remove(item.path)
                     removed.append(item)
         return removed
+
+
+def _chosen_folder(variable: str, default: Path) -> Path:
+    folder = expanded(os.environ.get(variable) or default).resolve()
+    if file := obstacle(folder):
+        raise UsageError(f"the cache cannot be in {folder}, because {file} is a file. Set {variable} to a folder.")
+    return folder
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 import argparse
 import resource
 from dataclasses import asdict
-from pathlib import Path
 
 from build_tools.cache import Cache
 from build_tools.files import ROOT, to_json, write_text
+from build_tools.paths import output_file, output_folder
 from build_tools.timing import Timings
 from build_tools.wheel.build import build_wheel, deliver
 from build_tools.wheel.options import NCCL_MODES, BuildOptions
@@ -23,7 +23,7 @@ def add_content_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out", type=Path, default=ROOT / "dist", metavar="DIR", help="where to put it (default: dist)"
+        "--out", type=output_folder, default=ROOT / "dist", metavar="DIR", help="where to put it (default: dist)"
     )
     add_content_arguments(parser)
     parser.add_argument("--container", action="store_true", help="build through cibuildwheel, on Docker or podman")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sdist", action="store_true", help="also build the sdist, and print its path on a second line"
     )
-    parser.add_argument("--timings", type=Path, metavar="FILE", help="write each phase's time there, as JSON")
+    parser.add_argument("--timings", type=output_file, metavar="FILE", help="write each phase's time there, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
         cache = Cache.from_environment()
         with cache.scratch() as scratch:
-            print(deliver(build_sdist(scratch), args.out.absolute(), cache)[0])
+            print(deliver(build_sdist(scratch), args.out, cache)[0])
     if args.timings:
         peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         write_text(args.timings, to_json({"format_version": 1, **asdict(timings), "peak_memory": peak_memory}))

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from build_tools.errors import UsageError
+from build_tools.files import ROOT, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-MODEL_LIST = Path(__file__).resolve().parents[2] / "tests" / "distributed" / "models.toml"
+MODEL_LIST = ROOT / "tests" / "distributed" / "models.toml"
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
@@ -31,9 +32,11 @@ class Model:
 def listed_models(path: Path = MODEL_LIST) -> list[Model]:
     """Every listed model, in the file's order."""
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(read_text(path))
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the model list {path}: {error}") from None
+        raise UsageError(f"cannot read the model list {path}: {error}. Correct or restore it.") from None
+    if not tables:  # The pipeline would pass with no distributed step at all.
+        raise UsageError(f"{path} lists no model. Restore it, or add a table as docs/testing.md shows.")
     return [_parse(model_id, table, path) for model_id, table in tables.items()]
 
 

@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-from pathlib import Path
 
 from build_tools.files import ROOT
+from build_tools.paths import output_folder
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -13,7 +13,8 @@ _LONGEST_TIMEOUT = 7 * 24 * 3600
 
 def add_reports_option(parser: argparse.ArgumentParser, verb: str) -> None:
     description = f"the folder for logs and results (default: reports/{verb})"
-    parser.add_argument("--reports", type=Path, default=ROOT / "reports" / verb, metavar="DIR", help=description)
+    default = ROOT / "reports" / verb
+    parser.add_argument("--reports", type=output_folder, default=default, metavar="DIR", help=description)
 
 
 def add_timeout_option(parser: argparse.ArgumentParser, subject: str) -> None:

@@ -98,6 +98,8 @@ def pinned_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
 def system_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
     cxx = _words("CXX") or ("c++",)
     cure = "Install a C++17 compiler and name it in CXX, or set ENGINE_TOOLCHAIN=pinned to have one fetched."
+    if not shutil.which(cxx[0]):
+        raise UsageError(f"there is no program {cxx[0]}. {cure}")
     compiler = run([*cxx, "--version"], cure=cure).partition("\n")[0]
     nvcc, wheels = find_nvcc() if cuda else None, []
     if nvcc:
@@ -122,7 +124,10 @@ def system_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
 
 def find_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    return shutil.which("nvcc", path=f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
+    nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
+    if home and not nvcc:  # No error, since images with only CUDA's runtime set it too.
+        log.warning("CUDA_HOME or CUDA_PATH is %s, which has no bin/nvcc. Correct it to use a toolkit of yours.", home)
+    return nvcc
 
 
 def _moved_clock() -> dict[str, str]:

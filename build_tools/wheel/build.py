@@ -8,7 +8,6 @@ from filelock import FileLock
 
 from build_tools import files
 from build_tools.cache import Cache
-from build_tools.errors import UsageError
 from build_tools.files import ROOT, explained_os_errors, sha256_file
 from build_tools.timing import Timings
 from build_tools.wheel.inputs import BuildInputs, gather_inputs
@@ -24,8 +23,6 @@ def build_wheel(
     """The audited wheel in `out`. One that is already there, made from the same inputs, is left as it is."""
     timings = timings or Timings()
     out = out.absolute()
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file. Give --out a folder.")
     with timings.phase("inputs"):
         inputs = gather_inputs(options, root)
         out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """Everything that a build reads, gathered and checked before any work starts."""
 
-import logging
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +8,7 @@ from build_tools.errors import ToolError
 from build_tools.fetch import torch_headers
 from build_tools.fetch.store import Store
 from build_tools.files import ROOT, content_digest, fingerprint
+from build_tools.machine import requested_jobs
 from build_tools.native.toolchain import Toolchain, pinned_toolchain, system_toolchain
 from build_tools.pins.declared import Pins, read_pins
 from build_tools.pins.derived import require_no_drift
@@ -16,8 +16,6 @@ from build_tools.pins.locks import LockedFile, LockedInputs, read_inputs
 from build_tools.wheel.options import BuildOptions
 from build_tools.wheel.source import Source, identify
 from build_tools.wheel.tree import read_tree
-
-log = logging.getLogger(__name__)
 
 # The libraries whose output ends up in the wheel.
 _WRITERS = ("cyclonedx-python-lib", "packaging", "pyproject-metadata", "setuptools-scm", "zlib-ng")
@@ -56,6 +54,7 @@ class BuildInputs:
 
 
 def gather_inputs(options: BuildOptions, root: Path = ROOT) -> BuildInputs:
+    requested_jobs()  # A bad value would otherwise show only after the downloads.
     pins = read_pins(root)
     require_no_drift(root)
     tree = read_tree(root)

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from build_tools.files import ROOT
 
 
@@ -17,3 +19,24 @@ def test_a_session_passes_on_its_options_and_the_status_for_bad_usage():
     result = nox("-s", "build_wheel", "--", "--cuda-archs", "8.0 hopper")
     assert (result.returncode, result.stdout) == (2, "")
     assert "'hopper' is not a GPU architecture" in result.stderr
+
+
+def test_bad_usage_that_stops_the_environment_has_that_status_too(monkeypatch):
+    monkeypatch.setenv("ENGINE_BUILD_CACHE", "LICENSE")
+    result = nox("-s", "cache")
+    assert result.returncode == 2
+    assert "Set ENGINE_BUILD_CACHE" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-s build", "no session 'build'. Choose from: base_image bench"),
+        ("-s dist_tests --verbose", "write `.ci/nox -s dist_tests -- --verbose`"),
+        ("-s cache prune --days 1", "write `.ci/nox -s cache -- prune --days 1`"),
+    ],
+)
+def test_the_wrapper_names_a_mistyped_session_or_a_missing_separator(words, message):
+    result = subprocess.run([ROOT / ".ci/nox", *words.split()], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert message in result.stderr

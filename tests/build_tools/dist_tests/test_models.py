@@ -59,6 +59,7 @@ def test_one_table_adds_a_model(tmp_path, text):
         (ENTRY.replace("model_type", "type"), "model_type"),
         (ENTRY + "timeout = 1\n", "unknown keys"),
         (ENTRY + ENTRY, "twice"),
+        ("", "lists no model"),
     ],
 )
 def test_a_mistake_in_the_list_is_named(tmp_path, text, message):

@@ -123,10 +123,17 @@ def test_drifted_pins_fail_the_build(project):
         project.build()
 
 
+def test_bad_metadata_is_refused_before_anything_is_compiled(project):
+    project.edit("pyproject.toml", 'readme = "README.md"', 'readme = "READ.md"')
+    with pytest.raises(UsageError, match=r"READ\.md"):
+        project.build()
+    assert not project.timings.compiled
+
+
 def test_the_system_toolchain_honours_flags_and_is_marked_as_not_reproducible(project, monkeypatch, tmp_path):
     monkeypatch.setenv("ENGINE_TOOLCHAIN", "system")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(ToolError, match="ENGINE_TOOLCHAIN=pinned"):
+    with pytest.raises(UsageError, match="ENGINE_TOOLCHAIN=pinned"):
         project.build()
     if not shutil.which("c++"):
         pytest.skip("this machine has no compiler of its own")

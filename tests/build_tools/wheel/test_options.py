@@ -35,10 +35,11 @@ def test_the_command_line_wins_over_variables(monkeypatch):
     ("programs", "architectures"),
     [(["nvcc"], ()), (["nvidia-smi"], ()), (["nvcc", "nvidia-smi"], ("8.9", "10.0"))],
 )
-def test_plain_pip_builds_cuda_kernels_only_with_both_a_gpu_and_nvcc(machine, programs, architectures):
+def test_plain_pip_builds_cuda_kernels_only_with_both_a_gpu_and_nvcc(machine, programs, architectures, caplog):
     for name in programs:
         machine(name, r"10.0\n7.5\n8.9\n8.9\n")
     assert BuildOptions.for_pip() == BuildOptions("system", "none", architectures)
+    assert ("has no bin/nvcc" in caplog.text) == ("nvcc" not in programs)
 
 
 @pytest.mark.parametrize("options", [BuildOptions("system", "full", ("9.0",)), BuildOptions("pinned", "none", ())])

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from release_index import write_wheel
+
+from build_tools.__main__ import main
+from build_tools.files import ROOT
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("build", "choose from"),
+        ("pins --chek", "pins [-h] [--check | --bump"),
+        ("build_wheel --out other-1-py3-none-any.whl/dist --cuda-archs ?", "other-1-py3-none-any.whl is not a folder"),
+        ("build_wheel --timings . --cuda-archs ?", "is a folder"),
+        ("bisect torch --good 1 --bad 2 --reports other-1-py3-none-any.whl -- true", "is not a folder"),
+        ("dist_tests --wheel missing.whl", "missing or damaged"),
+        ("dist_tests --wheel .", "missing or damaged"),
+        ("dist_tests --wheel other-1-py3-none-any.whl", "not named as a wheel of pinion-engine"),
+        ("dist_tests --current-env --image test", "not allowed with"),
+        ("compat --python 3.x", "not a Python version"),
+        ("compat --torch latest", "oldest or newest"),
+        ("bisect torch==2 --good 1 --bad 2 -- true", "not a package name"),
+        ("bisect torch --good one --bad 2 -- true", "not a version"),
+        ("bisect torch --good 1 --bad 2", "COMMAND"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_work(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_wheel(tmp_path, "other", "1", {})
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "message"),
+    [
+        ("build_wheel", {"MAX_JOBS": "many"}, "MAX_JOBS is 'many'"),
+        ("build_wheel", {"TORCH_CUDA_ARCH_LIST": "Hopper"}, "TORCH_CUDA_ARCH_LIST"),
+        ("build_wheel", {"ENGINE_COMPILE_CACHE": "LICENSE/cache"}, "Set ENGINE_COMPILE_CACHE to a folder"),
+        ("cache", {"ENGINE_BUILD_CACHE": "LICENSE"}, "Set ENGINE_BUILD_CACHE to a folder"),
+        ("tests tests/absent.py::test_it", {}, "there is no tests/absent.py"),
+    ],
+)
+def test_a_bad_variable_or_file_is_refused_before_anything_is_fetched(words, variables, message, tmp_path):
+    variables = os.environ | {"ENGINE_BUILD_CACHE": str(tmp_path / "cache"), "ENGINE_OFFLINE": "1"} | variables
+    command = [sys.executable, "-m", "build_tools", *words.split()]
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert not (tmp_path / "cache").exists()

@@ -1,6 +1,7 @@
 """The `engine` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -26,10 +27,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     try:
         status: int = args.run(args)
+        sys.stdout.flush()
     except EngineError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:
+        # As after `| head`. Python would flush once more as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return status

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -39,6 +41,14 @@ def test_the_help_states_the_limits_that_an_engine_gets(checkpoint, capsys):
     with LLM(checkpoint("llama")[0], device="cpu", skip_tokenizer_init=True) as llm:
         assert f"sequences in one step (default: {llm.limits.max_num_seqs})" in text
         assert f"tokens in one step (default: {llm.limits.max_num_batched_tokens}," in text
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    command = [sys.executable, "-m", "engine", "doctor"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 141
 
 
 def test_bench_reports_a_median_within_its_spread(edited, capsys):

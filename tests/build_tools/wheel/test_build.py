@@ -6,12 +6,20 @@ import subprocess
 import zipfile
 
 import pytest
+from release_index import write_wheel
 from tiny_project import CPU_ONLY, member, record
 
+from build_tools.cache import Cache
 from build_tools.errors import ToolError, UsageError
+from build_tools.fetch.store import Store
+from build_tools.files import sha256_file
 from build_tools.pins.declared import read_pins
 from build_tools.pins.derived import MANIFEST, manifest_json, sources
 from build_tools.pins.locks import read_inputs
+from build_tools.wheel.inputs import gather_inputs
+from build_tools.wheel.nccl import bundled_nccl
+from build_tools.wheel.options import BuildOptions
+from build_tools.wheel.sdist import build_sdist
 
 
 def answer(wheel, folder):
@@ -19,7 +27,8 @@ def answer(wheel, folder):
     import torch  # noqa: F401 - provides libtorch_cpu.so
 
     library = folder / f"{hashlib.sha256(wheel.read_bytes()).hexdigest()}.so"
-    library.write_bytes(member(wheel, "libpinion_cpu.so"))
+    if not library.exists():  # Writing over a loaded library would crash pytest.
+        library.write_bytes(member(wheel, "libpinion_cpu.so"))
     return ctypes.CDLL(str(library)).answer()
 
 
@@ -43,6 +52,15 @@ def test_an_unchanged_tree_keeps_its_wheel_and_a_damaged_wheel_is_replaced(proje
     assert project.build().stat().st_ino == inode
     wheel.write_bytes(content[:-1] + b"x")
     assert project.build().read_bytes() == content
+
+
+def test_other_options_or_another_date_are_not_taken_for_the_same_build(project, monkeypatch):
+    def fingerprint(nccl, *architectures):
+        return gather_inputs(BuildOptions("pinned", nccl, architectures), project.root).fingerprint
+
+    found = [fingerprint("none"), fingerprint("full"), fingerprint("none", "8.0"), fingerprint("none", "9.0")]
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1700000000")
+    assert len({*found, fingerprint("none")}) == 5
 
 
 def test_each_change_compiles_only_what_it_touches_and_equals_a_clean_build(project, clean_build, tmp_path):
@@ -117,10 +135,29 @@ def test_a_wheel_that_fails_its_audit_is_not_delivered(project):
     assert not list((project.root / "dist").iterdir())
 
 
-def test_drifted_pins_fail_the_build(project):
+def test_a_kernel_that_leaves_the_stable_abi_fails_the_audit(project):
+    call = 'namespace at { int unstable(); [[gnu::visibility("default")]] int f() { return unstable(); } }'
+    project.write("csrc/cpu/call.cpp", call)
+    with pytest.raises(ToolError, match=r"(?s)failed its audit.*torch-abi"):
+        project.build()
+
+
+def test_an_nccl_whose_library_is_not_the_pinned_one_is_refused(tmp_path):
+    wheel = write_wheel(tmp_path, "nvidia-nccl-cu12", "1", {"libnccl.so.2": "another", "License.txt": ""})
+    store, sha256 = Store(Cache.at(tmp_path / "cache"), offline=True), sha256_file(wheel)
+    store.cache.entry("downloads", sha256, lambda folder: shutil.copy(wheel, folder))
+    locked = read_inputs()
+    locked.document["wheels"]["nccl"]["files"][0]["sha256"] = sha256
+    with pytest.raises(ToolError, match="library does not match its pin"):
+        bundled_nccl(BuildOptions("pinned", "full", ()), locked, store)
+
+
+def test_drifted_pins_fail_the_wheel_and_the_sdist(project, tmp_path):
     project.edit("pyproject.toml", "ccache==", "ccache==0.")
     with pytest.raises(ToolError, match=r"locks/inputs\.json was made from ccache=="):
         project.build()
+    with pytest.raises(ToolError, match="drifted"):
+        build_sdist(tmp_path, project.root)
 
 
 def test_bad_metadata_is_refused_before_anything_is_compiled(project):
@@ -144,6 +181,8 @@ def test_the_system_toolchain_honours_flags_and_is_marked_as_not_reproducible(pr
     assert wheel.name.endswith("-py3-none-linux_x86_64.whl")
     assert not record(wheel)["reproducible"]
     assert answer(wheel, tmp_path) == 7
+    monkeypatch.setenv("CXXFLAGS", "-DVALUE=8")
+    assert answer(project.build(), tmp_path) == 8
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from tiny_project import CPU_ONLY, TinyProject, record
+from tiny_project import CPU_ONLY, TinyProject, member, record
 
 from build_tools.cache import Cache
 from build_tools.environments import locked_environment
@@ -20,12 +20,19 @@ _ODD_SETTINGS = {
     "CFLAGS": "-O0",
     "CXXFLAGS": "-O0 -g",
     "LDFLAGS": "-Wl,-rpath,/nowhere",
+    "LD_RUN_PATH": "/nowhere",
     "CPATH": "/nowhere",
     "CXX": "false",
     "NVCC_APPEND_FLAGS": "-G",
     "SETUPTOOLS_SCM_PRETEND_VERSION": "9.9.9",
     "PYTHONHASHSEED": "7",
 }
+# The assertion in libstdc++ holds its header's __FILE__.
+_CHECKED_INDEX = """\
+#define _GLIBCXX_ASSERTIONS
+#include <array>
+[[gnu::visibility("default")]] int at(std::array<int, 2>& pair, int index) { return pair[index]; }
+"""
 
 
 def built(project, *arguments, **keywords):
@@ -50,6 +57,11 @@ def unpacked(sdist, folder):
 def test_folder_settings_and_stray_flags_change_neither_the_wheel_nor_the_sdist(project, tmp_path):
     project.git("tag", "v1.2.3")
     assert built(project, *CPU_ONLY) == elsewhere(project, tmp_path, *CPU_ONLY)
+
+
+def test_the_compilers_own_headers_do_not_name_the_cache(project):
+    project.write("csrc/cpu/where.cpp", _CHECKED_INDEX)
+    assert b"\0gcc/bin/../" in member(project.build(), "libpinion_cpu.so")
 
 
 def test_the_sdist_gives_the_same_wheel_and_the_same_sdist(project, tmp_path, clean_build):

@@ -9,7 +9,7 @@ import torch
 
 from engine import elf
 from engine.build_record import LIBRARY_DIR, REINSTALL
-from engine.errors import EngineError, InstallationError
+from engine.errors import ConfigError, EngineError, InstallationError
 
 ISA_VARIABLE = "ENGINE_CPU_ISA"
 
@@ -31,7 +31,7 @@ def _load_cpu() -> None:
     if forced := os.environ.get(ISA_VARIABLE):
         supported = torch.ops.pinion.supported_cpu_isas().split()
         if forced not in supported:
-            raise EngineError(
+            raise ConfigError(
                 f"{ISA_VARIABLE}={forced!r} names no path that this CPU can run. "
                 f"Unset it, or choose one of: {', '.join(supported)}."
             )

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from engine.errors import EngineError, InstallationError
+from engine.errors import ConfigError, EngineError, InstallationError
 from engine.native import loader, ops
 
 
@@ -42,7 +42,7 @@ def test_the_variable_forces_a_path(monkeypatch):
 def test_an_unknown_path_is_refused_every_time_with_the_choices(monkeypatch):
     monkeypatch.setenv("ENGINE_CPU_ISA", "mmx")
     for _ in range(2):
-        with pytest.raises(EngineError, match=r"ENGINE_CPU_ISA='mmx'.*choose one of: .*portable"):
+        with pytest.raises(ConfigError, match=r"ENGINE_CPU_ISA='mmx'.*choose one of: .*portable"):
             loader.load("cpu")
 
 

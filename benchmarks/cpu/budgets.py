@@ -17,9 +17,11 @@ import torch
 from benchmarks.cpu.contestants import MODEL, pinion, rate
 from engine import LLM
 from engine.bench.workloads import WORKLOADS, Workload
+from engine.config import BLOCK_SIZE
 from engine.models.files import ModelFiles, weight_files
 from engine.models.settings import read_config
 from engine.native import ops
+from engine.scheduling.block_pool import BlockPool
 
 RANKS_MODEL = "openai-community/gpt2"
 WARM_UP = Workload(1, (16, 16), (8, 8))
@@ -75,8 +77,8 @@ def growth() -> None:
     print("requests  prompt  output  seconds   GFLOP  GFLOP/s  KV MiB  peak MiB  (peak - KV) / checkpoint")
     for workload in (WORKLOADS["cpu-decode"], prefill, longer, batch, replace(batch, requests=10 * batch.requests)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, peak = pool.submit(_time_and_peak, workload).result()
-        operations, cache = _needs(config, workload)
+            seconds, peak, cache = pool.submit(_time_and_peak, workload).result()
+        operations = _operations(config, workload)
         print(
             f"{workload.requests:8}{workload.prompt_lengths[0]:8}{workload.output_lengths[0]:8}{seconds:9.2f}"
             f"{operations / 1e9:8.0f}{operations / 1e9 / seconds:9.0f}{cache / MIB:8.0f}{peak / MIB:10.0f}"
@@ -84,24 +86,33 @@ def growth() -> None:
         )
 
 
-def _time_and_peak(workload: Workload) -> tuple[float, int]:
-    """The peak includes loading, and is counted from what this process held once it had imported its libraries."""
-    read_config(ModelFiles(MODEL).folder)  # transformers imports most of what it needs only now.
+def _time_and_peak(workload: Workload) -> tuple[float, int, int]:
+    """Seconds, peak bytes, and the bytes of the KV blocks that were used.
+
+    The peak includes loading, and is counted from what this process held once it had imported its libraries.
+    """
+    config = read_config(ModelFiles(MODEL).folder)  # transformers imports most of what it needs only now.
     imported = _memory("VmRSS")
-    with _load(MODEL) as llm:
+    used, allocate = set(), BlockPool.allocate
+
+    def counted(pool: BlockPool) -> int:
+        used.add(block := allocate(pool))
+        return block
+
+    with _load(MODEL) as llm, mock.patch.object(BlockPool, "allocate", counted):
         seconds = workload.counted_tokens() / rate(pinion(llm), workload, 0)
-    return seconds, _memory("VmHWM") - imported
+    token_bytes = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
+    return seconds, _memory("VmHWM") - imported, len(used) * BLOCK_SIZE * token_bytes
 
 
-def _needs(config: Any, workload: Workload) -> tuple[int, int]:
-    """The floating-point operations of a Llama on this workload, and the bytes of its float32 KV."""
+def _operations(config: Any, workload: Workload) -> int:
+    """The floating-point operations of a Llama on this workload."""
     size, layers, kv_size = config.hidden_size, config.num_hidden_layers, config.num_key_value_heads * config.head_dim
     query_size, outputs = config.num_attention_heads * config.head_dim, workload.output_lengths[0]
     tokens = workload.prompt_lengths[0] + outputs - 1
     products = tokens * layers * size * (2 * query_size + 2 * kv_size + 3 * config.intermediate_size)
     attention = layers * query_size * tokens * (tokens + 1)
-    operations = 2 * (products + attention + outputs * size * config.vocab_size)
-    return workload.requests * operations, workload.requests * tokens * layers * 2 * kv_size * 4
+    return int(workload.requests * 2 * (products + attention + outputs * size * config.vocab_size))
 
 
 def _memory(field: str) -> int:

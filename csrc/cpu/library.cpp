@@ -84,7 +84,8 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def("rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual) -> Tensor");
   library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? residual) -> Tensor");
   library.def("gated_activation(Tensor x, int kind) -> Tensor");
-  library.def("packed_linear(Tensor x, Tensor panels, Tensor? bias, int outputs) -> Tensor");
+  library.def("packed_linear(Tensor x, Tensor panels, Tensor? bias, Tensor(a!) out) -> ()");
+  library.def("gate_into(Tensor x, int kind, Tensor(a!) out) -> ()");
   library.def("shared_all_reduce(Tensor(a!) x, Tensor(b!) mailboxes, int rank) -> ()");
   library.def("shared_all_gather(Tensor x, Tensor(a!) mailboxes, int rank, Tensor(b!) out) -> ()");
   library.def("start_recording() -> ()");
@@ -98,6 +99,7 @@ STABLE_TORCH_LIBRARY(pinion, library) {
 STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) {
   register_operators<Device>(library);
   library.impl("packed_linear", TORCH_BOX(&packed_linear));
+  library.impl("gate_into", TORCH_BOX(&gate_into));
   library.impl("shared_all_reduce", TORCH_BOX(&shared_all_reduce));
   library.impl("shared_all_gather", TORCH_BOX(&shared_all_gather));
   library.impl("replay", TORCH_BOX(&replay));

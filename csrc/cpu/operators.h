@@ -6,19 +6,27 @@
 
 namespace pinion::cpu {
 
-inline Tensor packed_linear(const Tensor& x, const Tensor& panels, const OptionalTensor& bias, int64_t outputs) {
+inline void packed_linear(const Tensor& x, const Tensor& panels, const OptionalTensor& bias, const Tensor& out) {
   const Checker check("packed_linear", panels);
-  check.require(outputs >= 0 && outputs <= INT_MAX / 2, "outputs must be from 0 to 2^30, not ", outputs);
   LinearArgs a{};
   a.weight_type = check.dtype();
   a.x.data = check.data("x", x, {kAny, kAny}, ScalarType::Float, 1);
-  a.x.stride = x.stride(0), a.rows = x.size(0), a.inputs = x.size(1), a.outputs = outputs;
+  a.x.stride = x.stride(0), a.rows = x.size(0), a.inputs = x.size(1);
+  a.out = static_cast<float*>(check.data("out", out, {a.rows, kAny}, ScalarType::Float, 0));
+  const int64_t outputs = a.outputs = out.size(1);
   a.panels = check.data("panels", panels, {(outputs + kPanel - 1) / kPanel, a.inputs, kPanel}, panels.scalar_type(), 0);
   if (bias) a.bias = static_cast<const float*>(check.data("bias", *bias, {outputs}, ScalarType::Float, 0));
-  Tensor out = allocate(x, {a.rows, outputs});
-  a.out = static_cast<float*>(out.data_ptr());
   if (a.rows > 0 && outputs > 0) Device(x).run(a);
-  return out;
+}
+
+inline void gate_into(const Tensor& x, int64_t kind, const Tensor& out) {
+  const Checker check("gate_into", x);
+  check.require(kind >= 0 && kind <= static_cast<int>(Activation::GeluTanh), "there is no activation number ", kind);
+  ActivationArgs a{check.dtype(), static_cast<Activation>(kind)};
+  a.out = check.data("out", out, {kAny, kAny}, x.scalar_type(), 0);
+  a.tokens = out.size(0), a.size = out.size(1);
+  a.x = check.rows("x", x, {a.tokens, 2 * out.size(1)});
+  if (x.numel() > 0) Device(x).run(a);
 }
 
 inline CollectiveArgs collective_args(const char* op, const Tensor& x, const Tensor& mailboxes, int64_t rank) {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.config import BLOCK_SIZE
 from engine.native import ops
+from engine.native.pages import huge_pages
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class KVCache:
     """Layers with the same window form groups of about equal size, and a block holds BLOCK_SIZE tokens of one group.
 
     Any block can therefore serve any group. The pool is a stack of slabs, each as wide as the widest layer, so that
-    in a model whose layers are all alike each layer's cache is one dense tensor.
+    on a GPU, in a model whose layers are all alike, each layer's cache is one dense tensor.
     """
 
     def __init__(self, layers: Sequence[LayerCache], dtype: torch.dtype, device: torch.device) -> None:
@@ -48,9 +49,13 @@ class KVCache:
         self.allocate(1)
 
     def allocate(self, num_blocks: int) -> None:
-        # Host memory stays untouched until it is written. On a GPU, other makers' kernels need unused rows finite.
-        create = torch.empty if self._device.type == "cpu" else torch.zeros
-        self._pool = create((2 * self._slabs, num_blocks, self._width), dtype=self._dtype, device=self._device)
+        if self._device.type == "cpu":
+            # Block after block, so that memory is touched from one end as the cache fills, a huge page at a time.
+            memory = huge_pages(num_blocks * self.block_bytes).view(self._dtype)
+            self._pool = memory.view(num_blocks, 2 * self._slabs, self._width).transpose(0, 1)
+        else:
+            # Other makers' kernels need unused rows finite.
+            self._pool = torch.zeros((2 * self._slabs, num_blocks, self._width), dtype=self._dtype, device=self._device)
         for layer, (slab, offset) in self._places.items():
             pair = self._pool[2 * slab : 2 * slab + 2, :, offset : offset + _elements(layer)]
             layer.keys, layer.values = pair.unflatten(2, (BLOCK_SIZE, layer.kv_heads, layer.head_size))

@@ -19,7 +19,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add("--max-model-len", type=int, metavar="N", help="longest sequence, in tokens (default: the model's)")
     add("--max-num-seqs", type=int, metavar="N", help="sequences in one step (default: 256)")
-    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step (default: 256, on a GPU 8192)")
+    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step (default: 192, on a GPU 8192)")
     add(
         "--gpu-memory-utilization",
         type=float,

@@ -1,13 +1,24 @@
-"""Host memory for matrices."""
-
-import contextlib
-import mmap
+"""Host memory for matrices and their largest results."""
 
 import torch
 from torch import Tensor
 
+from engine.native.pages import huge_pages
+
 _CHUNK_BYTES = 256 * 2**20
 _ALIGNMENT = 64
+
+
+class Scratch:
+    """The same float32 memory at every call. From malloc, large results fragment the heap and keep faulting in."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    def __call__(self, rows: int, columns: int) -> Tensor:
+        if rows * columns > len(self._memory):
+            self._memory = huge_pages(4 * rows * columns).view(torch.float32)
+        return self._memory[: rows * columns].view(rows, columns)
 
 
 class Arena:
@@ -18,20 +29,11 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.products, self.activations = Scratch(), Scratch()
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         size = rows * columns * dtype.itemsize
         if size > len(self._free):
-            self._free = _map(max(size, _CHUNK_BYTES))
+            self._free = huge_pages(max(size, _CHUNK_BYTES))
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(rows, columns)
-
-
-def _map(size: int) -> Tensor:
-    try:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise torch.OutOfMemoryError(f"Could not allocate {size} bytes: {error}.") from None
-    with contextlib.suppress(AttributeError, OSError):  # This system has no transparent huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)

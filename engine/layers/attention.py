@@ -60,7 +60,7 @@ class Attention:
         parts = [Projection(projections.query, spec.heads * spec.head_size, query)]
         if kv_from is None:
             parts += [Projection(part, spec.kv_heads * spec.head_size, kv) for part in projections[1:3]]
-        self._qkv = Linear.split_by_output(parts, size, bias=bias)
+        self._qkv = Linear.split_by_output(parts, size, bias=bias, transient=True)
         self._query, self._kv = self._qkv.outputs(slice(len(query))), self._qkv.outputs(slice(len(query), None))
         self._out = Linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
         self.matrices = [self._qkv, self._out]

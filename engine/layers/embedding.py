@@ -46,7 +46,7 @@ class Embedding:
         count = -(-vocab_size // self._group.size)
         self._rows = range(vocab_size)[self._group.rank * count : (self._group.rank + 1) * count]
         ours = Projection(weights, vocab_size, self._rows)
-        self._head = Linear.split_by_output([ours], size, bias=False, padding=count - len(self._rows))
+        self._head = Linear.split_by_output([ours], size, bias=False, padding=count - len(self._rows), transient=True)
         self.matrices = [self._head]
         # Gemma was trained with its scale rounded to the weights' type.
         self._scale = torch.tensor(scale, dtype=weights.dtype).item()
@@ -56,6 +56,7 @@ class Embedding:
         return embedded if self._scale == 1 else embedded * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Valid until the model next runs, or is next asked for logits."""
         if self._group.size == 1:
             return self._head(hidden)
         return self._group.all_gather(self._head(hidden)).transpose(0, 1).flatten(1)[:, : self.vocab_size]

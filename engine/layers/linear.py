@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.distributed.group import Group
+from engine.layers.arena import Arena
 from engine.layers.weights import Weights
 from engine.native import ops
 from engine.native.ops import PANEL
@@ -57,12 +58,16 @@ class Linear:
         return Linear.split_by_output([Projection(weights, outputs, range(outputs))], inputs, bias=False)
 
     @staticmethod
-    def split_by_output(parts: Sequence[Projection], inputs: int, *, bias: bool, padding: int = 0) -> "Linear":
+    def split_by_output(
+        parts: Sequence[Projection], inputs: int, *, bias: bool, padding: int = 0, transient: bool = False
+    ) -> "Linear":
         """Several projections of one input as a single product, of which each rank computes its shares.
 
-        `padding` adds outputs whose weights are zero.
+        `padding` adds outputs whose weights are zero. A `transient` product's result lasts until the model's next one.
         """
         linear = _load(parts, inputs, range(inputs), padding)
+        if transient and isinstance(linear, PackedLinear):
+            linear.arena = parts[0].weights.arena
         if bias:
             linear.bias = _load_bias(parts)
         return linear
@@ -85,14 +90,19 @@ class PackedLinear(Linear):
         """`span` is the outputs in use. It starts in the first panel, as does the bias, and ends in the last."""
         super().__init__(panels)
         self._span, self._dtype = span, dtype
+        self.arena: Arena | None = None  # Whose scratch memory takes the results.
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._dtype == torch.float32:
-            y = ops.packed_linear(x, self.weight, self.bias, self._span.stop)
-        else:
-            y = ops.packed_linear(x.float(), self.weight, self.bias, self._span.stop).to(self._dtype)
+        shape = len(x), self._span.stop
+        out = self.arena.products(*shape) if self.arena else x.new_empty(shape, dtype=torch.float32)
+        y = ops.packed_linear(x.float(), self.weight, self.bias, out).to(self._dtype)
         y = y[:, self._span.start :] if self._span.start else y
         return self.summed_over.all_reduce(y) if self.summed_over else y
+
+    def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
+        if self.arena and self._dtype == torch.float32:
+            return ops.gate_into(self(x), kind, self.arena.activations(len(x), len(self._span) // 2))
+        return ops.gated_activation(self(x), kind)
 
     @property
     def nbytes(self) -> int:

@@ -48,7 +48,8 @@ class MLP:
         ours = share(inner, down.group.rank, down.group.size)
         self._gate = _named(_GATED, act) if len(up) == 2 else None
         self._activation = activation(act)
-        self._up = Linear.split_by_output([Projection(weights, inner, ours) for weights in up], size, bias=bias)
+        parts = [Projection(weights, inner, ours) for weights in up]
+        self._up = Linear.split_by_output(parts, size, bias=bias, transient=True)
         self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
         self.matrices = [self._up, self._down]
 

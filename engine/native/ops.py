@@ -167,13 +167,19 @@ def cpu_isa() -> str:
     return str(_native.cpu_isa())
 
 
-def packed_linear(x: Tensor, panels: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    """On the CPU, `x @ weight.T + bias` for float32 `x` and `bias`, and a weight of any of the three types.
+def packed_linear(x: Tensor, panels: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """On the CPU, fill `out` with `x @ weight.T + bias`. The weight has any of the three types, the rest float32.
 
-    `panels[p, k, j]` is `weight[p * PANEL + j, k]`, and what lies past `outputs` is ignored. A row's result does not
-    depend on the other rows or on the number of threads.
+    `panels[p, k, j]` is `weight[p * PANEL + j, k]`, and what lies past the width of `out` is ignored. A row's result
+    does not depend on the other rows or on the number of threads.
     """
-    out: Tensor = _native.packed_linear(x, panels, bias, outputs)
+    _native.packed_linear(x, panels, bias, out)
+    return out
+
+
+def gate_into(x: Tensor, kind: Activation, out: Tensor) -> Tensor:
+    """On the CPU, fill `out` with `gated_activation(x, kind)`."""
+    _native.gate_into(x, _activation_number(kind), out)
     return out
 
 

@@ -29,7 +29,8 @@ from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import Draw, Limits, Plan, StepResult
 
-_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
+# The CPU's is two of `kBlockRows` in csrc/cpu/linear.h.
+_BATCHED_TOKENS = {"cpu": 192, "cuda": 8192}
 # On a CPU more rows of logits at once are no faster, and beside a small model their memory counts.
 _CPU_LOGIT_ROWS = 32
 

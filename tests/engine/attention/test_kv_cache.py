@@ -25,3 +25,11 @@ def test_a_block_serves_any_group_with_no_byte_wasted_or_shared(name):
             half[1] = mark
         cache.copy_blocks(torch.tensor([[1, 2]], dtype=torch.int32))
         assert all((half[2] == mark).all() for mark, half in enumerate(halves))
+
+
+def test_on_the_cpu_the_first_blocks_of_all_layers_share_the_first_pages():
+    layers = [LayerCache(2, 2, 16, 0) for _ in range(4)]
+    cache = KVCache(layers, torch.float32, torch.device("cpu"))
+    cache.allocate(1000)
+    starts = [half[2].data_ptr() for layer in layers for half in (layer.keys, layer.values)]
+    assert max(starts) - layers[0].keys.data_ptr() < 3 * cache.block_bytes

@@ -14,6 +14,10 @@ def packed(weight):
     return pack(torch.cat([weight, padding]))
 
 
+def product(x, panels, bias, outputs):
+    return ops.packed_linear(x, panels, bias, torch.full((len(x), outputs), torch.nan))
+
+
 @pytest.mark.parametrize(
     ("inputs", "outputs"), [(1, 1), (7, 15), (64, 16), (257, 17), (130, 131), (1100, 40), (33, 777), (0, 5), (5, 0)]
 )
@@ -23,23 +27,23 @@ def test_products_match_float64(isa, dtype, inputs, outputs, biased):
     x = torch.randn(max(ROWS), inputs + 3)[:, :inputs]
     expected = x.double() @ weight.double().T + (bias if biased else 0)
     for rows in ROWS:
-        result = ops.packed_linear(x[:rows], packed(weight), bias, outputs)
+        result = product(x[:rows], packed(weight), bias, outputs)
         torch.testing.assert_close(result, expected[:rows].float(), rtol=0, atol=4e-6 * (1 + inputs**0.5))
 
 
 def test_a_row_gets_the_same_bits_in_any_batch_and_with_any_threads(isa, dtype):
     x, panels, bias = torch.randn(200, 900), packed(torch.randn(210, 900).to(dtype)), torch.randn(210)
-    whole = ops.packed_linear(x, panels, bias, 210)
+    whole = product(x, panels, bias, 210)
     torch.set_num_threads(3)
     for rows in (1, 5, 30, 200):
-        assert torch.equal(ops.packed_linear(x[-rows:], panels, bias, 210), whole[-rows:])
+        assert torch.equal(product(x[-rows:], panels, bias, 210), whole[-rows:])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 30])
 def test_every_sixteen_bit_value_is_widened_exactly(isa, dtype, rows):
     weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
-    result = ops.packed_linear(torch.ones(rows, 1), packed(weight), None, len(weight))
+    result = product(torch.ones(rows, 1), packed(weight), None, len(weight))
     torch.testing.assert_close(result, weight.float().T.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
 
@@ -49,13 +53,14 @@ def test_every_sixteen_bit_value_is_widened_exactly(isa, dtype, rows):
         ({"x": torch.zeros(2, 8).half()}, "x must have dtype Float"),
         ({"x": torch.zeros(2, 9)}, r"panels must have shape \[2, 9, 16\]"),
         ({"x": torch.zeros(8, 2).T}, "x must be dense"),
-        ({"outputs": 33}, r"panels must have shape \[3, 8, 16\]"),
-        ({"outputs": -1}, "outputs must be from 0"),
+        ({"out": torch.zeros(2, 33)}, r"panels must have shape \[3, 8, 16\]"),
+        ({"out": torch.zeros(3, 20)}, "out must have shape"),
+        ({"out": torch.zeros(2, 21)[:, :20]}, "out must be dense"),
         ({"bias": torch.zeros(19)}, r"bias must have shape \[20\]"),
         ({"panels": torch.zeros(2, 8, 16).double()}, "must be float32, float16 or bfloat16"),
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    arguments = {"x": torch.zeros(2, 8), "panels": torch.zeros(2, 8, 16), "bias": None, "outputs": 20}
+    arguments = {"x": torch.zeros(2, 8), "panels": torch.zeros(2, 8, 16), "bias": None, "out": torch.zeros(2, 20)}
     with pytest.raises(RuntimeError, match=message):
         ops.packed_linear(**arguments | change)

@@ -104,6 +104,15 @@ def test_gated_activation(kind, shape, margin, dtype, device):
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_gating_into_a_buffer_gives_the_same_bits_and_needs_one_that_fits(kind, isa, dtype):
+    x = rows((5, 54), dtype, "cpu", 3)
+    assert torch.equal(ops.gate_into(x, kind, x.new_full((5, 27), math.nan)), ops.gated_activation(x, kind))
+    for shape in ((4, 27), (5, 26)):
+        with pytest.raises(RuntimeError, match="x must have shape"):
+            ops.gate_into(x, kind, x.new_empty(shape))
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_gated_activation_saturates_and_passes_nan_on(kind, dtype, device):
     gate = torch.tensor([[-6e4, -200, -90, 0, 90, 200, 6e4, math.nan]], dtype=dtype, device=device)
     out = ops.gated_activation(torch.cat([gate, torch.ones_like(gate)], -1), kind)

@@ -1,10 +1,14 @@
-"""Draws the README's chart from the figures that the benchmarks wrote: cpu.json, gpu.json and build.json."""
+"""Draws the README's chart from the figures that the benchmarks wrote: cpu.json, gpu.json and build.json.
+
+What is drawn is kept in a JSON file beside the chart, so that a panel outlives a run that did not measure it.
+"""
 
 import argparse
 import json
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -42,18 +46,13 @@ def draw_cpu(axes: Axes, report: Any) -> None:
     axes.set_title(f"CPU: tokens a second\n{model}, {report['processor']}, {report['threads']} threads")
 
 
-def draw_gpu(axes: Axes, reports: Any) -> None:
-    rates = {
-        f"{model} {name.removeprefix('gpu-')}": row["median"]
-        for model, report in reports.items()
-        for name, row in report["workloads"].items()
-    }
+def draw_gpu(axes: Axes, rates: Any) -> None:
     _bars(axes, rates, lambda rate: f"{rate:,.0f}")
     axes.set_title("GPU: tokens a second\nlogarithmic scale")
 
 
-def draw_build(axes: Axes, report: Any) -> None:
-    _bars(axes, report["seconds"], lambda seconds: f"{seconds:.{int(seconds < 10)}f} s")
+def draw_build(axes: Axes, times: Any) -> None:
+    _bars(axes, times, lambda seconds: f"{seconds:.{int(seconds < 10)}f} s")
     axes.set_title("Building the wheel\nlogarithmic scale")
 
 
@@ -63,19 +62,51 @@ def _bars(axes: Axes, values: Mapping[str, float], label: Callable[[float], str]
     axes.set_xlim(min(values.values()) / 4, max(values.values()) * 8)
 
 
-PANELS = {"cpu.json": (draw_cpu, 1.7), "gpu.json": (draw_gpu, 1.0), "build.json": (draw_build, 1.0)}
+def cpu_figures(report: Any) -> Any:
+    return {key: report[key] for key in ("model", "processor", "threads", "workloads")}
 
 
-def draw(folder: Path, target: Path) -> None:
-    present = {name: panel for name, panel in PANELS.items() if (folder / name).is_file()}
-    if not present:
-        raise SystemExit(f"error: {folder} holds none of {', '.join(PANELS)}. Run `nox -s bench` first.")
-    widths = [width for _, width in present.values()]
+def gpu_figures(reports: Any) -> Any:
+    return {
+        f"{model} {name.removeprefix('gpu-')}": row["median"]
+        for model, report in reports.items()
+        for name, row in report["workloads"].items()
+    }
+
+
+class Panel(NamedTuple):
+    figures: Callable[[Any], Any]
+    draw: Callable[[Axes, Any], None]
+    width: float
+
+
+PANELS = {
+    "cpu": Panel(cpu_figures, draw_cpu, 1.7),
+    "gpu": Panel(gpu_figures, draw_gpu, 1.0),
+    "build": Panel(itemgetter("seconds"), draw_build, 1.0),
+}
+
+
+def update(folder: Path, store: Path) -> dict[str, Any]:
+    """The stored figures, with those that `folder` has in their place."""
+    figures: dict[str, Any] = json.loads(store.read_text()) if store.is_file() else {}
+    for name, panel in PANELS.items():
+        if (report := folder / f"{name}.json").is_file():
+            figures[name] = panel.figures(json.loads(report.read_text(), parse_float=lambda x: round(float(x), 2)))
+    if not figures:
+        raise SystemExit(f"error: {folder} holds no figures. Run `nox -s bench` first.")
+    store.write_text(json.dumps(figures, indent=1) + "\n")
+    return figures
+
+
+def draw(figures: Mapping[str, Any], target: Path) -> None:
+    present = {name: panel for name, panel in PANELS.items() if name in figures}
+    widths = [panel.width for panel in present.values()]
     with rc_context(STYLE):
         figure = Figure((3 * sum(widths), 3.3), layout="constrained")
         (row,) = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)
-        for axes, (name, (draw_panel, _)) in zip(row, present.items(), strict=True):
-            draw_panel(axes, json.loads((folder / name).read_text()))
+        for axes, (name, panel) in zip(row, present.items(), strict=True):
+            panel.draw(axes, figures[name])
             axes.invert_yaxis()
             axes.margins(x=0.25)
             axes.xaxis.set_visible(False)
@@ -84,10 +115,10 @@ def draw(folder: Path, target: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the figures are; a missing file leaves its panel out")
+    parser.add_argument("folder", type=Path, help="where the new figures are")
     parser.add_argument("target", type=Path, help="an .svg or .png file")
     args = parser.parse_args()
-    draw(args.folder, args.target)
+    draw(update(args.folder, args.target.with_suffix(".json")), args.target)
 
 
 if __name__ == "__main__":

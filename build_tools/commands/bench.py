@@ -56,7 +56,6 @@ def _cpu(options: BuildOptions, figures: Path) -> None:
 
 
 def _chart() -> None:
-    """Beside the CPU's figures it draws the others in reports/bench/, also those of earlier runs."""
     python, chart = locked_environment("bench").python, ROOT / "docs" / "performance.svg"
     _check(subprocess.run([str(python), "-m", "benchmarks.chart", str(_REPORTS), str(chart)], cwd=ROOT))
     print(chart)

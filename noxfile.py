@@ -25,18 +25,24 @@ def run_verb(session: nox.Session) -> None:
     logging.getLogger("build_tools").setLevel(logging.INFO)
     try:
         with explained_os_errors():
-            offline = "--offline" in session.posargs or os.environ.get("ENGINE_OFFLINE") == "1"
-            tools = locked_environment("tools", offline=offline)
+            verb = start(session.name, session.posargs)
     except ToolError as error:
         print(f"error: {error}", file=sys.stderr)
         status = error.exit_status
     else:
-        command = [str(tools.python), "-m", "build_tools", session.name, *session.posargs]
-        status = wait_for(subprocess.Popen(command, env=tools.variables()))
+        status = wait_for(verb)
     if status == 1:
         session.error(f"{session.name} failed")
     if status:  # nox itself knows only 0 and 1.
         sys.exit(status if status > 0 else 128 - status)
+
+
+def start(verb: str, options: list[str]) -> "subprocess.Popen[bytes]":
+    arguments = ["-m", "build_tools", verb, *options]
+    if verb == "dist_tests" and "--current-env" in options:  # That is the caller's, and never the locked one.
+        return subprocess.Popen(["python3", *arguments])
+    tools = locked_environment("tools", offline="--offline" in options or os.environ.get("ENGINE_OFFLINE") == "1")
+    return subprocess.Popen([tools.python, *arguments], env=tools.variables())
 
 
 def wait_for(verb: "subprocess.Popen[bytes]") -> int:

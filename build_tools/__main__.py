@@ -23,7 +23,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         try:
             module = importlib.import_module(f"{commands.__name__}.{verb}")
         except ModuleNotFoundError as error:
-            cure = f"needs the package {error.name}, which is not installed. Run it as `nox -s {verb}`."
+            cure = f"needs the module {error.name}, which {sys.executable} lacks. Install it, or use `nox -s {verb}`."
             if argv and argv[0] == verb:
                 raise ToolError(f"{verb} {cure}") from None
             subparsers.add_parser(verb, help=cure)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from build_tools.environments import create_environment
 from build_tools.files import ROOT
 
 
@@ -19,6 +20,12 @@ def test_a_session_passes_on_its_options_and_the_status_for_bad_usage():
     result = nox("-s", "build_wheel", "--", "--cuda-archs", "8.0 hopper")
     assert (result.returncode, result.stdout) == (2, "")
     assert "'hopper' is not a GPU architecture" in result.stderr
+
+
+def test_the_current_environment_is_the_callers(tmp_path, monkeypatch):
+    callers = create_environment(tmp_path)
+    monkeypatch.setenv("PATH", callers.variables()["PATH"])
+    assert str(callers.python) in nox("-s", "dist_tests", "--", "--current-env").stderr
 
 
 def test_bad_usage_that_stops_the_environment_has_that_status_too(monkeypatch):

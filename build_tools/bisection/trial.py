@@ -14,7 +14,7 @@ from build_tools.environments import Environment, create_environment
 from build_tools.errors import ToolError
 from build_tools.isolation import Job, Result, Status, run_isolated
 
-_SKIP_STATUS = 125
+_SKIP_STATUS, _NOT_FOUND_STATUS = 125, 127
 _NCCL_PACKAGE = re.compile(r"nvidia-nccl(-cu\d+)?")
 
 # `python -c` and `python -m` search the current folder first, which in a checkout holds the unbuilt `engine`.
@@ -98,5 +98,7 @@ def _verdict(result: Result) -> tuple[Verdict, str]:
     if result.exit_code is None:
         # Something stopped the trial from outside, which says nothing about the release.
         raise KeyboardInterrupt
+    if result.exit_code == _NOT_FOUND_STATUS:
+        return Verdict.BAD, "exit 127, as when a program is not found"
     verdict = {0: Verdict.GOOD, _SKIP_STATUS: Verdict.SKIPPED}.get(result.exit_code, Verdict.BAD)
     return verdict, f"exit {result.exit_code}"

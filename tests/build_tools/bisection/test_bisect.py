@@ -103,6 +103,7 @@ def test_a_skip_at_the_boundary_is_not_passed_off_as_an_answer(project):
 
 def test_both_ends_are_confirmed_and_a_corrected_command_is_tried_anew(project):
     project.publish("1", "2")
+    assert "program is not found" in project.run("dep --good 1 --bad 2", "pyhton")[2]
     assert "--good 1 was not confirmed: bad" in project.check("--good 1 --bad 2", {"1": 1})[2]
     status, _, err = project.check("--good 1 --bad 2", {})
     assert status == 1

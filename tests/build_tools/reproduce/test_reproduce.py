@@ -8,6 +8,7 @@ from tiny_project import BUILD_VARIABLES, CPU_ONLY, TinyProject
 
 from build_tools.__main__ import main
 from build_tools.audit.declared import RECORD_MEMBER
+from build_tools.cache import Cache
 
 
 @pytest.fixture
@@ -48,8 +49,11 @@ def test_wheel_with_cuda_code_and_nccl_is_rebuilt_from_its_record_after_the_chec
 
 @pytest.mark.slow
 def test_uncommitted_work_gives_the_same_wheel_and_sdist_twice(project):
+    project.build()  # From here on, all that is needed is in a cache that is named by a relative path.
+    (project.root / "cache").symlink_to(Cache.from_environment().root)
     project.edit("csrc/answer.h", "42", "43")
-    wheel, sdist = project.run("reproduce", *CPU_ONLY).stdout.splitlines()
+    result = project.run("reproduce", *CPU_ONLY, ENGINE_BUILD_CACHE="cache", ENGINE_OFFLINE=1)
+    wheel, sdist = result.stdout.splitlines()
     assert wheel.startswith("reproduced")
     assert sdist.endswith(".dirty.tar.gz")
 

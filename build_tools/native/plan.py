@@ -57,8 +57,7 @@ def plan(
             )
             for name in _files(sources, "csrc/cuda/*.cu")
         ]
-        home = PurePosixPath(toolchain.nvcc).parent.parent
-        runtime = (f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt")
+        runtime = (*toolchain.cuda_link_flags, "-lcudart_static", "-ldl", "-lrt")
         links.append(_link(CUDA_LIBRARY, cuda, toolchain, runtime))
     # Linking against an empty library of that name records the need for torch's, without downloading it.
     stub = (*toolchain.cxx, "-shared", "-nostdlib", "-Wl,-soname,libtorch_cpu.so", "-xc++", "/dev/null")

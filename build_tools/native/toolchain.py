@@ -6,6 +6,7 @@ import platform
 import re
 import shlex
 import shutil
+import subprocess
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from build_tools.process import run
 log = logging.getLogger(__name__)
 
 _USE_SYSTEM = "ENGINE_TOOLCHAIN=system builds with this machine's own compiler instead; that wheel is not reproducible."
+_PINNED_CUDA_FLAGS = ("-Lcuda/lib",)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Toolchain:
     ccache: str | None
     nvcc: str | None = None
     nvcc_version: str | None = None
+    cuda_link_flags: tuple[str, ...] = _PINNED_CUDA_FLAGS
     conda: Mapping[str, list[LockedFile]] = field(default_factory=dict)
     nvcc_wheels: list[LockedFile] = field(default_factory=list)
 
@@ -118,6 +121,7 @@ def system_toolchain(inputs: LockedInputs, cuda: bool) -> Toolchain:
         ccache=shutil.which("ccache"),
         nvcc=nvcc or ("cuda/bin/nvcc" if cuda else None),
         nvcc_version=release[1] if nvcc and release else _nvcc_pin(wheels),
+        cuda_link_flags=_library_flags(nvcc) if nvcc else _PINNED_CUDA_FLAGS,
         nvcc_wheels=wheels,
     )
 
@@ -128,6 +132,15 @@ def find_nvcc() -> str | None:
     if home and not nvcc:  # No error, since images with only CUDA's runtime set it too.
         log.warning("CUDA_HOME or CUDA_PATH is %s, which has no bin/nvcc. Correct it to use a toolkit of yours.", home)
     return nvcc
+
+
+def _library_flags(nvcc: str) -> tuple[str, ...]:
+    """Only nvcc knows its toolkit: the one on PATH may be a wrapper, and Debian and conda have layouts of their own."""
+    plan = subprocess.run([nvcc, "--dryrun", "-x", "cu", "-c", os.devnull], capture_output=True, text=True).stderr
+    settings = dict(re.findall(r"(?m)^#\$ (\w+)=(.*)", plan))
+    # The nvcc of the Python wheels names a lib64 that they do not have.
+    wheel_layout = [f"-L{settings['TOP']}/lib"] if "TOP" in settings else []
+    return (*shlex.split(settings.get("LIBRARIES", "")), *wheel_layout)
 
 
 def _moved_clock() -> dict[str, str]:

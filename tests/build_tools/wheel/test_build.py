@@ -13,6 +13,7 @@ from build_tools.cache import Cache
 from build_tools.errors import ToolError, UsageError
 from build_tools.fetch.store import Store
 from build_tools.files import sha256_file
+from build_tools.native.toolchain import pinned_toolchain
 from build_tools.pins.declared import read_pins
 from build_tools.pins.derived import MANIFEST, manifest_json, sources
 from build_tools.pins.locks import read_inputs
@@ -206,3 +207,15 @@ def test_cuda_code_and_the_unmodified_nccl_are_bundled(project):
 def test_an_architecture_that_nvcc_lacks_is_refused_with_those_it_has(project):
     with pytest.raises(UsageError, match=r"cannot compile for 9\.9\. Choose from: 8\.0 8\.6"):
         project.build(architectures="9.9")
+
+
+@pytest.mark.slow
+def test_the_runtime_is_found_behind_an_nvcc_that_is_a_wrapper(project, tmp_path, monkeypatch):
+    pinned_toolchain(read_inputs(), cuda=True).provide(Store(), tmp_path)
+    wrapper = tmp_path / "wrappers/bin/nvcc"
+    wrapper.parent.mkdir(parents=True)
+    wrapper.write_text(f'#!/bin/sh\nexec "{tmp_path}/cuda/bin/nvcc" "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(wrapper.parent.parent))
+    monkeypatch.setenv("ENGINE_TOOLCHAIN", "system")
+    assert member(project.build(architectures="9.0"), "libpinion_cuda.so").startswith(b"\x7fELF")

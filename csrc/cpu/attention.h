@@ -14,7 +14,7 @@ constexpr int kUnroll = 4;
 constexpr int kTileVectors = 3;
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kTileKeys = 32;
-constexpr int kDecodeRows = 8;
+constexpr int kDecodeRows = 16;
 
 using Column = Vec[kTileVectors];
 
@@ -36,12 +36,18 @@ class AttentionTile {
     for (int r = 0; r < rows_; ++r) __builtin_memset(head(a_.out, r), 0, a_.head_size * sizeof(T));
   }
 
-  // All rows must belong to one token.
+  // For one token, whose rows may run on into those of the next KV heads.
   void attend_decode() {
+    int offsets[kDecodeRows];
+    for (int r = 0; r < rows_; ++r) offsets[r] = (first_row_ + r) / group_ * a_.head_size;
+    const int width = offsets[rows_ - 1] + a_.head_size;
+    const int share = (width + rows_ * kLine - 1) / (rows_ * kLine) * kLine;  // What each row fetches ahead.
+    const T* const queries = head(a_.q, 0);
+    T* const results = head(a_.out, 0);
     Vec q[kDecodeRows][kMaxHeadSize / kLanes], out[kDecodeRows][kMaxHeadSize / kLanes], totals[kDecodeRows];
     float weights[kDecodeRows][kTileKeys] = {}, peaks[kDecodeRows];
     for (int r = 0; r < rows_; ++r) {
-      const T* query = head(a_.q, r);
+      const T* query = queries + r * a_.head_size;
       for_vectors(a_.head_size, [&](int i, int n) {
         q[r][i / kLanes] = load(query + i, n) * a_.scale;
         out[r][i / kLanes] = Vec{};
@@ -51,13 +57,15 @@ class AttentionTile {
     const int end = position(0) + 1;
     const T *keys[kTileKeys], *values[kTileKeys];
     locate(a_.cache.keys, first_key(), end, keys);
-    for (int j = 0; j < kTileKeys; j += kUnroll) prefetch(keys + j);
+    for (int j = 0; j < kTileKeys / kUnroll; ++j) prefetch(keys + j, kTileKeys / kUnroll, 0, width);
     for (int key = first_key(); key < end; key += kTileKeys) {
-      const int count = min(kTileKeys, end - key);
+      const int count = min(kTileKeys, end - key), steps = (count + kUnroll - 1) / kUnroll;
       locate(a_.cache.values, key, end, values);
       for (int j = 0; j < count; j += kUnroll) {
-        prefetch(values + j);
-        for (int r = 0; r < rows_; ++r) dot_keys(q[r], keys + j, weights[r] + j);
+        for (int r = 0; r < rows_; ++r) {
+          prefetch(values + j / kUnroll, steps, r * share, min(r * share + share, width));
+          dot_keys(q[r], keys + j, offsets[r], weights[r] + j);
+        }
       }
       for (int r = 0; r < rows_; ++r) {
         const float decay = softmax_across(weights[r], count, peaks[r], totals[r]);
@@ -65,12 +73,14 @@ class AttentionTile {
       }
       locate(a_.cache.keys, key + kTileKeys, end, keys);
       for (int j = 0; j < count; j += kUnroll) {
-        prefetch(keys + j);
-        for (int r = 0; r < rows_; ++r) add_values(weights[r] + j, values + j, out[r]);
+        for (int r = 0; r < rows_; ++r) {
+          prefetch(keys + j / kUnroll, steps, r * share, min(r * share + share, width));
+          add_values(weights[r] + j, values + j, offsets[r], out[r]);
+        }
       }
     }
     for (int r = 0; r < rows_; ++r) {
-      T* result = head(a_.out, r);
+      T* result = results + r * a_.head_size;
       const float inverse = 1 / sum(totals[r]);
       for_vectors(a_.head_size, [&](int i, int n) { store(result + i, out[r][i / kLanes] * inverse, n); });
     }
@@ -98,7 +108,7 @@ class AttentionTile {
       stage(cached);
       locate(a_.cache.values, key, end, cached);
       for (int j = 0; j < keys; j += kUnroll) {
-        prefetch(cached + j);
+        prefetch(cached + j, 1, 0, a_.head_size);
         multiply(staged_ + j * pitch_, pitch_, 1, q, a_.head_size, nullptr, weights + j);
       }
       const bool masked = key + keys - 1 > position(0) || key <= end - 1 - a_.window;
@@ -120,7 +130,9 @@ class AttentionTile {
       locate(a_.cache.keys, key + kTileKeys, end, cached);
       int fetched = 0;
       for (int d = 0; d < a_.head_size; d += kUnroll) {
-        for (; fetched * a_.head_size <= d * kTileKeys; fetched += kUnroll) prefetch(cached + fetched);
+        for (; fetched * a_.head_size <= d * kTileKeys; fetched += kUnroll) {
+          prefetch(cached + fetched, 1, 0, a_.head_size);
+        }
         multiply(staged_ + d, 1, pitch_, weights, keys, decay, out + d);
       }
     }
@@ -134,6 +146,8 @@ class AttentionTile {
   }
 
  private:
+  static constexpr int kLine = kCacheLine / sizeof(T);
+
   int position(int r) const { return context_ + (first_row_ + r) / group_; }
   int first_key() const { return max(0, position(0) - a_.window + 1); }
   Vec cap(Vec scores) const { return a_.soft_cap > 0 ? tanh(scores / a_.soft_cap) * a_.soft_cap : scores; }
@@ -153,11 +167,11 @@ class AttentionTile {
     }
   }
 
-  // A head's rows lie apart, where the hardware cannot guess them. So work on keys fetches their values, and work on
-  // values the next keys.
-  __attribute__((always_inline)) void prefetch(const T* const* rows) const {
-    for (int i = 0; i < a_.head_size; i += kCacheLine / sizeof(T)) {
-      for (int m = 0; m < kUnroll; ++m) __builtin_prefetch(rows[m] + i);
+  // The hardware cannot guess the rows, so work on keys fetches their values, and work on values the next keys.
+  // Taking rows that are far `apart` makes several streams, which a core reads faster than one.
+  __attribute__((always_inline)) void prefetch(const T* const* rows, int apart, int begin, int end) const {
+    for (int i = begin; i < end; i += kLine) {
+      for (int m = 0; m < kUnroll; ++m) __builtin_prefetch(rows[m * apart] + i);
     }
   }
 
@@ -190,11 +204,11 @@ class AttentionTile {
     }
   }
 
-  void dot_keys(const Vec* q, const T* const* keys, float* scores) const {
+  void dot_keys(const Vec* q, const T* const* keys, int offset, float* scores) const {
     Vec sums[kUnroll] = {Vec{}, Vec{}, Vec{}, Vec{}};
     for_vectors(a_.head_size, [&](int i, int n) {
       PINION_UNROLL for (int m = 0; m < kUnroll; ++m) sums[m] =
-          fma(q[unsigned(i) / kLanes], load(keys[m] + i, n), sums[m]);
+          fma(q[unsigned(i) / kLanes], load(keys[m] + offset + i, n), sums[m]);
     });
     store_bits(scores, sum_each(sums), kUnroll);
   }
@@ -216,10 +230,10 @@ class AttentionTile {
     return decay;
   }
 
-  void add_values(const float* weights, const T* const* values, Vec* out) const {
+  void add_values(const float* weights, const T* const* values, int offset, Vec* out) const {
     Vec factors[kUnroll];
     const T* rows[kUnroll];
-    for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[m]), rows[m] = values[m];
+    for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[m]), rows[m] = values[m] + offset;
     for_vectors(a_.head_size, [&](int i, int n) {
       Vec total = *out;
       for (int m = 0; m < kUnroll; ++m) total = fma(factors[m], load(rows[m] + i, n), total);
@@ -243,6 +257,9 @@ void attention(const AttentionArgs& a) {
     cost += int64_t{a.query_start[seq + 1] - a.query_start[seq]} * min(a.seq_lens[seq], a.window);
   }
   const int tiles = first_tile(a.seqs);
+  // A decode is bound by memory, where a token's KV heads lie side by side. So one task takes several, as long as the
+  // threads still have enough tasks.
+  const int joined = min<int64_t>(kDecodeRows / group, int64_t{a.seqs} * a.kv_heads / (4 * thread_count()));
   parallel(int64_t{tiles} * a.kv_heads, min(cost, int64_t{1} << 30) * a.heads * a.head_size, [&](int64_t task) {
     const int tile = tiles - 1 - task / a.kv_heads, kv_head = task % a.kv_heads;  // The longest rows come first.
     int seq = 0;
@@ -251,10 +268,15 @@ void attention(const AttentionArgs& a) {
       (first_tile(middle) <= tile ? seq : end) = middle;
     }
     const int queries = a.query_start[seq + 1] - a.query_start[seq], first = (tile - first_tile(seq)) * kTileRows;
-    const int end = min(first + kTileRows, queries * group), step = queries == 1 ? kDecodeRows : kTileRows;
-    for (int r = first; r < end; r += step) {
+    int end = min(first + kTileRows, queries * group);
+    const bool decode = queries == 1 && a.seq_lens[seq] > 0;
+    if (decode && joined > 1) {
+      if (first > 0 || kv_head % joined) return;  // Another task has this head.
+      end = min(joined, a.kv_heads - kv_head) * group;
+    }
+    for (int r = first, step = decode ? kDecodeRows : kTileRows; r < end; r += step) {
       AttentionTile<T> rows(a, seq, kv_head, r, min(step, end - r));
-      a.seq_lens[seq] == 0 ? rows.write_zeros() : queries == 1 ? rows.attend_decode() : rows.attend_prefill();
+      a.seq_lens[seq] == 0 ? rows.write_zeros() : decode ? rows.attend_decode() : rows.attend_prefill();
     }
   });
 }

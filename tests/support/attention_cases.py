@@ -32,6 +32,7 @@ MIXED = {"decodes": (1, 37, 0, 150), "prefills": ((70, 70), (1, 18), (3, 0), (21
 CASES = {
     "page-edges": Case(decodes=(15, 16, 17, 63, 64, 65, 128, 129), prefills=((16, 16), (17, 32), (2, 65), (65, 129))),
     "many-decodes": Case(decodes=tuple(i * 7 % 90 for i in range(150))),
+    "many-decodes-odd-heads": Case(decodes=tuple(i * 7 % 90 for i in range(40)), heads=21, kv_heads=3, window=50),
     "many-prefills": Case(prefills=tuple((1 + i * 5 % 23, 23 + 8 * i) for i in range(40)), heads=8, kv_heads=8),
     "many-wide-prefills": Case(
         prefills=tuple((1 + i * 5 % 23, 23 + 8 * i) for i in range(36)), heads=16, kv_heads=8, head_size=128

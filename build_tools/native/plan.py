@@ -76,8 +76,8 @@ def _reach(source: str, sources: Mapping[str, bytes]) -> str:
     reached = [source]
     for name in reached:
         for line in re.findall(rb"(?m)^[ \t]*#[ \t]*include(.*)", sources[name]):
-            # Where a macro names the header, it could be any.
-            header = re.match(rb'\s*["<](?:.*/)?([^/">]+)[">]', line.partition(b"//")[0].partition(b"/*")[0])
+            # Only the path after any `./` or `../` is certain. Where a macro names the header, it could be any.
+            header = re.match(rb'\s*["<](?:.*[./]/)?([^">]+)[">]', line.partition(b"//")[0].partition(b"/*")[0])
             found = (other for other in sources if not header or other.endswith(f"/{os.fsdecode(header[1])}"))
             reached += [other for other in found if other not in reached]
     return content_digest({name: sources[name] for name in reached})

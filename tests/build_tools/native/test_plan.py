@@ -1,0 +1,30 @@
+import pytest
+
+from build_tools.native.plan import plan
+from build_tools.native.toolchain import pinned_toolchain
+from build_tools.pins.locks import read_inputs
+
+SOURCES = {
+    "csrc/cpu/a.cpp": b'#include "cpu/kernels.h"',
+    "csrc/cpu/kernels.h": b"",
+    "csrc/cuda/kernels.h": b"",
+    "csrc/common/checks.h": b"",
+}
+
+
+@pytest.mark.parametrize(
+    ("include", "header", "counts"),
+    [
+        ('"cuda/kernels.h"', "csrc/cuda/kernels.h", True),
+        ('"kernels.h"', "csrc/cuda/kernels.h", True),
+        ('"../common/checks.h"', "csrc/common/checks.h", True),
+        ("NAMED_BY_A_MACRO", "csrc/common/checks.h", True),
+        ('"cuda/kernels.h"', "csrc/cpu/kernels.h", False),
+    ],
+)
+def test_a_cuda_files_key_covers_the_headers_that_it_may_name_and_no_namesake(include, header, counts):
+    def key(sources):
+        sources = sources | {"csrc/cuda/a.cu": f"#include {include}".encode()}
+        return plan(sources, pinned_toolchain(read_inputs(), cuda=True), ["9.0"], "2.10", "")[0].unseen
+
+    assert (key(SOURCES) != key(SOURCES | {header: b"// changed"})) == counts

@@ -92,7 +92,7 @@ def update(folder: Path, store: Path) -> dict[str, Any]:
     figures: dict[str, Any] = json.loads(store.read_text()) if store.is_file() else {}
     for name, panel in PANELS.items():
         if (report := folder / f"{name}.json").is_file():
-            figures[name] = panel.figures(json.loads(report.read_text(), parse_float=lambda x: round(float(x), 2)))
+            figures[name] = panel.figures(json.loads(report.read_text(), parse_float=lambda x: round(float(x), 3)))
     if not figures:
         raise SystemExit(f"error: {folder} holds no figures. Run `nox -s bench` first.")
     store.write_text(json.dumps(figures, indent=1) + "\n")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -68,6 +68,7 @@ def _placement(config: EngineConfig) -> Placement:
 def _connect() -> "_Heartbeat":
     if not dist.is_initialized():
         dist.init_process_group("gloo")
+        atexit.register(_destroy, None)
     elif "gloo" not in dist.get_backend_config():
         raise ConfigError("The engine needs torch's default process group to use gloo. Let the engine set it up.")
     return _Heartbeat()
@@ -82,8 +83,7 @@ class _Heartbeat:
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=SILENCE_SECONDS))
         thread = threading.Thread(target=self._beat, name="engine-heartbeat", daemon=True)
         thread.start()
-        atexit.register(thread.join)
-        atexit.register(self._leaving.set)
+        atexit.register(self._leave, thread)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -91,6 +91,12 @@ class _Heartbeat:
         self._begun += 1
         yield
         self._completed = self._begun
+
+    def _leave(self, thread: threading.Thread) -> None:
+        self._leaving.set()
+        thread.join()
+        _destroy(self._group)
+        del self._group
 
     def _beat(self) -> None:
         while True:
@@ -105,6 +111,12 @@ class _Heartbeat:
                 return
             if most_begun > least_completed_by_a_leaver:
                 _stop("A rank's program ended while the others still needed it")
+
+
+def _destroy(group: Any) -> None:
+    """Gloo's threads free tensors after a collective returns, and abort the process if Python is ending by then."""
+    if dist.is_initialized():
+        dist.destroy_process_group(group)
 
 
 def _stop(reason: str) -> NoReturn:

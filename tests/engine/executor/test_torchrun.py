@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torchrun_job import torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +94,16 @@ def test_a_rank_whose_program_ends_early_does_not_hang_the_other(launch):
         _, errors = node.communicate(timeout=120)
         assert node.returncode != 0
         assert "ended while the others still needed it" in errors
+
+
+def test_no_gloo_worker_outlives_the_program(checkpoint, tmp_path):
+    """One that frees a tensor while Python is ending aborts the process."""
+    (tmp_path / "job.py").write_text(f"""
+import atexit, glob
+workers = lambda: sum("gloo_runloop" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))
+atexit.register(lambda: print(f"<left {{workers()}}>"))
+{SCRIPT}
+assert workers()
+""")
+    job = torchrun(tmp_path / "job.py", checkpoint("llama")[0], "once")
+    assert (job.returncode, job.stdout.count("<left 0>")) == (0, 2), job.stdout + job.stderr

@@ -32,7 +32,7 @@ def build_tools(*arguments, cwd, variables):
 )
 def test_a_comment_runs_the_requested_steps_on_the_reviewed_commit(repository, tmp_path, comment, keys):
     shutil.copytree(ROOT / "build_tools", repository.path / "build_tools")
-    repository.write("tests/distributed/models.toml", "")
+    repository.write("tests/distributed/models.toml", (ROOT / "tests/distributed/models.toml").read_text())
     repository.write(".buildkite/steps.toml", STEPS)
     repository.commit()
     repository.git("switch", "--quiet", "--create", "topic")

@@ -6,6 +6,7 @@ They are read out of the wheel where it lies: a few megabytes in place of severa
 
 import hashlib
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -22,17 +23,9 @@ from build_tools.files import sha256_file, walk
 log = logging.getLogger(__name__)
 
 _INCLUDE = "torch/include"
-_HEADERS = tuple(
-    f"{_INCLUDE}/torch/{name}"
-    for name in (
-        "csrc/stable/",
-        "headeronly/",
-        "csrc/inductor/aoti_torch/c/macros.h",
-        "csrc/inductor/aoti_torch/c/shim.h",
-        "csrc/inductor/aoti_torch/c/shim_deprecated.h",
-        "csrc/inductor/aoti_torch/generated/c_shim_aten.h",
-    )
-)
+_STABLE = (f"{_INCLUDE}/torch/csrc/stable/", f"{_INCLUDE}/torch/headeronly/")
+# Only torch/ is followed: ATen/ and c10/ are named under conditions that never hold here, and differ between builds.
+_INCLUDED = re.compile(rb'(?m)^[ \t]*#[ \t]*include[ \t]*[<"](torch/[\w./-]+)')
 _WHEELS_TRIED = 3
 
 
@@ -87,11 +80,23 @@ def extract_headers(store: Store, wheel: IndexFile, folder: Path) -> str:
     except NoRangesError:
         archive = store.download(wheel).open("rb")
     with archive:
-        unzip(archive, folder, lambda name: name.startswith(_HEADERS), wheel.filename)
+        unzip(archive, folder, lambda name: name.startswith(_STABLE), wheel.filename)
+        # Which other headers these need changes from release to release.
+        asked: set[str] = set()
+        while missing := {name for name in _included(folder) - asked if not (folder / name).exists()}:
+            unzip(archive, folder, missing.__contains__, wheel.filename)
+            asked |= missing
     return _digest(folder)
 
 
+def _included(folder: Path) -> set[str]:
+    return {f"{_INCLUDE}/{name.decode()}" for file in _files(folder) for name in _INCLUDED.findall(file.read_bytes())}
+
+
+def _files(folder: Path) -> list[Path]:
+    return list(walk(folder / _INCLUDE)) if (folder / _INCLUDE).is_dir() else []
+
+
 def _digest(folder: Path) -> str:
-    headers = walk(folder / _INCLUDE) if (folder / _INCLUDE).is_dir() else ()
-    listing = "".join(f"{sha256_file(file)}  {file.relative_to(folder)}\n" for file in headers)
+    listing = "".join(f"{sha256_file(file)}  {file.relative_to(folder)}\n" for file in _files(folder))
     return hashlib.sha256(listing.encode()).hexdigest()

@@ -18,6 +18,8 @@ def wheel(flavour, header="int stable;"):
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("torch/include/torch/csrc/stable/tensor.h", header)
+        archive.writestr("torch/include/torch/new/first.h", '#include "torch/new/second.h"\n#include <torch/absent.h>')
+        archive.writestr("torch/include/torch/new/second.h", "#include <torch/new/first.h>\n#include <ATen/Config.h>")
         archive.writestr("torch/include/ATen/Config.h", flavour)
         archive.writestr("torch/lib/libtorch.so", bytes(LIBRARY_SIZE))
     return content.getvalue()
@@ -36,6 +38,12 @@ def test_the_cpu_wheel_is_preferred_and_only_its_headers_are_transferred(store, 
     assert [path.name for path in include.rglob("*.h")] == ["tensor.h"]
     assert mirror.requests_for(cpu)
     assert mirror.bytes_sent < LIBRARY_SIZE / 8
+
+
+def test_what_the_stable_headers_include_comes_with_them(store, mirror, tmp_path):
+    mirror.publish(CPU, wheel("cpu", "#include <torch/new/first.h>"))
+    extract_headers(store, torch_wheels(store, "2.0.0")[0], tmp_path / "headers")
+    assert {path.name for path in (tmp_path / "headers").rglob("*.h")} == {"tensor.h", "first.h", "second.h"}
 
 
 def test_a_mirror_without_ranges_sends_the_whole_wheel(store, mirror, sha256):

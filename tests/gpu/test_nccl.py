@@ -13,11 +13,22 @@ from engine.doctor.graph_memory import LIMIT_MIB
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("release", "cumem", "passes"), [(None, None, True), (LEAKY, None, True), (LEAKY, "1", False)])
+@pytest.mark.parametrize(
+    ("release", "cumem", "passes"),
+    [
+        (None, None, True),
+        (LEAKY, None, True),
+        (LEAKY, "1", False),
+        # A bisect needs a setting that tells the releases apart, and only the empty one does.
+        (None, "", True),
+        (LEAKY, "", False),
+        (None, "1", False),
+    ],
+)
 def test_graphs_of_all_reduces_stay_small_unless_a_leaky_nccl_is_unguarded(monkeypatch, capsys, release, cumem, passes):
     if release:
         monkeypatch.setenv("ENGINE_NCCL_SO_PATH", str(nccl_release(release)))
-    if cumem:
+    if cumem is not None:
         monkeypatch.setenv("NCCL_CUMEM_ENABLE", cumem)
     status = main(["doctor", "--graph-memory", "--json"])
     added = json.loads(capsys.readouterr().out)["graph_memory_mib"]

@@ -97,7 +97,8 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
         ({"model_type": "mistral", "sliding_window": -1}, "sliding_window must be"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta must be a number above 0,"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": "2.0"}}, "factor must be"),
-        ({"architectures": [1]}, "only causal language models"),
+        # Depending on its release and huggingface_hub's, transformers may refuse this first.
+        ({"architectures": [1]}, "only causal language models|field 'architectures'"),
         ({"num_key_value_heads": 4}, "do not divide"),
         ({"num_key_value_heads": 0}, "at least 1"),
     ],

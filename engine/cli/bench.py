@@ -49,7 +49,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for name, row in report["workloads"].items():
         line = f"{name}: {_rates(row)}"
         if share := row.get("bandwidth_share"):
-            line += f", {share:.0%} of the memory bandwidth ({report['bandwidth'] / 1e9:,.0f} GB/s)"
+            # A CPU's figure is no ceiling: the kernels read several streams at once, and can pass it.
+            yardstick = "rate at which torch reads memory" if report["device"] == "cpu" else "memory bandwidth"
+            line += f", {share:.0%} of the {yardstick} ({report['bandwidth'] / 1e9:,.0f} GB/s)"
         yield line
         if "offline" in row:
             yield f"  offline: {_rates(row['offline'])}; serving reaches {row['share_of_offline']:.1%} of it"

@@ -60,6 +60,12 @@ def test_bench_reports_a_median_within_its_spread(edited, capsys):
     assert row["bandwidth_share"] > 0
 
 
+def test_bench_does_not_call_a_cpus_measured_read_rate_its_bandwidth(edited, capsys):
+    arguments = ["--load-format", "dummy", "--device", "cpu", "--workload", "cpu-decode", "--repeats", "1"]
+    assert main(["bench", str(edited("llama", vocab_size=10_001)), *arguments]) == 0
+    assert "% of the rate at which torch reads memory (" in capsys.readouterr().out
+
+
 def test_a_workloads_seed_changes_its_ids_and_not_its_lengths():
     first, second = (WORKLOADS["gpu-batch"].jobs(seed) for seed in (0, 1))
     assert [(len(job.prompt), job.output_length) for job in first] == [(len(p), length) for p, length in second]

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,13 +15,17 @@ import torch
 import torch.distributed as dist
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError
+from engine.errors import ConfigError, RankError
 from engine.executor.base import LocalExecutor
 from engine.executor.parallel import SHARE_GPU, gpu_sharing_variables, place
 from engine.runner.runner import Placement
 from engine.scheduling.plan import Plan
 
 SILENCE_SECONDS = 20
+_CONNECTION_CURE = (
+    "See the other machines' logs. On each, set GLOO_SOCKET_IFNAME to the interface that reaches the others, and open "
+    "the firewall between them."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +71,52 @@ def _placement(config: EngineConfig) -> Placement:
 @functools.cache
 def _connect() -> "_Heartbeat":
     if not dist.is_initialized():
-        dist.init_process_group("gloo")
+        _init_process_group()
         atexit.register(_destroy, None)
     elif "gloo" not in dist.get_backend_config():
         raise ConfigError("The engine needs torch's default process group to use gloo. Let the engine set it up.")
     return _Heartbeat()
+
+
+def _init_process_group() -> None:
+    # torchrun's own store is up before any rank starts. One that rank 0 hosts may take as long as its program does.
+    hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    patience = timedelta(seconds=SILENCE_SECONDS) if hosted else dist.default_pg_timeout
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=patience))  # type: ignore[attr-defined]
+        with _sharing_failure(store):
+            dist.init_process_group("gloo")
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RankError(f"This rank could not connect to the others ({cause}). {_CONNECTION_CURE}") from None
+
+
+@contextmanager
+def _sharing_failure(store: Any) -> Iterator[None]:
+    """Gloo reports a failed connection only to the rank that dials, and would leave the one that listens waiting."""
+    key = f"engine/unconnected/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    settled = threading.Event()
+
+    def watch() -> None:
+        with suppress(RuntimeError):  # The store ends with the first machine's torchrun.
+            while not store.check([key]):
+                if settled.wait(0.5):
+                    return
+        if not settled.is_set():
+            _stop("Another rank could not connect, or has ended", _CONNECTION_CURE)
+
+    watcher = threading.Thread(target=watch, name="engine-connection-watch", daemon=True)
+    watcher.start()
+    try:
+        yield
+    except RuntimeError:
+        settled.set()
+        with suppress(RuntimeError):
+            store.set(key, "")
+        raise
+    finally:
+        settled.set()
+        watcher.join()
 
 
 class _Heartbeat:
@@ -119,6 +164,6 @@ def _destroy(group: Any) -> None:
         dist.destroy_process_group(group)
 
 
-def _stop(reason: str) -> NoReturn:
-    logger.error("error: %s, so rank %d stops. Start the job again.", reason, dist.get_rank())
+def _stop(reason: str, cure: str = "Start the job again.") -> NoReturn:
+    logger.error("error: %s, so rank %s stops. %s", reason, os.environ["RANK"], cure)
     os._exit(1)

@@ -15,6 +15,8 @@ SCRIPT = """
 import os, sys
 from engine import LLM, SamplingParams
 
+if sys.argv[2] == "the first crashes":
+    assert os.environ["RANK"] != "0"
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True, num_kv_blocks=64)
 if sys.argv[2] == "one leaves" and os.environ["RANK"] == "1":
     sys.exit()
@@ -54,7 +56,7 @@ def hosts():
 def launch(hosts, checkpoint, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    def start(node, mode):
+    def start(node, mode, interface):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
         command = [
             *torchrun,
@@ -64,12 +66,12 @@ def launch(hosts, checkpoint, tmp_path):
             mode,
         ]
         # The namespaces have no name server to ask.
-        variables = {**os.environ, "GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
+        variables = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
         return subprocess.Popen(
             ["ip", "netns", "exec", hosts[node], *command], env=variables, stdout=-1, stderr=-1, text=True
         )
 
-    return lambda mode: [start(node, mode) for node in range(2)]
+    return lambda mode, interfaces=("cable", "cable"): [start(node, mode, interfaces[node]) for node in range(2)]
 
 
 def test_two_hosts_generate_what_transformers_does(launch, checkpoint):
@@ -94,6 +96,22 @@ def test_a_rank_whose_program_ends_early_does_not_hang_the_other(launch):
         _, errors = node.communicate(timeout=120)
         assert node.returncode != 0
         assert "ended while the others still needed it" in errors
+
+
+@pytest.mark.parametrize("interfaces", [("lo", "lo"), ("cable", "missing"), ("missing", "cable")], ids="-".join)
+def test_ranks_that_cannot_connect_all_stop_and_name_the_cure(launch, interfaces):
+    """Gloo takes loopback by itself where a machine's name resolves to it, as on Debian."""
+    for node in launch("once", interfaces):
+        _, errors = node.communicate(timeout=120)
+        assert node.returncode != 0
+        assert "set GLOO_SOCKET_IFNAME to the interface that reaches the others" in errors
+
+
+def test_a_first_machine_that_ends_before_it_connects_does_not_hang_the_other(launch):
+    first, second = launch("the first crashes")
+    assert "AssertionError" in first.communicate(timeout=120)[1]
+    assert "See the other machines' logs" in second.communicate(timeout=120)[1]
+    assert second.returncode != 0
 
 
 def test_no_gloo_worker_outlives_the_program(checkpoint, tmp_path):

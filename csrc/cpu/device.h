@@ -14,7 +14,7 @@
 namespace pinion::cpu {
 
 using Call = std::variant<AttentionArgs, RopeCacheArgs, CopyArgs, NormArgs, ActivationArgs, LinearArgs, CollectiveArgs,
-                          SampleArgs, PenaltyArgs, ScoreArgs>;
+                          SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs>;
 static_assert(std::is_trivially_copyable_v<Call>, "recordings are kept as bytes");
 
 inline void execute(const AttentionArgs& a) { check_indices(a), selected_kernels().attention(a); }
@@ -27,6 +27,7 @@ inline void execute(const CollectiveArgs& a) { collective(a, selected_kernels())
 inline void execute(const SampleArgs& a) { selected_kernels().sample(a); }
 inline void execute(const PenaltyArgs& a) { check_indices(a), selected_kernels().penalise(a); }
 inline void execute(const ScoreArgs& a) { selected_kernels().score(a); }
+inline void execute(const LowRankArgs& a) { selected_kernels().low_rank(a); }
 
 inline thread_local std::optional<std::vector<Call>> recording;
 

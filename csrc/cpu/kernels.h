@@ -4,6 +4,7 @@
 #include "cpu/activation.h"
 #include "cpu/attention.h"
 #include "cpu/linear.h"
+#include "cpu/low_rank.h"
 #include "cpu/norm.h"
 #include "cpu/rope_cache.h"
 #include "cpu/sampling.h"
@@ -21,6 +22,7 @@ const Kernels kernels = {
     [](const SampleArgs& a) { with_type(a.dtype, [&](auto type) { sample<decltype(type)>(a); }); },
     penalise,
     [](const ScoreArgs& a) { with_type(a.dtype, [&](auto type) { score<decltype(type)>(a); }); },
+    [](const LowRankArgs& a) { with_type(a.dtype, [&](auto type) { low_rank<decltype(type)>(a); }); },
 };
 
 }  // namespace pinion::cpu::PINION_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arguments.h"
+#include "common/low_rank.h"
 
 namespace pinion::cpu {
 
@@ -46,6 +47,7 @@ struct Kernels {
   void (*sample)(const SampleArgs&);
   void (*penalise)(const PenaltyArgs&);
   void (*score)(const ScoreArgs&);
+  void (*low_rank)(const LowRankArgs&);
 };
 
 namespace portable {

@@ -15,6 +15,8 @@ struct Queue {
   bool dependent_launch;  // Whether the driver and the user allow it.
 };
 
+Queue current_queue(int device);
+
 // Device memory that lasts for one call's kernels.
 class Scratch {
  public:

@@ -28,13 +28,16 @@ STABLE_TORCH_LIBRARY_IMPL(pinion, CompositeExplicitAutograd, library) {
   library.impl("allow_dependent_launch", TORCH_BOX(&allow_dependent_launch));
 }
 
+Queue current_queue(int device) {
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  return {device, static_cast<cudaStream_t>(stream), dependent_launch};
+}
+
 class Device final : Scratch {
  public:
-  explicit Device(const Tensor& first) : first_(first), guard_(first.get_device_index()) {
-    void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(first.get_device_index(), &stream));
-    queue_ = {first.get_device_index(), static_cast<cudaStream_t>(stream), dependent_launch};
-  }
+  explicit Device(const Tensor& first)
+      : first_(first), guard_(first.get_device_index()), queue_(current_queue(first.get_device_index())) {}
 
   void run(const AttentionArgs& a) {
     if (!suits_tensor_cores(a)) return plain_attention(queue_, a);

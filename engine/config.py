@@ -16,6 +16,7 @@ MAX_RANKS = 64
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 LOAD_FORMATS = ("auto", "dummy")
+QUANTIZATIONS = ("fp8", "int8", "int4")
 ATTENTION_BACKENDS = ("native", "flash-attn", "xformers")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -49,12 +50,15 @@ class EngineConfig:
     hf_token: str | bool | None = field(default=None, repr=False)
     hf_overrides: Mapping[str, Any] | None = None
     generation_config: str = "auto"
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not self.model:
             check.refuse("model", "a hub id or a folder", self.model)
         self.model = os.fspath(self.model)
         self._check_sources()
+        if not isinstance(self.quantization, str | None):
+            check.refuse("quantization", "the name of a scheme", self.quantization)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
         self.device = check.choice("device", str(self.device), DEVICES)

@@ -27,7 +27,6 @@ ENGINE_OPTIONS: Settled = {
     "model_impl": ("auto",),
     "pipeline_parallel_size": (1,),
     "prefix_caching_hash_algo": ("sha256",),
-    "quantization": (),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "speculative_config": (),

@@ -12,7 +12,7 @@ from engine.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS, Settled
 
 _OPTIONS = [*(field.name for field in fields(EngineConfig)), *ENGINE_OPTIONS]
 _NAMES = "|".join([*_OPTIONS, *SERVER_OPTIONS])
-_SHORT = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
+_SHORT = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
 # A name that is no part of a path, and any value given with it.
 _OPTION = re.compile(rf'(?<!\S)({_NAMES})(?:="(\w[\w-]*)"|(?![\w/:-]|\.\w))')
 
@@ -45,6 +45,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks to split the model over (default: 1)")
     add("--device", choices=config.DEVICES, help="auto takes a GPU where there is one")
     add("--dtype", metavar="|".join(config.DTYPES), help="auto is float32 on a CPU and 16 bits on a GPU")
+    add("--quantization", "-q", metavar="|".join(config.QUANTIZATIONS), help="round the weights as they load")
     add("--revision", help="branch, tag or commit of a hub model")
     add("--load-format", choices=config.LOAD_FORMATS, help="dummy makes random weights")
     add("--seed", type=int, help="makes sampling repeatable")

@@ -1,7 +1,6 @@
 """How layers read their weights."""
 
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,20 +8,7 @@ from torch import Tensor
 from engine.attention.backend import Backend
 from engine.distributed.group import Group
 from engine.layers.arena import Arena
-
-
-class Checkpoint(Protocol):
-    def has_prefix(self, prefix: str) -> bool: ...
-
-    def dtype(self, name: str) -> torch.dtype: ...
-
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
-        """Fill `out` with part of a tensor. Raises ModelError when the tensor is missing or has another shape."""
-
-    def equal(self, first: str, second: str) -> bool: ...
-
-    def skip(self, prefix: str) -> None:
-        """Whatever is stored here is known to change nothing."""
+from engine.layers.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.models.diagnosis import check_file
 from engine.models.files import MERGE, weight_files
@@ -173,7 +175,14 @@ class DummyCheckpoint:
     def skip(self, prefix: str) -> None:
         """Nothing is stored."""
 
+    def warn_of_unused(self) -> None:
+        """Nothing is stored."""
+
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
         generator = torch.Generator(out.device).manual_seed(zlib.crc32(f"{name}{index}".encode()))
         centre = 1.0 if len(shape) == 1 and not name.endswith("bias") else 0.0
         out.uniform_(centre - 0.02, centre + 0.02, generator=generator)
+
+
+def open_checkpoint(config: EngineConfig, settings: Any, folder: Path) -> FileCheckpoint | DummyCheckpoint:
+    return DummyCheckpoint(settings.dtype) if config.load_format == "dummy" else FileCheckpoint(folder)

@@ -16,7 +16,7 @@ from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
 from engine.errors import ConfigError
 from engine.layers.weights import Weights
-from engine.models.checkpoint import DummyCheckpoint, FileCheckpoint
+from engine.models.checkpoint import open_checkpoint
 from engine.models.registry import ARCHITECTURES
 from engine.models.settings import context_length, read_config
 from engine.native import loader
@@ -67,10 +67,10 @@ class Runner:
         length = context_length(settings, config.max_model_len)
         dtype = _dtype(config.dtype, settings, device)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
-        checkpoint = DummyCheckpoint(settings.dtype) if config.load_format == "dummy" else FileCheckpoint(folder)
+        checkpoint = open_checkpoint(config, settings, folder)
         weights = Weights(checkpoint, self.group, self._graphs, device, dtype)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
-        if self.group.rank == 0 and isinstance(checkpoint, FileCheckpoint):
+        if self.group.rank == 0:
             checkpoint.warn_of_unused()
         self.cache = KVCache(self.model.caches, dtype, device)
         replaying = self.group.replayable and not (on_gpu or config.enforce_eager)

@@ -1,0 +1,23 @@
+"""Matrices of 16 or 32 bits on a GPU."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.layers.formats.matrix import Matrix
+from engine.native import ops
+
+
+class DenseMatrix(Matrix):
+    def product(self, x: Tensor) -> Tensor:
+        return (ops.skinny_linear if ops.prefers_skinny(x, self.weight) else F.linear)(x, self.weight, self.bias)
+
+    def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
+        if ops.prefers_skinny(x, self.weight):
+            return ops.skinny_linear(x, self.weight, self.bias, gated=kind)
+        return super().gated(x, kind)
+
+    def outputs(self, span: slice) -> Matrix:
+        return DenseMatrix(self.weight[span], None if self.bias is None else self.bias[span], self.summed_over)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        return F.embedding(indices, self.weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.layers.formats.dense import DenseMatrix
 from engine.layers.formats.matrix import Matrix
-from engine.layers.formats.packed import PackedLinear, pack
+from engine.layers.formats.packed import packed_matrix
 from engine.layers.weights import Weights
 from engine.native.ops import PANEL
 
@@ -35,11 +35,13 @@ def load_matrix(
     spare.zero_()
     for part, out in zip(parts, shares, strict=True):
         part.weights.read("weight", part.outputs, inputs, rows=part.share, columns=columns, out=out)
-    if not packed:
-        return DenseMatrix(matrix, _load_bias(parts) if bias else None)
-    panels = PackedLinear(pack(matrix), range(outputs), weights.dtype)
-    panels.bias, panels.arena = _load_bias(parts) if bias else None, weights.arena if transient else None
-    return panels
+    loaded = (
+        packed_matrix(matrix, outputs, weights.dtype, weights.arena if transient else None)
+        if packed
+        else DenseMatrix(matrix)
+    )
+    loaded.bias = _load_bias(parts) if bias else None
+    return loaded
 
 
 def _load_bias(parts: Sequence[Projection]) -> Tensor:

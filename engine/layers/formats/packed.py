@@ -47,6 +47,13 @@ class PackedLinear(Matrix):
         return self.weight[indices // PANEL, :, indices % PANEL].to(self._dtype)
 
 
+def packed_matrix(matrix: Tensor, outputs: int, dtype: torch.dtype, scratch: Arena | None) -> Matrix:
+    """Takes over the memory of `matrix`, whose rows past `outputs` are zeros up to a multiple of PANEL."""
+    packed = PackedLinear(pack(matrix), range(outputs), dtype)
+    packed.arena = scratch
+    return packed
+
+
 def pack(matrix: Tensor) -> Tensor:
     """Rearrange [outputs, inputs] into panels, in place: a panel takes the bytes of its own PANEL rows."""
     count, inputs = len(matrix) // PANEL, matrix.shape[1]

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.distributed.sharding import share
 from engine.errors import ModelError
+from engine.layers.formats.loading import input_share
 from engine.layers.linear import Linear, Projection
 from engine.layers.weights import Weights
 from engine.native import ops
@@ -45,7 +45,7 @@ class MLP:
     """Gated when `up` holds two projections, the gate first."""
 
     def __init__(self, up: list[Weights], down: Weights, size: int, inner: int, act: str, *, bias: bool) -> None:
-        ours = share(inner, down.group.rank, down.group.size)
+        ours = input_share(down, size, inner)
         self._gate = _named(_GATED, act) if len(up) == 2 else None
         self._activation = activation(act)
         parts = [Projection(weights, inner, ours) for weights in up]

@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.errors import ModelError
+from engine.layers.checkpoint import Scheme
 from engine.models.diagnosis import check_file
 from engine.models.files import MERGE, weight_files
+from engine.models.quantisation import Quantisation, choose_quantisation
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_QUANTISED_TENSORS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 _LEAST_WINDOW_BYTES = 4 * 2**20
 _WINDOWS_A_FILE = 32
 _MOST_NAMED = 24
@@ -48,7 +52,7 @@ class _WeightFile:
         if self._mappable and self._touched + reading > self.window:
             self._open()
         self._touched += reading
-        return self._get(name)
+        return torch.atleast_1d(self._get(name))
 
     def _open(self) -> None:
         self._touched = 0
@@ -67,7 +71,8 @@ class _WeightFile:
 class FileCheckpoint:
     """A rank reads only its own share, a piece at a time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quantisation: Quantisation | None = None) -> None:
+        self._quantisation, self._any_quantised = quantisation, False
         self._files: dict[str, _WeightFile] = {}
         for path in weight_files(folder):
             check_file(path)
@@ -88,9 +93,32 @@ class FileCheckpoint:
         return any(name.startswith(prefix) for name in self._files)
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._find(name).dtype
+        if (dtype := self._find(name).dtype) not in _FLOATS:
+            raise self._quantised(f"{name} is quantised to {dtype}")
+        return dtype
+
+    def describe(self, name: str) -> Tensor | None:
+        return torch.empty_like(self._find(name), device="meta") if name in self._files else None
+
+    def scheme(self, layer: str) -> Scheme | None:
+        """The tensors say whether a layer is quantised, since makers' lists often spell its name in another way."""
+        if not (quantisation := self._quantisation):
+            return None
+        if quantisation.rounds:
+            scheme = quantisation.scheme(layer)
+        elif not any(f"{layer}.{name}" in self._files for name in _QUANTISED_TENSORS):
+            scheme = None
+        elif not (scheme := quantisation.scheme(layer, quantisation.usual)):
+            raise ModelError(
+                f"{layer} is stored quantised, but quantization_config leaves it alone. "
+                "Use the weights' own config.json."
+            )
+        self._any_quantised |= scheme is not None
+        return scheme
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
+        if out.dtype in _FLOATS:
+            self.dtype(name)
         if (stored := tuple(self._find(name).shape)) != shape:
             raise ModelError(
                 f"{name} has the shape {stored}, but config.json implies {shape}. Use the weights' own config.json."
@@ -101,6 +129,10 @@ class FileCheckpoint:
             piece.copy_(source)
 
     def equal(self, first: str, second: str) -> bool:
+        pair = [self.describe(name) for name in (first, second)]
+        # Equal codes are not equal weights.
+        if any(each is None or each.dtype not in _FLOATS for each in pair):
+            return False
         if self._find(first).shape != self._find(second).shape:
             return False
         step = max(1, min(map(self._rows_in_window, (first, second))) // 2)
@@ -111,6 +143,10 @@ class FileCheckpoint:
 
     def warn_of_unused(self) -> None:
         """Call it once the model is built. A part of which nothing was read is named as a whole."""
+        if self._quantisation and not self._any_quantised:
+            logger.warning(
+                "There is a quantization_config, but no layer is stored quantised. Running them as they are."
+            )
         used = {part for name in self._files.keys() - self._unused for part in _parts(name)}
         unused = (name for name in self._files if name in self._unused)
         names = list(dict.fromkeys(next((p for p in _parts(name) if p not in used), name) for name in unused))
@@ -132,20 +168,25 @@ class FileCheckpoint:
 
     def _find(self, name: str) -> Tensor:
         if name not in self._files:
-            if (packed := name.removesuffix("weight") + "qweight") in self._files:
-                raise ModelError(f"{packed} is quantised. Only float32, float16 and bfloat16 are supported.")
+            for packed in (name.removesuffix("weight") + "qweight", f"{name}_packed"):
+                if packed in self._files:
+                    raise self._quantised(f"{packed} is quantised")
             if wrapped := next((stored for stored in self._files if stored.endswith(f".{name}")), None):
                 raise ModelError(
                     f"The weights lack {name}, and have {wrapped}. A wrapper such as torch.compile's or a trainer's "
                     "adds such a prefix. Save the model from inside the wrapper."
                 )
             raise ModelError(f"The weights lack {name}. Do they belong to this config.json?")
-        tensor = self._files[name].tensor(name)
-        if tensor.dtype not in _FLOATS:
-            raise ModelError(
-                f"{name} is quantised to {tensor.dtype}. Only float32, float16 and bfloat16 are supported."
+        return self._files[name].tensor(name)
+
+    def _quantised(self, finding: str) -> ModelError:
+        if not self._quantisation or self._quantisation.rounds:
+            return ModelError(
+                f"{finding}, but config.json has no quantization_config. Use the weights' own config.json."
             )
-        return tensor
+        return ModelError(
+            f"{finding}, but it has no scales, or is not a projection, the embedding or the head. Use other weights."
+        )
 
 
 def _row_bytes(tensor: Tensor) -> int:
@@ -160,8 +201,19 @@ def _parts(name: str) -> Iterator[str]:
 class DummyCheckpoint:
     """Random weights, for measuring speed. They are the same from run to run."""
 
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, dtype: torch.dtype | None = None, quantisation: Quantisation | None = None) -> None:
         self._dtype = dtype if dtype in _FLOATS else torch.float32
+        self._quantisation = quantisation
+
+    def describe(self, name: str) -> Tensor | None:
+        return None
+
+    def scheme(self, layer: str) -> Scheme | None:
+        if not self._quantisation:
+            return None
+        # Asked which of several spellings it has, this claims the first, and lists of layers use the plainest.
+        scheme = self._quantisation.scheme(layer.replace("model.language_model.model.", "model."))
+        return replace(scheme, layout="random") if scheme and not self._quantisation.rounds else scheme
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype
@@ -185,4 +237,7 @@ class DummyCheckpoint:
 
 
 def open_checkpoint(config: EngineConfig, settings: Any, folder: Path) -> FileCheckpoint | DummyCheckpoint:
-    return DummyCheckpoint(settings.dtype) if config.load_format == "dummy" else FileCheckpoint(folder)
+    quantisation = choose_quantisation(settings, config.quantization)
+    if config.load_format == "dummy":
+        return DummyCheckpoint(settings.dtype, quantisation)
+    return FileCheckpoint(folder, quantisation)

@@ -13,6 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from engine.errors import ConfigError, ModelError
 from engine.models.diagnosis import missing_config
 from engine.models.files import MEND, check_flags, checks_of, read_json
+from engine.models.quantisation import Quantisation, read_quantisation
 from engine.models.registry import ARCHITECTURES
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -41,7 +42,6 @@ _ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
 _ROPE_SETTINGS = {"rope_parameters", "rope_scaling", "rope_theta"}
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _UNSUPPORTED = {
-    "quantization_config": "a quantised checkpoint. Only float32, float16 and bfloat16 weights are supported",
     "enable_moe_block": "a mixture of experts. Only the dense models are supported",
     "is_encoder_decoder": "an encoder and a decoder, and only causal language models are supported",
     "transformers_weights": "weights under another name. Give them the usual one, and remove the setting",
@@ -57,6 +57,8 @@ _NOT_APPLIED = {
     "mistral": ("attention_chunk_size",),
     "opt": (*_WINDOWS, "rope_parameters"),
 }
+# Where older GPTQ and AWQ checkpoints keep what is now config.json's quantization_config.
+_QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 
 check = checks_of("config.json")
 logger = logging.getLogger(__name__)
@@ -67,7 +69,7 @@ def read_whole_config(folder: Path, repository: str | None = None, overrides: Ma
     if not os.path.lexists(folder / "config.json"):
         raise missing_config(folder)
     raw = read_json(folder / "config.json")
-    raw = _overridden(raw, overrides or {})
+    raw = _overridden(raw | _older_quantisation(folder, raw), overrides or {})
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise ModelError(
@@ -82,6 +84,18 @@ def read_whole_config(folder: Path, repository: str | None = None, overrides: Ma
     except Exception as error:  # transformers has no common base for its validation errors.
         reason = " ".join(str(error).split()).rstrip(".")
         raise ModelError(f"config.json is not a valid {kind} config: {reason}. {MEND}") from None
+
+
+def _older_quantisation(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
+    if raw.get("quantization_config"):
+        return {}
+    if raw.get("compression_config"):
+        return {"quantization_config": raw["compression_config"]}
+    for name in _QUANTISATION_FILES:
+        if os.path.lexists(folder / name):
+            older = read_json(folder / name)
+            return {"quantization_config": {"quant_method": "awq" if "w_bit" in older else "gptq"} | older}
+    return {}
 
 
 def _overridden(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,6 +144,9 @@ def read_config(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any
     _check_numbers(config)
     config.dtype = config.dtype or whole.dtype
     config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
+    config.quantization_config = vars(whole).get("quantization_config") or vars(config).get("quantization_config")
+    if (quantisation := read_quantisation(config)) and warn:
+        _warn_of_unapplied(quantisation)
     for name in _NOT_APPLIED.get(whole.model_type, ()):
         if warn and getattr(config, name, None):
             logger.warning("config.json sets %s, which is not applied: %s models have none.", name, whole.model_type)
@@ -137,6 +154,17 @@ def read_config(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any
     if warn and getattr(whole, "auto_map", None):
         logger.warning("config.json's auto_map names code that is never run. It runs as a plain %s.", whole.model_type)
     return config
+
+
+def _warn_of_unapplied(quantisation: Quantisation) -> None:
+    if quantisation.unknown:
+        logger.warning(
+            "quantization_config sets %s, which is unknown and not applied.", ", ".join(quantisation.unknown)
+        )
+    if any(scheme.activations == "static" for scheme in quantisation.schemes):
+        logger.warning(
+            "The static activation scales are not applied: activations stay wide or get a scale for each token."
+        )
 
 
 def _check_features(settings: dict[str, Any]) -> None:

@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from engine.distributed.sharding import share
+from engine.layers.formats.arranging import Arrangement, gather
+from engine.layers.formats.composite import Gathered, Joined
 from engine.layers.formats.dense import DenseMatrix
 from engine.layers.formats.matrix import Matrix
+from engine.layers.formats.narrow_cpu import cpu_matrix
 from engine.layers.formats.packed import packed_matrix
+from engine.layers.formats.quantised import BLOCK, Quantised
+from engine.layers.formats.sources import Source, open_source
 from engine.layers.weights import Weights
 from engine.native.ops import PANEL
 
@@ -24,6 +31,54 @@ class Projection(NamedTuple):
 def load_matrix(
     parts: Sequence[Projection], inputs: int, columns: range, *, bias: bool, padding: int = 0, transient: bool = False
 ) -> Matrix:
+    """Neighbours that are kept in the same form are one product, and usually all are."""
+    sources = [open_source(part.weights, part.outputs, inputs) for part in parts]
+    runs = groupby(zip(parts, sources, strict=True), lambda pair: _form(pair[1], columns))
+    joined: list[tuple[Matrix, range]] = []
+    start, left = 0, len(parts)
+    for form, pairs in runs:
+        run = list(pairs)
+        own, left = [part for part, _ in run], left - len(run)
+        spare, alone = 0 if left else padding, len(run) == len(parts)
+        if form is None:
+            matrix = _load_dense(own, inputs, columns, spare, transient=transient and alone)
+        else:
+            quantised = gather([(source, part.share) for part, source in run if source], columns, form[-1], spare)
+            matrix = _narrow(quantised, own[0].weights, transient=transient and alone)
+        matrix.bias = _load_bias(own) if bias else None
+        if form and not form[-1].moves_nothing:
+            device = matrix.weight.device
+            matrix = Gathered(matrix, form[-1].inputs.to(device), form[-1].places.to(device))
+        stop = start + sum(len(part.share) for part in own) + spare
+        joined.append((matrix, range(start, stop)))
+        start = stop
+    return Joined(joined) if len(joined) > 1 else joined[0][0]
+
+
+def input_share(weights: Weights, outputs: int, inputs: int) -> range:
+    """A rank's inputs, where it is free to choose: whole groups or whole blocks, if there are enough to go round."""
+    source, ranks = open_source(weights, outputs, inputs), weights.group.size
+    unit = next((unit for unit in (source.group, BLOCK) if unit * ranks <= inputs), 1) if source else 1
+    units = share(-(-inputs // unit), weights.group.rank, ranks)
+    return range(inputs)[units.start * unit : units.stop * unit]
+
+
+def _form(source: Source | None, columns: range) -> tuple[str, bool, Arrangement] | None:
+    if source is None:
+        return None
+    arrangement = Arrangement.of(source.group_of[columns.start : columns.stop])
+    return source.scheme.width, source.scheme.activations is None, arrangement
+
+
+def _narrow(quantised: Quantised, weights: Weights, *, transient: bool) -> Matrix:
+    if weights.device.type == "cpu":
+        return cpu_matrix(quantised, weights.dtype, weights.arena, transient=transient)
+    from engine.layers.formats.narrow_cuda import cuda_matrix
+
+    return cuda_matrix(quantised, weights.dtype)
+
+
+def _load_dense(parts: Sequence[Projection], inputs: int, columns: range, padding: int, *, transient: bool) -> Matrix:
     weights, sizes = parts[0].weights, [len(part.share) for part in parts]
     outputs, packed = sum(sizes) + padding, weights.device.type == "cpu"
     if packed:
@@ -35,13 +90,9 @@ def load_matrix(
     spare.zero_()
     for part, out in zip(parts, shares, strict=True):
         part.weights.read("weight", part.outputs, inputs, rows=part.share, columns=columns, out=out)
-    loaded = (
-        packed_matrix(matrix, outputs, weights.dtype, weights.arena if transient else None)
-        if packed
-        else DenseMatrix(matrix)
-    )
-    loaded.bias = _load_bias(parts) if bias else None
-    return loaded
+    if packed:
+        return packed_matrix(matrix, outputs, weights.dtype, weights.arena if transient else None)
+    return DenseMatrix(matrix)
 
 
 def _load_bias(parts: Sequence[Projection]) -> Tensor:

@@ -81,7 +81,7 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
         ({"model_type": "mamba"}, "supported types are gemma2, .*qwen3"),
         ({"model_type": ...}, "supported types"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only causal language models"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'.*FP8, W4A16"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'.*linear, llama3, yarn"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -13,7 +13,7 @@
 
 namespace pinion::cpu {
 
-using Call = std::variant<AttentionArgs, RopeCacheArgs, CopyArgs, NormArgs, ActivationArgs, LinearArgs, CollectiveArgs,
+using Call = std::variant<AttentionArgs, RopeCacheArgs, CopyArgs, NormArgs, ActivationArgs, LinearArgs, LookupArgs, CollectiveArgs,
                           SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs>;
 static_assert(std::is_trivially_copyable_v<Call>, "recordings are kept as bytes");
 
@@ -22,7 +22,8 @@ inline void execute(const RopeCacheArgs& a) { check_indices(a), selected_kernels
 inline void execute(const CopyArgs& a) { check_indices(a), copy_blocks(a); }
 inline void execute(const NormArgs& a) { selected_kernels().norm(a); }
 inline void execute(const ActivationArgs& a) { selected_kernels().activation(a); }
-inline void execute(const LinearArgs& a) { selected_kernels().linear(a); }
+inline void execute(const LinearArgs& a) { linear(a); }
+inline void execute(const LookupArgs& a) { check_indices(a), selected_kernels().lookup(a); }
 inline void execute(const CollectiveArgs& a) { collective(a, selected_kernels()); }
 inline void execute(const SampleArgs& a) { selected_kernels().sample(a); }
 inline void execute(const PenaltyArgs& a) { check_indices(a), selected_kernels().penalise(a); }

@@ -58,4 +58,11 @@ void check_indices(const PenaltyArgs& a) {
   }
 }
 
+void check_indices(const LookupArgs& a) {
+  for (int i = 0; i < a.count; ++i) {
+    STD_TORCH_CHECK(a.indices[i] >= 0 && a.indices[i] < a.matrix.outputs, "narrow_lookup: indices[", i, "] is ",
+                    a.indices[i], ", outside the ", a.matrix.outputs, " rows of the panels");
+  }
+}
+
 }  // namespace pinion::cpu

@@ -1,21 +1,11 @@
-#include <immintrin.h>
-
 #define PINION_ISA avx2
-#define PINION_LANES 8
-#define PINION_REGISTERS 16
+#include "cpu/vec_avx2.h"
+
 #include "cpu/kernels.h"
 
 namespace pinion::cpu::avx2 {
 
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline Vec from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
-inline Shorts to_half(Vec x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-
-// The load does the broadcast, so this costs one shuffle where widening and shifting would cost two operations.
-inline Vec from_bfloat(Shorts x) {
-  const Words high_halves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
-                             0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
-  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (__m256i)high_halves);
-}
+inline Pairs multiply_pairs(Words codes, Words x) { return (Pairs)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x); }
+inline Ints add_pairs(Pairs pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 
 }  // namespace pinion::cpu::avx2

@@ -1,25 +1,19 @@
 // Needs nothing past armv8-a, so every 64-bit Arm processor runs it.
 #ifdef __aarch64__
 
-// On Arm, GCC orders instructions before it assigns registers. That gathers a tile's loads, and spills its sums.
-#ifndef __clang__
-#pragma GCC optimize("no-schedule-insns")
-#endif
-
-#include <arm_neon.h>
-
 #define PINION_ISA neon
-#define PINION_LANES 4
-#define PINION_REGISTERS 32
-#define PINION_NEON
+#include "cpu/vec_neon.h"
+
 #include "cpu/kernels.h"
 
 namespace pinion::cpu::neon {
 
-inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-inline Vec from_bfloat(Shorts x) { return (Vec)vshll_n_u16((uint16x4_t)x, 16); }
-inline Vec from_half(Shorts x) { return vcvt_f32_f16((float16x4_t)x); }
-inline Shorts to_half(Vec x) { return (Shorts)vcvt_f16_f32(x); }
+inline Pairs multiply_pairs(Words codes, Words x) {
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
+  return vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+}
+
+inline Ints add_pairs(Pairs pairs) { return vpaddlq_s16(pairs); }
 
 }  // namespace pinion::cpu::neon
 

@@ -27,4 +27,14 @@ inline Shorts to_half(Vec x) {
   return __builtin_convertvector(result | ((Words)x >> 16 & 0x8000), Shorts);
 }
 
+inline Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+
+inline Pairs multiply_pairs(Words codes, Words x) {
+  using Unsigned = uint16_t __attribute__((vector_size(4 * kLanes)));
+  const Unsigned both = (Unsigned)codes;
+  return (Pairs)(both & 0xff) * ((Pairs)((Unsigned)x << 8) >> 8) + (Pairs)(both >> 8) * ((Pairs)x >> 8);
+}
+
+inline Ints add_pairs(Pairs pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
+
 }  // namespace pinion::cpu::portable

@@ -3,6 +3,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/attention.h"
+#include "cpu/integer_linear.h"
 #include "cpu/linear.h"
 #include "cpu/low_rank.h"
 #include "cpu/norm.h"
@@ -17,7 +18,8 @@ const Kernels kernels = {
     [](const RopeCacheArgs& a) { with_type(a.dtype, [&](auto type) { rope_cache<decltype(type)>(a); }); },
     [](const NormArgs& a) { with_type(a.dtype, [&](auto type) { norm<decltype(type)>(a); }); },
     [](const ActivationArgs& a) { with_type(a.dtype, [&](auto type) { gated_activation<decltype(type)>(a); }); },
-    [](const LinearArgs& a) { with_type(a.weight_type, [&](auto type) { linear<decltype(type)>(a); }); },
+    [](const LinearArgs& a) { FloatProduct(a).run(); },
+    lookup,
     [](const SumArgs& a) { with_type(a.dtype, [&](auto type) { sum_rows<decltype(type)>(a); }); },
     [](const SampleArgs& a) { with_type(a.dtype, [&](auto type) { sample<decltype(type)>(a); }); },
     penalise,

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <vector>
 
+#include "cpu/isas.h"
 #include "cpu/operators.h"
 
 namespace pinion::cpu {
@@ -28,29 +30,20 @@ void run_tasks(int64_t count, int64_t cost, void (*task)(const void*, int64_t), 
   });
 }
 
-struct Isa {
-  const char* name;
-  const Kernels* kernels;
-};
-
-// Best first.
-static std::vector<Isa> detect_isas() {
-  std::vector<Isa> isas;
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  // No CPU has AVX2 and FMA without F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512dq")) {
-      isas.push_back({"avx512", &avx512::kernels});
-    }
-    isas.push_back({"avx2", &avx2::kernels});
+void* scratch(Scratch use, int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  static thread_local struct {
+    std::unique_ptr<Line[]> lines;
+    int64_t count = 0;
+  } buffers[2];
+  auto& buffer = buffers[static_cast<int>(use)];
+  if (const int64_t count = bytes / sizeof(Line) + 1; count > buffer.count) {
+    buffer.lines.reset(new Line[count]);
+    buffer.count = count;
   }
-#elif defined(__aarch64__)
-  isas.push_back({"neon", &neon::kernels});
-#endif
-  isas.push_back({"portable", &portable::kernels});
-  return isas;
+  return buffer.lines.get();
 }
 
 static const std::vector<Isa> supported = detect_isas();
@@ -72,6 +65,13 @@ static void select_cpu_isa(std::string name) {
 
 const Kernels& selected_kernels() { return *selected.load()->kernels; }
 
+void linear(const LinearArgs& a) {
+  const Isa& isa = *selected.load();
+  if (a.rounds_inputs) return isa.integer_linear(a);
+  if (a.dtype == DType::BFloat16 && a.matrix.coding != Coding::Plain && isa.bfloat_linear) return isa.bfloat_linear(a);
+  isa.kernels->linear(a);
+}
+
 STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
       "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
@@ -90,6 +90,11 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def("penalise(Tensor(a!) logits, Tensor counts, Tensor penalties) -> ()");
   library.def("score(Tensor logits, Tensor tokens, Tensor(a!) logprobs, Tensor(b!) places) -> ()");
   library.def("packed_linear(Tensor x, Tensor panels, Tensor? bias, Tensor(a!) out) -> ()");
+  library.def(
+      "narrow_linear(Tensor x, Tensor words, int coding, Tensor? scales, Tensor? zeros, bool rounds_inputs, "
+      "Tensor? bias, Tensor(a!) out) -> ()");
+  library.def(
+      "narrow_lookup(Tensor indices, Tensor words, int coding, Tensor? scales, Tensor? zeros, Tensor(a!) out) -> ()");
   library.def("gate_into(Tensor x, int kind, Tensor(a!) out) -> ()");
   library.def("shared_all_reduce(Tensor(a!) x, Tensor(b!) mailboxes, int rank) -> ()");
   library.def("shared_all_gather(Tensor x, Tensor(a!) mailboxes, int rank, Tensor(b!) out) -> ()");
@@ -104,6 +109,8 @@ STABLE_TORCH_LIBRARY(pinion, library) {
 STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) {
   register_operators<Device>(library);
   library.impl("packed_linear", TORCH_BOX(&packed_linear));
+  library.impl("narrow_linear", TORCH_BOX(&narrow_linear));
+  library.impl("narrow_lookup", TORCH_BOX(&narrow_lookup));
   library.impl("gate_into", TORCH_BOX(&gate_into));
   library.impl("shared_all_reduce", TORCH_BOX(&shared_all_reduce));
   library.impl("shared_all_gather", TORCH_BOX(&shared_all_gather));

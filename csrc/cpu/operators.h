@@ -6,17 +6,74 @@
 
 namespace pinion::cpu {
 
-inline void packed_linear(const Tensor& x, const Tensor& panels, const OptionalTensor& bias, const Tensor& out) {
-  const Checker check("packed_linear", panels);
+// All of a product but its matrix, of which this sets only the size.
+inline LinearArgs linear_args(const Checker& check, const Tensor& x, const OptionalTensor& bias, const Tensor& out) {
   LinearArgs a{};
-  a.weight_type = check.dtype();
-  a.x.data = check.data("x", x, {kAny, kAny}, ScalarType::Float, 1);
-  a.x.stride = x.stride(0), a.rows = x.size(0), a.inputs = x.size(1);
-  a.out = static_cast<float*>(check.data("out", out, {a.rows, kAny}, ScalarType::Float, 0));
-  const int64_t outputs = a.outputs = out.size(1);
-  a.panels = check.data("panels", panels, {(outputs + kPanel - 1) / kPanel, a.inputs, kPanel}, panels.scalar_type(), 0);
-  if (bias) a.bias = static_cast<const float*>(check.data("bias", *bias, {outputs}, ScalarType::Float, 0));
-  if (a.rows > 0 && outputs > 0) Device(x).run(a);
+  a.dtype = check.dtype();
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.rows = x.size(0), a.matrix.inputs = x.size(1);
+  a.out = check.data("out", out, {a.rows, kAny}, x.scalar_type(), 0);
+  a.matrix.outputs = out.size(1);
+  if (bias) a.bias = static_cast<const float*>(check.data("bias", *bias, {a.matrix.outputs}, ScalarType::Float, 0));
+  return a;
+}
+
+inline int64_t panel_count(const Matrix& m) { return (m.outputs + kPanel - 1) / kPanel; }
+
+inline void packed_linear(const Tensor& x, const Tensor& panels, const OptionalTensor& bias, const Tensor& out) {
+  const Checker check("packed_linear", x);
+  LinearArgs a = linear_args(check, x, bias, out);
+  Matrix& m = a.matrix;
+  m.coding = Coding::Plain, m.type = Checker("packed_linear", panels).dtype(), m.bits = 8 * panels.element_size();
+  m.panels = static_cast<char*>(check.data("panels", panels, {panel_count(m), m.inputs, kPanel}, panels.scalar_type(), 0));
+  if (a.rows > 0 && m.outputs > 0) Device(x).run(a);
+}
+
+inline void add_words(Matrix& m, const char* op, const Checker& check, const Tensor& words, int64_t coding,
+                      const OptionalTensor& scales, const OptionalTensor& zeros) {
+  check.require(coding >= 0 && coding < static_cast<int>(Coding::Plain), "there is no coding number ", coding);
+  m.coding = static_cast<Coding>(coding);
+  m.bits = m.coding == Coding::BFloat16 ? 16 : m.coding == Coding::Int4 ? 4 : 8;
+  check.require(m.inputs > 0 && m.inputs % kBlock == 0, "the inputs must be a positive multiple of ", kBlock, ", not ", m.inputs);
+  const int64_t panels = panel_count(m);
+  m.panels = static_cast<char*>(check.data("words", words, {panels, m.inputs / (32 / m.bits), kPanel}, ScalarType::Int, 0));
+  check.require(scales.has_value() == (m.coding != Coding::BFloat16), "every coding but bfloat16 has scales");
+  check.require(!zeros || m.coding == Coding::Int8 || m.coding == Coding::Int4, "only integers have zeros");
+  m.group = m.inputs;
+  if (!scales) return;
+  m.type = Checker(op, *scales).dtype();
+  m.scales = check.data("scales", *scales, {panels, kAny, kPanel}, scales->scalar_type(), 0);
+  const int64_t groups = scales->size(1);
+  check.require(groups > 0 && m.inputs % (groups * kBlock) == 0, "the ", m.inputs, " inputs do not make ", groups,
+                " groups of a multiple of ", kBlock);
+  m.group = m.inputs / groups;
+  if (zeros) m.zeros = static_cast<BFloat*>(check.data("zeros", *zeros, {panels, groups, kPanel}, ScalarType::BFloat16, 0));
+}
+
+inline void narrow_linear(const Tensor& x, const Tensor& words, int64_t coding, const OptionalTensor& scales,
+                          const OptionalTensor& zeros, bool rounds_inputs, const OptionalTensor& bias,
+                          const Tensor& out) {
+  const Checker check("narrow_linear", x);
+  LinearArgs a = linear_args(check, x, bias, out);
+  add_words(a.matrix, "narrow_linear", check, words, coding, scales, zeros);
+  check.require(!rounds_inputs || (!zeros && (a.matrix.coding == Coding::Int8 || a.matrix.coding == Coding::Int4)),
+                "rounds_inputs needs integers without zeros");
+  a.rounds_inputs = rounds_inputs;
+  if (a.rows > 0 && a.matrix.outputs > 0) Device(x).run(a);
+}
+
+inline void narrow_lookup(const Tensor& indices, const Tensor& words, int64_t coding, const OptionalTensor& scales,
+                          const OptionalTensor& zeros, const Tensor& out) {
+  const Checker check("narrow_lookup", out);
+  LookupArgs a{};
+  a.dtype = check.dtype();
+  a.indices = check.indices("indices", indices, {kAny});
+  a.count = indices.size(0);
+  a.out = check.data("out", out, {a.count, kAny}, out.scalar_type(), 0);
+  check.data("words", words, {kAny, kAny, kPanel}, ScalarType::Int, 0);
+  a.matrix.inputs = out.size(1), a.matrix.outputs = words.size(0) * kPanel;
+  add_words(a.matrix, "narrow_lookup", check, words, coding, scales, zeros);
+  if (a.count > 0) Device(out).run(a);
 }
 
 inline void gate_into(const Tensor& x, int64_t kind, const Tensor& out) {

@@ -9,14 +9,39 @@ namespace pinion::cpu {
 // Outputs in one panel of a packed matrix. The same for all instruction sets, and PANEL in engine/native/ops.py.
 constexpr int kPanel = 16;
 
-// `panels` is [outputs / kPanel rounded up, inputs, kPanel]. The rest is float32, and `bias` may be null.
+// A narrow matrix has its inputs, and those that share a scale, in multiples of this: BLOCK in formats/quantised.py.
+constexpr int kBlock = 32;
+
+// What a panel holds: plain weights, or 32-bit words with several of one output. In the order of CODINGS in ops.py.
+enum class Coding { BFloat16, Fp8, Int8, Int4, Plain };
+
+// All three tables are [outputs / kPanel rounded up, *, kPanel]. `scales` and `zeros` may be null.
+struct Matrix {
+  Coding coding;
+  DType type;  // Of plain weights, or else of the scales.
+  const char* panels;
+  const void* scales;
+  const BFloat* zeros;
+  int inputs, outputs, bits, group;
+};
+
+// `bias` may be null.
 struct LinearArgs {
-  DType weight_type;
-  float* out;
+  Matrix matrix;
+  DType dtype;
+  void* out;
   Rows x;
-  const void* panels;
   const float* bias;
-  int rows, inputs, outputs;
+  int rows;
+  bool rounds_inputs;
+};
+
+struct LookupArgs {
+  Matrix matrix;
+  DType dtype;
+  void* out;
+  const int32_t* indices;
+  int count;
 };
 
 // The bytes of a mailbox that come before its two slots.
@@ -43,6 +68,7 @@ struct Kernels {
   void (*norm)(const NormArgs&);
   void (*activation)(const ActivationArgs&);
   void (*linear)(const LinearArgs&);
+  void (*lookup)(const LookupArgs&);
   void (*sum)(const SumArgs&);
   void (*sample)(const SampleArgs&);
   void (*penalise)(const PenaltyArgs&);
@@ -50,20 +76,49 @@ struct Kernels {
   void (*low_rank)(const LowRankArgs&);
 };
 
+// Extensions of an instruction set bring only the products that they speed up.
+using Linear = void(const LinearArgs&);
+
 namespace portable {
 extern const Kernels kernels;
-}
+Linear integer_linear;
+}  // namespace portable
 namespace neon {
 extern const Kernels kernels;
+Linear integer_linear;
+}  // namespace neon
+namespace neon_dot {
+Linear integer_linear;
 }
 namespace avx2 {
 extern const Kernels kernels;
+Linear integer_linear;
+}  // namespace avx2
+namespace avx2_vnni {
+Linear integer_linear;
 }
 namespace avx512 {
 extern const Kernels kernels;
+Linear integer_linear;
+}  // namespace avx512
+namespace avx512_vnni {
+Linear integer_linear;
+}
+namespace avx512_bf16 {
+Linear bfloat_linear;
+}
+namespace amx {
+Linear integer_linear, bfloat_linear;
 }
 
 const Kernels& selected_kernels();
+
+// Takes the fastest arithmetic that the arguments allow and the selected instruction set has.
+void linear(const LinearArgs&);
+
+// The calling thread's memory for this use, on a cache line's boundary. It lasts until the thread asks again.
+enum class Scratch { Inputs, Sums };
+void* scratch(Scratch use, int64_t bytes);
 
 // Calls `task(context, i)` for each i below `count`. Threads take tasks in order as they fall idle.
 // `cost` is the whole job's size in elements touched: small jobs stay on the calling thread.
@@ -76,6 +131,7 @@ void check_indices(const AttentionArgs&);
 void check_indices(const RopeCacheArgs&);
 void check_indices(const CopyArgs&);
 void check_indices(const PenaltyArgs&);
+void check_indices(const LookupArgs&);
 
 void copy_blocks(const CopyArgs&);
 void collective(const CollectiveArgs&, const Kernels&);

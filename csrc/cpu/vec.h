@@ -8,7 +8,16 @@
 #include "cpu/runtime.h"
 
 // Unrolls a loop early enough for the arrays that it indexes to be kept in registers.
-#define PINION_UNROLL _Pragma("GCC unroll 16")
+#define PINION_UNROLL _Pragma("GCC unroll 24")
+#define PINION_ROLLED _Pragma("GCC unroll 1")
+// Integer sums may be reordered, and a compiler that does so across a tile runs out of registers.
+#ifdef __x86_64__
+#define PINION_IN_REGISTER(x) asm("" : "+v"(x))
+#elif defined(__aarch64__)
+#define PINION_IN_REGISTER(x) asm("" : "+w"(x))
+#else
+#define PINION_IN_REGISTER(x) (void)x
+#endif
 
 namespace pinion::cpu::PINION_ISA {
 
@@ -22,12 +31,15 @@ using Quad = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
 
 // What each instruction set defines.
 inline Vec fma(Vec a, Vec b, Vec c);
 inline Vec from_bfloat(Shorts x);
 inline Vec from_half(Shorts x);
 inline Shorts to_half(Vec x);
+inline Bytes low_bytes(Words x);
 
 template <class T>
 T min(T a, T b) {
@@ -45,6 +57,19 @@ inline Ints lane_numbers() {
   Ints numbers{};
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
+}
+
+// Joins all lanes, half with half.
+template <class V, class Join>
+auto across(V x, const Join& join) {
+  if constexpr (sizeof x == 2 * sizeof x[0]) {
+    return join(x[0], x[1]);
+  } else {
+    typedef decltype(+x[0]) Part __attribute__((vector_size(sizeof x / 2)));
+    Part halves[2];
+    __builtin_memcpy(halves, &x, sizeof x);
+    return across(join(halves[0], halves[1]), join);
+  }
 }
 
 inline Quad fold(Vec x) {
@@ -73,9 +98,7 @@ inline Quad sum_each(const Vec (&x)[4]) {
 }
 
 inline float largest(Vec x) {
-  float result = x[0];
-  for (int i = 1; i < kLanes; ++i) result = max(result, x[i]);
-  return result;
+  return across(x, [](auto a, auto b) { return max(a, b); });
 }
 #endif
 
@@ -111,6 +134,11 @@ __attribute__((always_inline, flatten)) inline void for_vectors(int size, const 
   if (i < size) body(i, size - i);
 }
 
+template <class From, class To>
+void convert(const From* from, To* to, int size) {
+  for_vectors(size, [=](int i, int n) { store(to + i, load(from + i, n), n); });
+}
+
 template <class... Rest>
 Vec polynomial(Vec x, float constant, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
@@ -141,6 +169,8 @@ template <class T>
 T* row(const Rows& rows, int64_t index) {
   return static_cast<T*>(rows.data) + index * rows.stride;
 }
+
+inline int size_of(DType dtype) { return dtype == DType::Float32 ? 4 : 2; }
 
 template <class Body>
 void with_type(DType dtype, const Body& body) {

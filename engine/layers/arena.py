@@ -10,15 +10,16 @@ _ALIGNMENT = 64
 
 
 class Scratch:
-    """The same float32 memory at every call. From malloc, large results fragment the heap and keep faulting in."""
+    """The same memory at every call. From malloc, large results fragment the heap and keep faulting in."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.float32, device="cpu")
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def __call__(self, rows: int, columns: int) -> Tensor:
-        if rows * columns > len(self._memory):
-            self._memory = huge_pages(4 * rows * columns).view(torch.float32)
-        return self._memory[: rows * columns].view(rows, columns)
+    def __call__(self, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = rows * columns * dtype.itemsize
+        if size > len(self._memory):
+            self._memory = huge_pages(size)
+        return self._memory[:size].view(dtype).view(rows, columns)
 
 
 class Arena:

@@ -6,7 +6,7 @@ but on CUDA nothing checks the values in an index tensor. Call `loader.load("cud
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,11 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 # In the order of `Activation` in csrc/common/arguments.h.
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+
+Coding = Literal["bfloat16", "fp8", "int8", "int4"]
+
+# In the order of `Coding` in csrc/cpu/runtime.h.
+CODINGS: tuple[Coding, ...] = ("bfloat16", "fp8", "int8", "int4")
 
 # Outputs in one panel of a packed matrix: `kPanel` in csrc/cpu/runtime.h.
 PANEL = 16
@@ -198,17 +203,46 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
 
 
 def cpu_isa() -> str:
-    """The CPU path in use: "avx512", "avx2", "neon" or "portable"."""
+    """The CPU path in use, such as "amx", "avx512", "avx2", "neon" or "portable". docs/cpu.md lists them."""
     return str(_native.cpu_isa())
 
 
 def packed_linear(x: Tensor, panels: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    """On the CPU, fill `out` with `x @ weight.T + bias`. The weight has any of the three types, the rest float32.
+    """On the CPU, fill `out` with `x @ weight.T + bias`. `out` has the type of `x`, and the bias is float32.
 
     `panels[p, k, j]` is `weight[p * PANEL + j, k]`, and what lies past the width of `out` is ignored. A row's result
     does not depend on the other rows or on the number of threads.
     """
     _native.packed_linear(x, panels, bias, out)
+    return out
+
+
+class Narrow(NamedTuple):
+    """A matrix whose tables are in panels, as for `packed_linear`. Inputs and groups are multiples of 32."""
+
+    words: Tensor
+    """int32, each with consecutive codes of one output. With 4 bits, byte `i` has codes `i` and, above it, `i + 4`."""
+    coding: Coding
+    scales: Tensor | None = None
+    """One for each group of inputs, in any of the three types. Every coding but bfloat16 has them."""
+    zeros: Tensor | None = None
+    """Bfloat16, like the scales in shape. Without them, integers are centred on half their range."""
+
+
+def narrow_linear(x: Tensor, matrix: Narrow, bias: Tensor | None, out: Tensor, *, rounds_inputs: bool) -> Tensor:
+    """Like `packed_linear`. Where `x` is bfloat16, the weights may be rounded to that too.
+
+    With `rounds_inputs`, which needs integers without zeros, `x` is rounded to 8 bits in blocks of 32 or 64.
+    """
+    words, coding, scales, zeros = matrix
+    _native.narrow_linear(x, words, CODINGS.index(coding), scales, zeros, rounds_inputs, bias, out)
+    return out
+
+
+def narrow_lookup(indices: Tensor, matrix: Narrow, out: Tensor) -> Tensor:
+    """On the CPU, fill `out` with these rows of the matrix."""
+    words, coding, scales, zeros = matrix
+    _native.narrow_lookup(indices, words, CODINGS.index(coding), scales, zeros, out)
     return out
 
 

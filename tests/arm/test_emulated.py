@@ -48,7 +48,7 @@ def output(python, *arguments, cwd):
 
 def test_the_doctor_finds_the_neon_kernels_and_the_bundled_nccl(arm_python, tmp_path):
     report = output(arm_python, "-m", "engine", "doctor", "--json", cwd=tmp_path)
-    assert '"neon"' in report
+    assert '"neon_dot"' in report
     assert LOCKS.inputs().on("aarch64").nccl.version in report
 
 

@@ -6,6 +6,9 @@ import torch
 from engine.native import loader, ops
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+ARM = platform.machine() == "aarch64"
+BASE_ISAS = ["portable", *(["neon"] if ARM else ["avx2", "avx512"])]
+EXTENSIONS = ["neon_dot"] if ARM else ["avx2_vnni", "avx512_vnni", "avx512_bf16", "amx"]
 
 
 def _prepare(device):
@@ -18,7 +21,8 @@ def _prepare(device):
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         loader.load("cpu")
-        metafunc.parametrize("device", [*torch.ops.pinion.supported_cpu_isas().split(), CUDA], indirect=True)
+        isas = [name for name in torch.ops.pinion.supported_cpu_isas().split() if name in BASE_ISAS]
+        metafunc.parametrize("device", [*isas, CUDA], indirect=True)
 
 
 @pytest.fixture
@@ -49,12 +53,22 @@ def _seed():
     torch.default_generator.manual_seed(0)
 
 
-@pytest.fixture(params=["portable", *(["neon"] if platform.machine() == "aarch64" else ["avx2", "avx512"])])
+@pytest.fixture(params=BASE_ISAS)
 def isa(request):
     """Each instruction set in turn, for the operators that only the CPU has."""
+    yield from _selected(request.param)
+
+
+@pytest.fixture(params=[*BASE_ISAS, *EXTENSIONS])
+def product_isa(request):
+    """Like `isa`, and the extensions that bring only products."""
+    yield from _selected(request.param)
+
+
+def _selected(name):
     before = ops.cpu_isa()
-    if request.param not in torch.ops.pinion.supported_cpu_isas().split():
-        pytest.skip(f"this CPU has no {request.param}")
-    torch.ops.pinion.select_cpu_isa(request.param)
-    yield
+    if name not in torch.ops.pinion.supported_cpu_isas().split():
+        pytest.skip(f"this CPU has no {name}")
+    torch.ops.pinion.select_cpu_isa(name)
+    yield name
     torch.ops.pinion.select_cpu_isa(before)

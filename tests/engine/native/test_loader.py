@@ -1,13 +1,25 @@
 import functools
-import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from engine.errors import ConfigError, EngineError, InstallationError
 from engine.native import loader, ops
+
+# Each path, and the flag by which Linux names what it needs.
+BEST_FIRST = {
+    "amx": "amx_int8",
+    "avx512_bf16": "avx512_bf16",
+    "avx512_vnni": "avx512_vnni",
+    "avx512": "avx512bw",
+    "avx2_vnni": "avx_vnni",
+    "avx2": "avx2",
+    "neon_dot": "asimddp",
+    "neon": "asimd",
+}
 
 
 @pytest.fixture
@@ -22,13 +34,10 @@ def unloaded(monkeypatch):
 
 def test_a_fresh_process_takes_the_best_path_and_leaves_cuda_alone(monkeypatch):
     monkeypatch.delenv("ENGINE_CPU_ISA", raising=False)
-    script = (
-        "import torch; from engine.native import ops;"
-        "print(ops.cpu_isa(), torch.backends.cpu.get_cpu_capability().lower(), torch.cuda.is_initialized())"
-    )
-    ours, torchs, initialised = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    baseline = "neon" if platform.machine() == "aarch64" else "portable"
-    assert ours == (torchs if torchs in ("avx2", "avx512") else baseline)
+    script = "import torch; from engine.native import ops; print(ops.cpu_isa(), torch.cuda.is_initialized())"
+    ours, initialised = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert ours == next((name for name, flag in BEST_FIRST.items() if flag in flags), "portable")
     assert initialised == "False"
 
 

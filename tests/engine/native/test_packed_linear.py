@@ -31,6 +31,14 @@ def test_products_match_float64(isa, dtype, inputs, outputs, biased):
         torch.testing.assert_close(result, expected[:rows].float(), rtol=0, atol=4e-6 * (1 + inputs**0.5))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_rows_get_the_float32_result_rounded_once(isa, dtype):
+    x, panels, bias = torch.randn(200, 903).to(dtype), packed(torch.randn(21, 903).to(dtype)), torch.randn(21)
+    for rows in (x[:1], x):
+        result = ops.packed_linear(rows, panels, bias, rows.new_empty(len(rows), 21))
+        assert torch.equal(result, product(rows.float(), panels, bias, 21).to(dtype))
+
+
 def test_a_row_gets_the_same_bits_in_any_batch_and_with_any_threads(isa, dtype):
     x, panels, bias = torch.randn(200, 900), packed(torch.randn(210, 900).to(dtype)), torch.randn(210)
     whole = product(x, panels, bias, 210)
@@ -50,7 +58,7 @@ def test_every_sixteen_bit_value_is_widened_exactly(isa, dtype, rows):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": torch.zeros(2, 8).half()}, "x must have dtype Float"),
+        ({"x": torch.zeros(2, 8).half()}, "out must have dtype Half"),
         ({"x": torch.zeros(2, 9)}, r"panels must have shape \[2, 9, 16\]"),
         ({"x": torch.zeros(8, 2).T}, "x must be dense"),
         ({"out": torch.zeros(2, 33)}, r"panels must have shape \[3, 8, 16\]"),

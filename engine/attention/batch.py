@@ -1,23 +1,30 @@
 """One step's rows, as the layers see them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import Tensor
 
 
+def _axes(*names: str) -> dict[str, tuple[str, ...]]:
+    return {"axes": names}
+
+
 @dataclass(eq=False)
 class Batch:
-    """The tokens of all sequences, end to end. Index tensors are int32."""
+    """The tokens of all sequences, end to end.
 
-    token_ids: Tensor
-    positions: Tensor
-    slots: list[Tensor]
-    """For each KV group, where each row's key and value go. Empty once they are all written."""
-    tables: list[Tensor]
-    """For each KV group, [sequences, blocks]."""
-    query_start: Tensor
-    seq_lens: Tensor
+    A field that declares its axes is an input: an int32 tensor, or a list of one for each KV group. The
+    declaration gives it its place in a step's buffer, and has graphs and replays refresh it.
+    """
+
+    token_ids: Tensor = field(metadata=_axes("rows"))
+    positions: Tensor = field(metadata=_axes("rows"))
+    slots: list[Tensor] = field(metadata=_axes("groups", "rows"))
+    """Where each row's key and value go. Empty once they are all written."""
+    tables: list[Tensor] = field(metadata=_axes("groups", "sequences", "blocks"))
+    query_start: Tensor = field(metadata=_axes("bounds"))
+    seq_lens: Tensor = field(metadata=_axes("sequences"))
     query_counts: list[int]
     """The steps of `query_start`, on the host."""
     key_counts: list[int]
@@ -25,7 +32,17 @@ class Batch:
     num_decodes: int
     """How many leading sequences have one row."""
     max_query_len: int
+    adapters: Tensor | None = field(default=None, metadata=_axes("rows"))
+    """The slot of each row's adapter, or -1. None if no row has one."""
     embedded: Tensor = field(init=False)
     """The input of the first layer, for models whose later layers read it."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
     """What a backend works out in one layer and needs again in the next."""
+
+    def inputs(self, *, by_row: bool = False) -> list[Tensor]:
+        """Every declared tensor, or only those with an entry for each row. Attention alone reads the others."""
+        values = (getattr(self, name) for name, axes in INPUTS.items() if "rows" in axes or not by_row)
+        return [each for value in values if value is not None for each in (value if type(value) is list else [value])]
+
+
+INPUTS: dict[str, tuple[str, ...]] = {each.name: each.metadata["axes"] for each in fields(Batch) if each.metadata}

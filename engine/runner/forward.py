@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.attention.batch import Batch
 from engine.layers.decoder import Decoder, State
 from engine.runner.graphs import Graphs
-from engine.runner.inputs import make_batch, upload
+from engine.runner.inputs import is_adapted, make_batch, upload
 from engine.runner.replays import Replays
 from engine.scheduling.plan import Chunk
 
@@ -54,8 +54,8 @@ class Forward:
     ) -> Sequence[Tensor]:
         batch = partial(make_batch, chunks, previous, self._device, write=not state)
         if self._replays and name == "whole" and rows == len(chunks):
-            return self._replays.run(function, chunks, previous, partial(batch, rows=rows))
-        if key := self._graphs.find(name, rows, decoding=rows == len(chunks)):
+            return self._replays.run(function, chunks, previous)
+        if key := self._graphs.find(name, rows, decoding=rows == len(chunks), adapted=is_adapted(chunks)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
         return function(batch(rows=rows), *state)
 
@@ -79,4 +79,4 @@ class Forward:
 
 def _kept_part(chunk: Chunk) -> Chunk:
     dropped = len(chunk.tokens) - chunk.kept
-    return Chunk(chunk.tokens[dropped:], chunk.start + dropped, chunk.tables, chunk.kept) if dropped else chunk
+    return chunk._replace(tokens=chunk.tokens[dropped:], start=chunk.start + dropped) if dropped else chunk

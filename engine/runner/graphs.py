@@ -25,6 +25,7 @@ class Key(NamedTuple):
     rows: int
     whole: bool
     """Attention is inside the graph."""
+    adapted: bool
 
 
 class _AttentionCall(NamedTuple):
@@ -50,7 +51,7 @@ class Graphs(Backend):
         self.name, self.reads_unused_rows = backend.name, backend.reads_unused_rows
         self._backend, self._max_blocks = backend, max_blocks
         self._recordings: dict[Key, _Recording] = {}
-        self._warm: set[tuple[str, bool]] = set()
+        self._warm: set[Key] = set()
         self._capturing = False
         self._cutting: _Recording | None = None
 
@@ -82,12 +83,12 @@ class Graphs(Backend):
     def clear(self) -> None:
         self._recordings.clear()
 
-    def find(self, stage: str, rows: int, *, decoding: bool) -> Key | None:
+    def find(self, stage: str, rows: int, *, decoding: bool, adapted: bool) -> Key | None:
         if rows > MAX_GRAPH_ROWS:
             return None
         whole = decoding and self._backend.capturable
         sizes = DECODE_ROWS if whole else PIECEWISE_ROWS
-        key = Key(stage, sizes[bisect_left(sizes, rows)], whole)
+        key = Key(stage, sizes[bisect_left(sizes, rows)], whole, adapted)
         return key if self._capturing or key in self._recordings else None
 
     def run(
@@ -99,9 +100,7 @@ class Graphs(Backend):
                 self._recordings[key] = self._record(key, function, batch, state)
             return self._recordings[key].outputs
         recording = self._recordings[key]
-        torch._foreach_copy_(_inputs(recording.batch, key), _inputs(batch, key))
-        for fixed, table in zip(recording.batch.tables, batch.tables if key.whole else [], strict=False):
-            fixed[:, : table.shape[1]] = table
+        _refresh(recording.batch.inputs(by_row=not key.whole), batch.inputs(by_row=not key.whole))
         for fixed, part in zip(recording.state, state, strict=True):
             fixed[: len(part)] = part
         for piece, call in zip(recording.pieces, recording.between, strict=False):
@@ -116,10 +115,10 @@ class Graphs(Backend):
         if key.whole:
             batch = replace(batch, tables=[table.new_zeros((key.rows, self._max_blocks)) for table in batch.tables])
         recording = _Recording(batch, [part.new_zeros((key.rows, *part.shape[1:])) for part in state])
-        if (key.stage, key.whole) not in self._warm:
+        if (kind := key._replace(rows=0)) not in self._warm:
             # Libraries set themselves up at first use, which a capture does not allow.
             function(batch, *recording.state)
-            self._warm.add((key.stage, key.whole))
+            self._warm.add(kind)
         self._begin_piece(recording)
         self._cutting = None if key.whole else recording
         try:
@@ -136,8 +135,13 @@ class Graphs(Backend):
         recording.pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
 
-def _inputs(batch: Batch, key: Key) -> list[Tensor]:
-    return [batch.token_ids, batch.positions, *batch.slots, *([batch.seq_lens] if key.whole else [])]
+def _refresh(captured: list[Tensor], given: list[Tensor]) -> None:
+    """A captured table has room for the longest sequence. All else goes in one launch."""
+    pairs = list(zip(captured, given, strict=True))
+    torch._foreach_copy_(*map(list, zip(*(pair for pair in pairs if pair[0].dim() == 1), strict=True)))
+    for fixed, table in pairs:
+        if fixed.dim() > 1:
+            fixed[:, : table.shape[1]] = table
 
 
 def _unowned(tensor: Tensor) -> Tensor:

@@ -1,18 +1,23 @@
 """From a plan's chunks to tensors on the device."""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate, chain
-from operator import add
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import accumulate, chain, repeat
+from operator import add, attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from engine.attention.batch import Batch
+from engine.attention.batch import INPUTS, Batch
 from engine.config import BLOCK_SIZE
-from engine.scheduling.plan import Chunk
+from engine.scheduling.plan import NO_ADAPTER, Chunk
+
+_line = partial(array, "i")
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -26,54 +31,95 @@ def upload_records(rows: Sequence[tuple[float, ...]], record: np.dtype[np.void],
     return upload(np.array(rows, record).view(np.int32).reshape(len(rows), -1), torch.int32, device)
 
 
+class StepInputs:
+    """All that `Batch` declares, in one buffer, so that it takes one copy to reach the device."""
+
+    def __init__(self, chunks: Sequence[Chunk], rows: int, blocks: int = 0) -> None:
+        """Pads to `rows` with rows that write no KV. With `blocks`, the tables have room for that many a sequence.
+
+        Where every chunk has one token, each padding row is an empty sequence of its own, as a decode graph needs.
+        """
+        self._decodes = next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), rows)
+        self._rows, self._sequences = rows, rows if self._decodes == rows else len(chunks)
+        extents = {
+            "rows": rows,
+            "groups": len(chunks[0].tables),
+            "sequences": self._sequences,
+            "bounds": self._sequences + 1,
+            "blocks": blocks or max([len(chunk.tables[0]) for chunk in chunks]),
+        }
+        self._places, end = {}, 0
+        for name, axes in INPUTS.items():
+            if name != "adapters" or is_adapted(chunks):
+                shape = [extents[axis] for axis in axes]
+                start = end + -end % 4  # A multiple of 16 bytes.
+                end = start + math.prod(shape)
+                self._places[name] = start, end, shape
+        self._buffer = array("i", bytes(4 * end))
+        self.fill(chunks)
+
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        """Take the chunks of another step of the same shape. On the CPU, a batch made earlier then holds them too.
+
+        It is plain Python, since a step leaves the CPU's caches cold, and numpy would then take many times as long.
+        """
+        fed, starts, tables, _, adapters = zip(*chunks, strict=True)
+        counts, tokens = list(map(len, fed)), list(chain.from_iterable(fed))
+        spans = list(map(range, starts, map(add, starts, counts)))
+        spare_rows, spare_sequences = self._rows - len(tokens), self._sequences - len(chunks)
+        self._counts, self._ends = counts + [1] * spare_sequences, [span.stop for span in spans] + [0] * spare_sequences
+        self._refers_back = min(tokens) < 0
+        groups = list(zip(*tables, strict=True))
+        # Each input, as lines along its last axis. What a short line leaves is padding.
+        lines: dict[str, Iterable[array[int]]] = {
+            "token_ids": [_line(tokens)],
+            "positions": [_line(list(chain.from_iterable(spans)))],
+            "slots": [_line(_slots(group, spans) + [-1] * spare_rows) for group in groups],
+            "tables": chain.from_iterable(group + (_line(),) * spare_sequences for group in groups),
+            "query_start": [_line([0, *accumulate(self._counts)])],
+            "seq_lens": [_line(self._ends)],
+        }
+        if "adapters" in self._places:
+            lines["adapters"] = [
+                _line([*chain.from_iterable(map(repeat, adapters, counts)), *[NO_ADAPTER] * spare_rows])
+            ]
+        buffer = self._buffer
+        for name, (start, end, shape) in self._places.items():
+            for at, line in zip(range(start, end, shape[-1]), lines[name], strict=True):
+                buffer[at : at + len(line)] = line
+
+    def batch(self, device: torch.device, previous: Tensor | None, *, write: bool = True) -> Batch:
+        uploaded = upload(np.frombuffer(self._buffer, np.int32), torch.int32, device)
+        inputs: dict[str, Any] = {
+            name: list(uploaded[start:end].view(shape)) if len(shape) > 1 else uploaded[start:end]
+            for name, (start, end, shape) in self._places.items()
+        }
+        self.take_draws(inputs["token_ids"], previous)
+        return Batch(
+            **inputs | ({} if write else {"slots": []}),
+            query_counts=self._counts,
+            key_counts=self._ends,
+            num_decodes=self._decodes,
+            max_query_len=max(self._counts),
+        )
+
+    def take_draws(self, ids: Tensor, previous: Tensor | None) -> None:
+        """Fill in the tokens that stand for the last step's draws, which `previous` holds."""
+        if self._refers_back:
+            assert previous is not None
+            torch.where(ids < 0, previous[(~ids).clamp_(min=0)], ids, out=ids)
+
+
+def _slots(tables: "Sequence[array[int]]", spans: Sequence[range]) -> list[int]:
+    pairs = zip(tables, spans, strict=True)
+    return [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for table, span in pairs for at in span]
+
+
+def is_adapted(chunks: Sequence[Chunk]) -> bool:
+    return max(map(attrgetter("adapter"), chunks)) != NO_ADAPTER
+
+
 def make_batch(
     chunks: Sequence[Chunk], previous: Tensor | None, device: torch.device, *, rows: int, write: bool = True
 ) -> Batch:
-    """Pad to `rows` with rows that write no KV. `previous` holds the last step's draws.
-
-    Where every chunk has one token, each padding row is an empty sequence of its own, as a decode graph needs.
-    """
-    fed, starts, chunk_tables, _ = zip(*chunks, strict=True)
-    counts = list(map(len, fed))
-    ends = list(map(add, starts, counts))
-    used = sum(counts)
-    decodes = rows if used == len(counts) else next(index for index, count in enumerate(counts) if count > 1)
-    padding = rows - used if decodes == rows else 0
-    counts, ends = counts + [1] * padding, ends + [0] * padding
-    groups, width = len(chunks[0].tables), -(-max(ends) // BLOCK_SIZE)
-
-    # One buffer, so one copy. Each part starts on a multiple of 16 bytes.
-    shapes = [(rows,), (rows,), (groups, rows), (len(counts) + 1,), (len(counts),), (groups, len(counts), width)]
-    sizes = [math.prod(shape) for shape in shapes]
-    offsets = [0, *accumulate(size + -size % 4 for size in sizes)]
-    buffer = np.zeros(offsets[-1], np.int32)
-    spans = [(slice(at, at + size), shape) for at, size, shape in zip(offsets, sizes, shapes, strict=False)]
-    token_ids, positions, slots, query_start, seq_lens, tables = (buffer[span].reshape(shape) for span, shape in spans)
-
-    token_ids[:used] = list(chain.from_iterable(fed))
-    query_start[1:], seq_lens[:] = list(accumulate(counts)), ends
-    filled = np.arange(width) * BLOCK_SIZE < seq_lens[:, None]
-    for table, parts in zip(tables, zip(*chunk_tables, strict=True), strict=True):
-        table[filled] = np.frombuffer(b"".join(parts), np.int32)
-    owner = np.repeat(np.arange(len(counts)), counts)[:used]
-    positions[:used] = at = np.arange(used) + (seq_lens - query_start[1:])[owner]
-    slots[:, :used] = tables[:, owner, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-    slots[:, used:] = -1
-
-    uploaded = upload(buffer, torch.int32, device)
-    ids, *views = (uploaded[span].view(shape) for span, shape in spans)
-    if token_ids.min() < 0:
-        assert previous is not None
-        ids = torch.where(ids < 0, previous[(~ids).clamp_(min=0)], ids)
-    return Batch(
-        token_ids=ids,
-        positions=views[0],
-        slots=list(views[1]) if write else [],
-        query_start=views[2],
-        seq_lens=views[3],
-        tables=list(views[4]),
-        query_counts=counts,
-        key_counts=ends,
-        num_decodes=decodes,
-        max_query_len=max(counts),
-    )
+    return StepInputs(chunks, rows).batch(device, previous, write=write)

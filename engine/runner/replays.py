@@ -1,45 +1,34 @@
 """Decode steps on the CPU, where Python would otherwise take a good part of a small model's time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from engine.attention.batch import Batch
-from engine.config import BLOCK_SIZE
 from engine.native.recording import Recording
+from engine.runner.inputs import StepInputs, is_adapted, make_batch
 from engine.scheduling.plan import Chunk
 
 # A recording keeps every intermediate result, and with more rows than this Python hardly counts.
 MAX_REPLAY_ROWS = 32
 # Recording a step costs what a few replays save, so it waits until the batch has kept its size for this many.
 STEADY_STEPS = 4
+_CPU = torch.device("cpu")
 
 Step = Callable[[Batch], Sequence[Tensor]]
 
 
 class _RecordedStep:
-    """Making one runs the step. Later ones write their few numbers straight into its batch."""
+    """Making one runs the step. Later ones are written over its inputs."""
 
-    def __init__(self, step: Step, batch: Batch, max_blocks: int) -> None:
-        self.rows = len(batch.token_ids)
-        tables = [table.new_zeros((self.rows, max_blocks)) for table in batch.tables]
-        for wide, table in zip(tables, batch.tables, strict=True):
-            wide[:, : table.shape[1]] = table
-        self.recording = Recording(lambda: step(replace(batch, tables=tables)))
-        self._ids, self._positions = batch.token_ids.numpy(), batch.positions.numpy()
-        self._lengths = batch.seq_lens.numpy()
-        self._groups = [(slots.numpy(), table.numpy()) for slots, table in zip(batch.slots, tables, strict=True)]
+    def __init__(self, step: Step, inputs: StepInputs, previous: Tensor | None) -> None:
+        self._inputs, self._batch = inputs, inputs.batch(_CPU, previous)
+        self.recording = Recording(lambda: step(self._batch))
 
     def replay(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Sequence[Tensor]:
-        for row, chunk in enumerate(chunks):
-            (token,) = chunk.tokens
-            self._ids[row] = token if token >= 0 or previous is None else previous[~token]
-            self._positions[row], self._lengths[row] = chunk.start, chunk.start + 1
-            block, offset = divmod(chunk.start, BLOCK_SIZE)
-            for (slots, tables), table in zip(self._groups, chunk.tables, strict=True):
-                slots[row] = table[block] * BLOCK_SIZE + offset
-                tables[row, : len(table)] = table
+        self._inputs.fill(chunks)
+        self._inputs.take_draws(self._batch.token_ids, previous)
         return self.recording.replay()
 
 
@@ -48,18 +37,17 @@ class Replays:
 
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
-        self._rows = self._streak = 0
-        self._recorded: _RecordedStep | None = None
+        self._shape, self._streak = (0, False), 0
+        self._recorded: dict[tuple[int, bool], _RecordedStep] = {}
 
-    def run(
-        self, step: Step, chunks: Sequence[Chunk], previous: Tensor | None, make_batch: Callable[[], Batch]
-    ) -> Sequence[Tensor]:
+    def run(self, step: Step, chunks: Sequence[Chunk], previous: Tensor | None) -> Sequence[Tensor]:
         """Run a step in which every chunk has one token. The results are valid until the next."""
-        self._rows, self._streak = len(chunks), self._streak + 1 if len(chunks) == self._rows else 1
-        if self._recorded and self._recorded.rows == self._rows:
-            return self._recorded.replay(chunks, previous)
-        if self._streak < STEADY_STEPS or self._rows > MAX_REPLAY_ROWS:
-            return step(make_batch())
-        self._recorded = None  # So that two never hold memory at once.
-        self._recorded = _RecordedStep(step, make_batch(), self._max_blocks)
-        return self._recorded.recording.outputs
+        rows, _ = shape = len(chunks), is_adapted(chunks)
+        self._shape, self._streak = shape, self._streak + 1 if shape == self._shape else 1
+        if shape in self._recorded:
+            return self._recorded[shape].replay(chunks, previous)
+        if self._streak < STEADY_STEPS or rows > MAX_REPLAY_ROWS:
+            return step(make_batch(chunks, previous, _CPU, rows=rows))
+        self._recorded.clear()  # So that two never hold memory at once.
+        self._recorded[shape] = _RecordedStep(step, StepInputs(chunks, rows, self._max_blocks), previous)
+        return self._recorded[shape].recording.outputs

@@ -12,6 +12,7 @@ from engine.sampling_params import SamplingParams
 
 NO_TOKEN = -1
 """What is drawn from logits that hold NaN or an infinity."""
+NO_ADAPTER = -1
 
 
 class Limits(NamedTuple):
@@ -39,6 +40,8 @@ class Chunk(NamedTuple):
     tables: "list[array[int]]"
     kept: int
     """How many of its last rows need logits."""
+    adapter: int = NO_ADAPTER
+    """The slot of its adapter."""
 
 
 class Draw(NamedTuple):

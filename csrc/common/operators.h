@@ -1,4 +1,4 @@
-// The operators' front ends, shared by both libraries. Their schemas are in cpu/library.cpp.
+// The operators' front ends, shared by both libraries. Their schemas are in cpu/*.cpp.
 //
 // `Device` is built from a call's first tensor and has a `run` for each kind of arguments. It is never
 // handed an empty job.
@@ -7,8 +7,10 @@
 #include <torch/csrc/stable/library.h>
 
 #include <cmath>
+#include <vector>
 
 #include "common/checks.h"
+#include "common/low_rank.h"
 
 namespace pinion {
 
@@ -210,6 +212,30 @@ void score(const Tensor& logits, const Tensor& tokens, const Tensor& logprobs, c
   if (a.rows > 0) Device(logits).run(a);
 }
 
+template <class Device>
+void low_rank(const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& ranks, const Tensor& slots,
+              std::vector<int64_t> sizes, const Tensor& y) {
+  const Checker check("low_rank", x);
+  check.require(!sizes.empty() && sizes.size() <= kMaxParts, "there must be from 1 to ", kMaxParts, " sizes");
+  LowRankArgs a{};
+  a.dtype = check.dtype();
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.rows = x.size(0), a.inputs = x.size(1), a.parts = sizes.size();
+  for (int part = 0; part < a.parts; ++part) {
+    check.require(sizes[part] >= 0 && sizes[part] <= INT_MAX / 2 - a.bounds[part], "there is no size ", sizes[part]);
+    a.bounds[part + 1] = a.bounds[part] + sizes[part];
+  }
+  a.y = check.rows("y", y, {a.rows, a.bounds[a.parts]});
+  a.down = check.rows("down", down, {kAny, a.parts, kAny, a.inputs});
+  a.slots = down.size(0), a.max_rank = down.size(2);
+  check.require(a.max_rank <= kMaxRank, "the rank may be at most ", kMaxRank, ", not ", a.max_rank);
+  a.up.data = check.data("up", up, {a.slots, a.max_rank, a.bounds[a.parts]}, x.scalar_type(), 2);
+  a.up.stride = up.stride(0), a.up_stride = up.stride(1);
+  a.ranks = {check.data("ranks", ranks, {a.slots, a.parts}, ScalarType::Int, 1), ranks.stride(0)};
+  a.row_slots = check.indices("slots", slots, {a.rows});
+  if (y.numel() > 0 && down.numel() > 0) Device(x).run(a);
+}
+
 template <class Device, class Library>
 void register_operators(Library& library) {
   library.impl("paged_attention", TORCH_BOX(&paged_attention<Device>));
@@ -223,6 +249,7 @@ void register_operators(Library& library) {
   library.impl("sample", TORCH_BOX(&sample<Device>));
   library.impl("penalise", TORCH_BOX(&penalise<Device>));
   library.impl("score", TORCH_BOX(&score<Device>));
+  library.impl("low_rank", TORCH_BOX(&low_rank<Device>));
 }
 
 }  // namespace pinion

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/arguments.h"
+#include "common/low_rank.h"
 
 namespace pinion::cuda {
 
@@ -50,6 +51,7 @@ void skinny_linear(const Queue&, const SkinnyArgs&);
 void sample(const Queue&, const SampleArgs&);
 void penalise(const Queue&, const PenaltyArgs&);
 void score(const Queue&, const ScoreArgs&);
+void low_rank(const Queue&, const LowRankArgs&, Scratch&);
 
 // Takes every sequence, at any dtype and alignment.
 void plain_attention(const Queue&, const AttentionArgs&);

@@ -53,6 +53,7 @@ class Device final : Scratch {
   void run(const SampleArgs& a) const { sample(queue_, a); }
   void run(const PenaltyArgs& a) const { penalise(queue_, a); }
   void run(const ScoreArgs& a) const { score(queue_, a); }
+  void run(const LowRankArgs& a) { low_rank(queue_, a, *this); }
 
  private:
   // Safe to free once the kernels are queued, because torch reuses memory only in stream order.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.errors import EngineError, GenerationError, RequestError
 from engine.inputs import TextPrompt, TokensPrompt
+from engine.lora import LoRARequest
 from engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from engine.sampling_params import RequestOutputKind, SamplingParams
 from engine.structured_outputs import StructuredOutputsParams
@@ -23,6 +24,7 @@ __all__ = [
     "EngineArgs",
     "EngineError",
     "GenerationError",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",

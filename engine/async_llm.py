@@ -18,6 +18,7 @@ from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
+from engine.lora import LoRARequest
 from engine.outputs import RequestOutput
 from engine.sampling_params import RequestOutputKind, SamplingParams
 
@@ -103,7 +104,12 @@ class AsyncLLM:
         return cls(**vars(engine_args))
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the result as it grows. Cancelling the task, or closing the generator, aborts the request."""
         background, stream = self._background, _Stream()
@@ -115,7 +121,7 @@ class AsyncLLM:
                 raise background.failure
             if background.pid != os.getpid():
                 raise RankError(FORKED)
-            request = stream.request = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+            request = stream.request = await asyncio.to_thread(self._prepare, prompt, sampling_params, lora_request)
             if request.constraint and not request.constraint.compiled:
                 await asyncio.wrap_future(background.grammars.submit(request.compile))
             request.id = request.id if request_id is None else request_id
@@ -156,10 +162,10 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _prepare(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def _prepare(self, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None) -> Request:
         generation = self._engine.generation
         params = SamplingParams(**generation.defaults) if params is None else params
-        request = self._engine.intake.prepare(prompt, params)
+        request = self._engine.intake.prepare(prompt, params, adapter=self._engine.adapters.get(lora))
         generation.warn_if_replaced([params])
         return request
 

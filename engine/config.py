@@ -13,6 +13,8 @@ from engine.vllm_options import ENGINE_OPTIONS, without_settled
 
 BLOCK_SIZE = 16
 MAX_RANKS = 64
+MAX_LORAS = 1024
+MAX_LORA_RANK = 512
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 LOAD_FORMATS = ("auto", "dummy")
@@ -51,12 +53,17 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = None
     generation_config: str = "auto"
     quantization: str | None = None
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not self.model:
             check.refuse("model", "a hub id or a folder", self.model)
         self.model = os.fspath(self.model)
         self._check_sources()
+        self._check_adapters()
         if not isinstance(self.quantization, str | None):
             check.refuse("quantization", "the name of a scheme", self.quantization)
         dtype = str(self.dtype).removeprefix("torch.")
@@ -79,6 +86,19 @@ class EngineConfig:
             check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
             if self.num_kv_blocks is not None:
                 raise ConfigError("gpu_memory_utilization and num_kv_blocks both size the KV cache. Give only one.")
+
+    def refuse_idle_lora_options(self) -> None:
+        """Only once the model's files are there is it known whether it is an adapter, which needs no enable_lora."""
+        for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
+            if not self.enable_lora and getattr(self, name) != getattr(EngineConfig, name):
+                raise ConfigError(f"{name} has no use without enable_lora. Give both, or neither.")
+
+    def _check_adapters(self) -> None:
+        self.enable_lora = self.enable_lora is not None and check.flag("enable_lora", self.enable_lora)
+        self.max_loras = check.integer("max_loras", self.max_loras, 1, MAX_LORAS)
+        self.max_lora_rank = check.integer("max_lora_rank", self.max_lora_rank, 1, MAX_LORA_RANK)
+        if self.max_cpu_loras is not None:
+            self.max_cpu_loras = check.integer("max_cpu_loras", self.max_cpu_loras, 1, 2**20)
 
     def _check_sources(self) -> None:
         for name in ("tokenizer", "download_dir", "generation_config"):

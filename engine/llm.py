@@ -25,11 +25,14 @@ from engine.loop.intake import Prompt
 from engine.loop.request import Request
 from engine.loop.tokenizer import Conversation
 from engine.loop.tools import Offer
+from engine.lora import LoRARequest
 from engine.outputs import RequestOutput
 from engine.sampling_params import SamplingParams, check
+from engine.scheduling.adapters import Adapter
 from engine.scheduling.scheduler import Counters
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 Given = TypeVar("Given")
 
@@ -58,6 +61,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt, and return the results in the same order.
@@ -65,16 +69,21 @@ class LLM:
         Every request is checked before any runs; a bad one raises RequestError, which says which it is. If any
         fails while it runs, the others finish, and GenerationError is raised with all the results.
         """
-        return self._run(self._completions(prompts, sampling_params, tokenization_kwargs), use_tqdm)
+        return self._run(self._completions(prompts, sampling_params, lora_request, tokenization_kwargs), use_tqdm)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, tokenization_kwargs: Mapping[str, Any] | None = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, but yield each result as it finishes. Its `index` is its prompt's place.
 
         After Ctrl-C, what had finished is still yielded. Closing the generator aborts the rest.
         """
-        return self._results(self._completions(prompts, sampling_params, tokenization_kwargs))
+        return self._results(self._completions(prompts, sampling_params, lora_request, tokenization_kwargs))
 
     def chat(
         self,
@@ -82,6 +91,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -100,7 +110,7 @@ class LLM:
             continue_final_message=continue_final_message,
         )
         conversations = cast(Sequence[Conversation], messages if several else [messages])
-        return self._run(self._prepare(conversations, sampling_params, prepare), use_tqdm)
+        return self._run(self._prepare(conversations, sampling_params, lora_request, prepare), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
@@ -124,37 +134,36 @@ class LLM:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _completions(self, prompts: Prompts, params: Params, tokenization: Mapping[str, Any] | None) -> list[Request]:
+    def _completions(
+        self, prompts: Prompts, params: Params, adapters: Adapters, tokenization: Mapping[str, Any] | None
+    ) -> list[Request]:
         options = dict(tokenization or {})
         check.names("tokenization_kwargs", options, ["add_special_tokens", "truncate_prompt_tokens"])
         special = check.flag("add_special_tokens", options.pop("add_special_tokens", True))
 
-        def prepare(prompt: Prompt, params: SamplingParams) -> Request:
+        def prepare(prompt: Prompt, params: SamplingParams, adapter: Adapter | None) -> Request:
             return self._engine.intake.prepare(
-                prompt, replace(params, **options) if options else params, add_special_tokens=special
+                prompt, replace(params, **options) if options else params, add_special_tokens=special, adapter=adapter
             )
 
-        return self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, params, prepare)
+        return self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, params, adapters, prepare)
 
     def _prepare(
-        self, prompts: Sequence[Given], params: Params, prepare: Callable[[Given, SamplingParams], Request]
+        self, prompts: Sequence[object], params: Params, adapters: Adapters, prepare: Callable[..., Request]
     ) -> list[Request]:
         if not self._close.alive:
             raise EngineError(_CLOSED)
         if not isinstance(prompts, Sequence):
             check.refuse("prompts", "a prompt or a list of prompts", prompts)
         params = self.get_default_sampling_params() if params is None else params
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(
-                f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each."
-            )
+        each = _one_each(params, len(prompts), "SamplingParams")
+        loras = _one_each(adapters, len(prompts), "LoRARequests")
         requests = []
-        for index, pair in enumerate(zip(prompts, each, strict=True)):
+        for index, (prompt, its_params, lora) in enumerate(zip(prompts, each, loras, strict=True)):
             try:
-                if not isinstance(pair[1], SamplingParams):
-                    check.refuse("sampling_params", "a SamplingParams", pair[1])
-                requests.append(prepare(*pair))
+                if not isinstance(its_params, SamplingParams):
+                    check.refuse("sampling_params", "a SamplingParams", its_params)
+                requests.append(prepare(prompt, its_params, adapter=self._engine.adapters.get(lora)))
                 requests[-1].compile()
             except RequestError as error:
                 raise error.about(f"Request {index}") if len(prompts) > 1 else error from None
@@ -201,6 +210,14 @@ class LLM:
             if len(results) < len(requests):
                 self._driver.cancel(requests)
         _raise_failures([results[index] for index in range(len(requests))])
+
+
+def _one_each(given: Given | Sequence[Given], prompts: int, kind: str) -> Sequence[Given]:
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [cast(Given, given)] * prompts
+    if len(given) != prompts:
+        raise RequestError(f"There are {prompts} prompts and {len(given)} {kind}. Give one, or one each.")
+    return given
 
 
 def _raise_failures(results: list[RequestOutput]) -> None:

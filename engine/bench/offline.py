@@ -2,6 +2,7 @@
 
 import time
 import timeit
+from itertools import cycle, islice
 
 import torch
 
@@ -22,8 +23,9 @@ def run_once(llm: LLM, workload: Workload, seed: int) -> float:
         SamplingParams(**workload.sampling, structured_outputs=structure, max_tokens=job.output_length, ignore_eos=True)
         for job in jobs
     ]
+    adapters = list(islice(cycle(workload.adapters), len(jobs))) or None
     start = time.perf_counter()
-    results = llm.generate(prompts, params, use_tqdm=False)
+    results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
     seconds = time.perf_counter() - start
     if [len(result.outputs[0].token_ids) for result in results] != [job.output_length for job in jobs]:
         raise ConfigError("The workload's sequences are longer than max_model_len. Raise it, or choose another.")

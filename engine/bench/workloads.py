@@ -2,10 +2,12 @@
 
 import random
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
+
+from engine.lora import LoRARequest
 
 LOWEST_ID, HIGHEST_ID = 100, 10_000
 GREEDY = MappingProxyType({"temperature": 0})
@@ -37,6 +39,8 @@ class Workload:
     sampling: Mapping[str, Any] = field(default_factory=GREEDY.copy, hash=False)
     """Fields of SamplingParams, for every request."""
     schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    adapters: Sequence[LoRARequest] = field(default=(), hash=False)
+    """The requests take them in turn."""
 
     @property
     def is_prefill(self) -> bool:

@@ -15,7 +15,7 @@ import engine
 from engine.bench.workloads import GREEDY, SCHEMA, WORKLOADS, Rates, Workload
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
 from engine.cli.sampling_options import add_sampling_arguments, filters, sampling_options
-from engine.config import check
+from engine.config import MAX_LORAS, check
 from engine.errors import ConfigError
 from engine.sampling_params import SamplingParams
 from engine.server.config import KEY_VARIABLES, check_api_key, keys_from_environment
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed runs after one warm-up (default: 3)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument(
+        "--dummy-loras", type=int, metavar="N", help="requests take turns among N random adapters of --max-lora-rank"
+    )
     sampling = parser.add_argument_group("sampling", "The model's own defaults do not apply.")
     add_sampling_arguments(sampling)
     sampling.add_argument("--request-seed", type=int, metavar="N", help="give every request this seed")
@@ -44,6 +47,11 @@ def run(args: argparse.Namespace) -> int:
     check.integer("--repeats", args.repeats, 1)
     if args.base_url is None and (args.max_concurrency is not None or args.compare_offline):
         raise ConfigError("--max-concurrency and --compare-offline are for a server. Give its --base-url.")
+    if args.dummy_loras is not None:
+        check.integer("--dummy-loras", args.dummy_loras, 1, MAX_LORAS)
+        if args.base_url is not None or not getattr(args, "enable_lora", True):
+            raise ConfigError("--dummy-loras needs its own engine, with adapters on. On a server, name one as MODEL.")
+        args.enable_lora, args.max_loras = True, getattr(args, "max_loras", args.dummy_loras)
     extra = {"seed": args.request_seed, "logprobs": args.logprobs}
     given = sampling_options(args) | {name: value for name, value in extra.items() if value is not None}
     asked = SamplingParams(**given)  # A bad value is refused before the model loads.
@@ -52,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
     workloads = {name: replace(workload, sampling=sampling, schema=schema) for name, workload in WORKLOADS.items()}
     report = (_offline if args.base_url is None else _served)(args, workloads) | {"sampling": sampling}
     report |= {"schema": schema} if schema else {}
+    report |= {"dummy_loras": args.dummy_loras} if args.dummy_loras else {}
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0
 
@@ -61,6 +70,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "sampling: " + ", ".join(f"{name}={value}" for name, value in report["sampling"].items())
     if "schema" in report:
         yield "with a JSON schema on every request"
+    if "dummy_loras" in report:
+        yield f"with {report['dummy_loras']} adapter(s) in turn"
     if "first_token_seconds" in report:
         yield f"process start to first token: {report['first_token_seconds']:.1f} s"
     for name, row in report["workloads"].items():
@@ -109,10 +120,14 @@ def _served(args: argparse.Namespace, workloads: dict[str, Workload]) -> dict[st
 
 def _offline(args: argparse.Namespace, workloads: dict[str, Workload]) -> dict[str, Any]:
     from engine.bench import offline
+    from engine.bench.dummy_adapters import dummy_adapters
 
-    with _load(args) as llm:
+    with _load(args) as llm, ExitStack() as stack:
         llm.generate({"prompt_token_ids": [0]}, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
         first_token = time.time() - psutil.Process().create_time()
+        if args.dummy_loras and llm.limits.adapters:
+            adapters = stack.enter_context(dummy_adapters(llm.limits.adapters, args.dummy_loras))
+            workloads = {name: replace(workload, adapters=adapters) for name, workload in workloads.items()}
         device, weight_bytes = llm.config.device, llm.limits.step_bytes
         rows = {}
         usual = [f"{'cpu' if device == 'cpu' else 'gpu'}-{kind}" for kind in ("decode", "batch", "prefill")]

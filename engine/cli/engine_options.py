@@ -69,6 +69,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="stop the engine if one step takes longer (default: 300; on a CPU at least 2 for each batched token)",
     )
+    add("--enable-lora", action=switch, help="let requests name LoRA adapters")
+    add("--max-loras", type=int, metavar="N", help="adapters in one step (default: 1)")
+    add("--max-lora-rank", type=int, metavar="N", help="the highest rank of any adapter (default: 16)")
+    add("--max-cpu-loras", type=int, metavar="N", help="idle adapters kept in host memory (default: --max-loras)")
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from here")
     add("--download-dir", metavar="FOLDER", help="the cache of hub models (default: the hub client's)")
     add("--hf-token", nargs="?", const=True, metavar="TOKEN", help="for gated models; $HF_TOKEN is safer")

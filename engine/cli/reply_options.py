@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from engine.cli.command_line import json_value
 from engine.errors import ConfigError, InstallationError
 from engine.loop.response_forms import CALL_FORMS, REASONING_FORMS
 from engine.loop.tokenizer import is_jinja
+from engine.server.config import LoraModule
 
 _LIBRARIES = ("fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn")
 
@@ -18,6 +20,21 @@ def add_reply_arguments(group: argparse._ArgumentGroup) -> None:
     add("--chat-template", metavar="FILE|TEXT", help="a Jinja template to use instead of the model's")
     add("--tool-call-parser", choices=CALL_FORMS, help="how the model writes calls (default: as its template shows)")
     add("--reasoning-parser", choices=REASONING_FORMS, help="how it marks reasoning (default: the same)")
+    add("--lora-modules", nargs="+", type=_module, default=(), metavar="NAME=PATH", help="adapters to serve as models")
+
+
+def _module(text: str) -> LoraModule:
+    given = json_value(text) if text.startswith("{") else dict(zip(("name", "path"), text.split("=", 1), strict=False))
+    given = {name: value for name, value in given.items() if value is not None}
+    texts = all(isinstance(value, str) and value for value in given.values())
+    if not (texts and {"name", "path"} <= given.keys() <= set(LoraModule._fields)):
+        raise argparse.ArgumentTypeError('each must be NAME=PATH, or {"name": "NAME", "path": "PATH"}')
+    return LoraModule(**given)
+
+
+def check_lora_modules(args: argparse.Namespace) -> None:
+    if args.lora_modules and not getattr(args, "enable_lora", False):
+        raise ConfigError("--lora-modules needs --enable-lora. Give both.")
 
 
 def read_template(given: str | None) -> str | None:

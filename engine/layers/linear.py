@@ -26,7 +26,8 @@ class Linear(DenseMatrix):
 
         `padding` adds outputs whose weights are zero. A `transient` product's result lasts until the model's next one.
         """
-        return load_matrix(parts, inputs, range(inputs), bias=bias, padding=padding, transient=transient)
+        matrix = load_matrix(parts, inputs, range(inputs), bias=bias, padding=padding, transient=transient)
+        return _adaptable(matrix, parts, inputs, range(inputs))
 
     @staticmethod
     def split_by_input(weights: Weights, inputs: int, outputs: int, share: range, *, bias: bool) -> Matrix:
@@ -34,4 +35,11 @@ class Linear(DenseMatrix):
         parts = [Projection(weights, outputs, range(outputs))]
         matrix = load_matrix(parts, inputs, share, bias=bias and weights.group.rank == 0)
         matrix.summed_over = weights.group
+        return _adaptable(matrix, parts, inputs, share)
+
+
+def _adaptable(matrix: Matrix, parts: Sequence[Projection], inputs: int, columns: range) -> Matrix:
+    if not (adapters := parts[0].weights.adapters):
         return matrix
+    shares = [part.weights.target("linear", inputs, part.outputs, part.share) for part in parts]
+    return adapters.around(matrix, shares, columns)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from engine.attention.backend import Backend
 from engine.distributed.group import Group
+from engine.layers.adapters import Adapters, Share, target_name
 from engine.layers.arena import Arena
 from engine.layers.checkpoint import Checkpoint
+from engine.scheduling.adapters import Kind, Target
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Weights:
     part: tuple[int, int] = (0, 1)
     """This projection is part `i` of `n` equal ones that are stored as one."""
     arena: Arena = field(default_factory=Arena)
+    adapters: Adapters | None = None
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}." if name else self.prefix)
@@ -40,6 +43,14 @@ class Weights:
 
     def skip(self) -> None:
         self.checkpoint.skip(self.prefix)
+        if self.adapters:
+            self.adapters.skip(self.prefix)
+
+    def target(self, kind: Kind, inputs: int, outputs: int, ours: range, stored: "Weights | None" = None) -> Share:
+        """This place as an adapter names it. A tied matrix is `stored` in another."""
+        index, parts = self.part
+        whole = Target(inputs, parts * outputs, kind, (stored or self).prefix + "weight")
+        return Share(target_name(self.prefix), whole, range(index * outputs + ours.start, index * outputs + ours.stop))
 
     def split(self, parts: int) -> list["Weights"]:
         return [replace(self, part=(index, parts)) for index in range(parts)]

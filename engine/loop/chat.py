@@ -16,6 +16,7 @@ from engine.loop.request import Request
 from engine.loop.tokenizer import Conversation, Tokenizer, check_messages
 from engine.loop.tools import Offer
 from engine.sampling_params import SamplingParams
+from engine.scheduling.adapters import Adapter
 from engine.structured_outputs import StructuredOutputsParams
 
 _NO_TOOLS = Offer()
@@ -74,6 +75,7 @@ class Chat:
         *,
         cache_salt: str | None = None,
         add_special_tokens: bool = False,
+        adapter: Adapter | None = None,
         **options: bool,
     ) -> Request:
         held = offer.forced or bool(offer.callable and params.structured_outputs)
@@ -91,7 +93,7 @@ class Chat:
             )
             params = replace(params, skip_special_tokens=False)
         prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": cache_salt}
-        request = self._intake.prepare(prompt, params, new_message=new_message)
+        request = self._intake.prepare(prompt, params, new_message=new_message, adapter=adapter)
         request.parser = parser
         if held and request.constraint:
             request.constraint.parameter = "tools"

@@ -11,12 +11,15 @@ from engine.config import EngineConfig
 from engine.distributed.sharding import check_ranks
 from engine.errors import RequestError, loading
 from engine.executor import launch
+from engine.loop.adapters import AdapterStore, base_of
 from engine.loop.generation_config import read_generation_config
 from engine.loop.guides import Guide, next_masks
 from engine.loop.intake import Intake
 from engine.loop.request import Completion, Request
 from engine.loop.tokenizer import Tokenizer
+from engine.models.checkpoint import open_checkpoint
 from engine.models.files import ModelFiles
+from engine.models.quantisation import choose_quantisation
 from engine.models.settings import context_length, read_config, read_whole_config
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
 from engine.scheduling.scheduler import Scheduler, Step
@@ -35,22 +38,27 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         logs.configure()
-        config = self.config = replace(config, device=launch.resolve_device(config.device))
+        config = replace(config, device=launch.resolve_device(config.device))
         hub = partial(ModelFiles, cache=config.download_dir, token=config.hf_token)
         apart = config.tokenizer not in (None, config.model)
-        files = hub(config.model, config.revision, tokenizer=not (config.skip_tokenizer_init or apart))
+        with_tokenizer = not (config.skip_tokenizer_init or apart)
+        given = files = hub(config.model, config.revision, tokenizer=with_tokenizer)
+        if given.is_adapter:
+            files, config = base_of(given, config, hub, tokenizer=with_tokenizer)
+        config.refuse_idle_lora_options()
+        self.config = config
         with loading(config.model):
             settings = read_config(files.folder, warn=True, overrides=config.hf_overrides)
             # Refused here, before the weights are downloaded and the ranks started.
             context_length(settings, config.max_model_len)
+            choose_quantisation(settings, config.quantization)
             check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
             self.tokenizer: Tokenizer | None = None
             if config.tokenizer and apart:
                 self.tokenizer = Tokenizer(hub(config.tokenizer).folder)
             elif not config.skip_tokenizer_init:
-                self.tokenizer = Tokenizer(
-                    files.folder, read_whole_config(files.folder, files.repository, config.hf_overrides)
-                )
+                whole = read_whole_config(files.folder, files.repository, config.hf_overrides)
+                self.tokenizer = Tokenizer((given if given.has_tokenizer else files).folder, whole)
             tokenizer_end = self.tokenizer.wrapped.eos_token_id if self.tokenizer else None
             generation = read_generation_config(
                 files.folder, settings, tokenizer_end, text=bool(self.tokenizer), source=config.generation_config
@@ -58,11 +66,18 @@ class Engine:
             if config.load_format != "dummy":
                 files.fetch_weights()
             self.executor = launch.start(config, files.folder)
+            self.limits = self.executor.limits
+            base = partial(open_checkpoint, config, settings, files.folder)
+            self.adapters = AdapterStore(config, self.limits.adapters, hub, base)
+            try:
+                own_adapter = self.adapters.read_folder(given.folder) if given.is_adapter else None
+            except BaseException:
+                self.close()
+                raise
 
         self.generation = generation
-        self.limits = self.executor.limits
         self.intake = Intake(
-            self.limits, self.tokenizer, generation.end_tokens, generation.banned, generation.banned_first
+            self.limits, self.tokenizer, generation.end_tokens, generation.banned, generation.banned_first, own_adapter
         )
         self.scheduler = Scheduler(self.limits, prefix_caching=config.enable_prefix_caching)
         self._completions: dict[Sequence, Completion] = {}

@@ -15,6 +15,7 @@ from engine.loop.guides import Constraint
 from engine.loop.request import Completion, Request
 from engine.loop.tokenizer import Tokenizer
 from engine.sampling_params import SamplingParams, check
+from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits
 from engine.scheduling.sequence import Sequence
@@ -36,7 +37,10 @@ class Intake:
         end_tokens: frozenset[int],
         banned: frozenset[int] = frozenset(),
         banned_first: frozenset[int] = frozenset(),
+        adapter: Adapter | None = None,
     ) -> None:
+        """`adapter` is for the requests that name none."""
+        self._adapter = adapter
         self._limits, self._tokenizer, self._end_tokens = limits, tokenizer, end_tokens
         self._sequence = partial(Sequence, banned=banned, banned_first=banned_first)
         self._ids = itertools.count()
@@ -51,7 +55,13 @@ class Intake:
         """The longest sequence whose KV fits the cache."""
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, *, new_message: bool = False, add_special_tokens: bool = True
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        new_message: bool = False,
+        add_special_tokens: bool = True,
+        adapter: Adapter | None = None,
     ) -> Request:
         """What is left to do is `Request.compile`, which alone can take long."""
         if not isinstance(params, SamplingParams):
@@ -70,7 +80,10 @@ class Intake:
             text, tokens = None, tokens[-kept:]
         self._check(params)
         request = Request(str(next(self._ids)), text, tokens, params, self._tokenizer, new_message=new_message)
-        request.salt, request.constraint = _salt(fields.get("cache_salt")), self._constraint(params)
+        request.adapter, request.constraint = adapter or self._adapter, self._constraint(params)
+        request.salt = _salt(fields.get("cache_salt"))
+        if request.adapter:
+            request.salt = hashlib.blake2b(request.salt, key=request.adapter.digest, digest_size=32).digest()
         self.rewind(request)
         return request
 
@@ -86,7 +99,8 @@ class Intake:
         if request.constraint:
             drawn = replace(params, structured_outputs=None, allowed_token_ids=None, bad_words=None)
         sequences = [
-            self._sequence(tokens[:], drawn, max_length, ends, index, salt=request.salt) for index in range(params.n)
+            self._sequence(tokens[:], drawn, max_length, ends, index, salt=request.salt, adapter=request.adapter)
+            for index in range(params.n)
         ]
         sequences[0].forks = sequences[1:]
         request.completions = [Completion(request, sequence) for sequence in sequences]

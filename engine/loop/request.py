@@ -10,6 +10,7 @@ from engine.loop.reply_parsers import ReplyParser
 from engine.loop.tokenizer import Tokenizer
 from engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
 from engine.sampling_params import SamplingParams
+from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
 
@@ -103,6 +104,7 @@ class Request:
     constraint: Constraint | None = None
     parser: Callable[[], ReplyParser] | None = None
     """Makes what tells a reply's text from its reasoning and tool calls."""
+    adapter: Adapter | None = None
 
     def compile(self) -> None:
         if self.constraint:

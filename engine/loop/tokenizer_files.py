@@ -8,10 +8,8 @@ from typing import Any
 
 from engine.errors import ModelError
 from engine.models.diagnosis import check_file
-from engine.models.files import MEND, check_flags, checks_of, read_json
+from engine.models.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 
-# In transformers' order of preference.
-_VOCABULARIES = (["tokenizer.json"], ["tekken.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 _WITHOUT = "To work with token ids alone, give LLM skip_tokenizer_init=True."
 BOM = "\ufeff"
@@ -22,10 +20,10 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
     # This import takes seconds, which an engine without a tokenizer is spared.
     from transformers import AutoTokenizer
 
-    vocabulary = next((names for names in _VOCABULARIES if all(os.path.lexists(folder / n) for n in names)), None)
+    vocabulary = vocabulary_files(folder)
     # Given no files, transformers makes up a tokenizer with an empty vocabulary.
     if vocabulary is None:
-        forms = ", ".join(map(" with ".join, _VOCABULARIES))
+        forms = ", ".join(map(" with ".join, VOCABULARIES))
         raise ModelError(f"It has no tokenizer (none of {forms}). Download the whole model. {_WITHOUT}")
     settings = [folder / name for name in _SETTINGS if os.path.lexists(folder / name)]
     templates = [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]

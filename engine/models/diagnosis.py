@@ -6,7 +6,6 @@ from engine.errors import ModelError
 
 _LFS_STUB = b"version https://git-lfs.github.com/spec/"
 _OTHER_FORMATS = {
-    "adapter_model.*": "peft's format for adapters",
     "*.gguf": "GGUF",
     "*.onnx": "ONNX",
     "consolidated*": "Meta's or Mistral's own format",
@@ -55,6 +54,10 @@ def missing_weights(folder: Path) -> ModelError:
 
 
 def _other_format(folder: Path) -> ModelError | None:
+    if path := next(folder.glob("adapter_model.*"), None):
+        return ModelError(
+            f"{path.name} is in peft's format for adapters, and adapter_config.json is missing. Copy it too."
+        )
     for pattern, name in _OTHER_FORMATS.items():
         if path := next(folder.glob(pattern), None):
             return ModelError(

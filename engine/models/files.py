@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from engine.models import diagnosis
 MEND = "Mend it, or download the model again."
 MERGE = "Merge it into its base model with peft's merge_and_unload, and save that to a new folder."
 
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # A model loads without these, and answers otherwise.
-_OPTIONAL_SETTINGS = [_ADAPTER, "generation_config.json"]
+_OPTIONAL_SETTINGS = [ADAPTER_CONFIG, "generation_config.json", "quant_config.json", "quantize_config.json"]
 _OPTIONAL_TOKENIZER = ["chat_template.jinja", "tokenizer_config.json"]
 _TOKENIZER = [
     "added_tokens.json",
@@ -31,6 +33,8 @@ _TOKENIZER = [
     "tokenizer*",
     "vocab.json",
 ]
+# In transformers' order of preference.
+VOCABULARIES = (["tokenizer.json"], ["tekken.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
 _WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
 _MAX_JSON_BYTES = 64 * 2**20
 
@@ -60,7 +64,9 @@ class ModelFiles:
         tokenizer: bool = True,
         cache: str | None = None,
         token: str | bool | None = None,
+        settings: str = "config.json",
     ) -> None:
+        """`settings` is the file by which the user would know the right folder."""
         self.repository: str | None = None
         self._revision, self._cache, self._token = revision, cache, token
         # pathlib's versions of these raise on an unknown `~user`, an over-long name or a closed folder.
@@ -69,13 +75,25 @@ class ModelFiles:
             if revision is not None:
                 raise ModelError(f"revision applies to hub models, and {model} is a folder. Leave it out.")
         elif os.path.exists(self.folder) or model.startswith(("/", ".", "~")):  # noqa: PTH110
-            raise ModelError(f"{model} is not a folder. Give the folder that holds config.json, or a hub id.")
+            raise ModelError(f"{model} is not a folder. Give the folder that holds {settings}, or a hub id.")
         else:
             self.repository = model
             self._fetch_settings(tokenizer=tokenizer)
-        # Where peft is installed, transformers applies an adapter that lies beside the weights.
-        if os.path.lexists(self.folder / _ADAPTER):
-            raise ModelError(f"{model} holds an adapter ({_ADAPTER}), and adapters are not supported. {MERGE}")
+        self.is_adapter = os.path.lexists(self.folder / ADAPTER_CONFIG)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return vocabulary_files(self.folder) is not None
+
+    def has_weights(self) -> bool:
+        """Whether it holds a whole model's. It downloads any that it does."""
+        self.fetch_weights()
+        return _format(self.folder) is not None
+
+    def fetch_adapter(self) -> None:
+        for name in ADAPTER_WEIGHTS if self.repository else ():
+            if not any(os.path.lexists(self.folder / held) for held in ADAPTER_WEIGHTS):
+                self._download([name])
 
     def fetch_weights(self) -> None:
         """Download one format of the weights: repositories often hold several."""
@@ -95,10 +113,13 @@ class ModelFiles:
             self._download(["config.json", *optional, *(_TOKENIZER if tokenizer else [])])
         except _UnreachableError:
             # The hub's client wants every file that matches, and a model needs only some.
-            config = huggingface_hub.try_to_load_from_cache(
-                self.repository, "config.json", cache_dir=self._cache, revision=self._revision
+            cached = partial(
+                huggingface_hub.try_to_load_from_cache, self.repository, cache_dir=self._cache, revision=self._revision
             )
-            if not isinstance(config, str):
+            config = next(
+                (path for path in map(cached, ("config.json", ADAPTER_CONFIG)) if isinstance(path, str)), None
+            )
+            if config is None:
                 raise
             self.folder = Path(config).parent
             if lacking := [name for name in optional if self._cache_lacks(name)]:
@@ -138,6 +159,10 @@ class ModelFiles:
                 "Check the name, the revision and the network; a gated model needs HF_TOKEN."
             ) from None
         self.folder = Path(folder)
+
+
+def vocabulary_files(folder: Path) -> list[str] | None:
+    return next((names for names in VOCABULARIES if all(os.path.lexists(folder / name) for name in names)), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

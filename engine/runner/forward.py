@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.attention.batch import Batch
+from engine.layers.adapters import Adapters
 from engine.layers.decoder import Decoder, State
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import is_adapted, make_batch, upload
@@ -18,9 +19,16 @@ class Forward:
     """Graphs are captured by sending made-up steps through here, so they cannot disagree with real ones on the trim."""
 
     def __init__(
-        self, model: Decoder, graphs: Graphs, device: torch.device, *, trim_prefill: bool, replays: Replays | None
+        self,
+        model: Decoder,
+        graphs: Graphs,
+        device: torch.device,
+        *,
+        trim_prefill: bool,
+        replays: Replays | None,
+        adapters: Adapters | None = None,
     ) -> None:
-        self._replays = replays
+        self._replays, self._adapters = replays, adapters
         self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
 
     def trims(self, rows: int, kept: int) -> bool:
@@ -53,11 +61,19 @@ class Forward:
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         batch = partial(make_batch, chunks, previous, self._device, write=not state)
+        function = partial(self._with_adapters, function) if self._adapters else function
         if self._replays and name == "whole" and rows == len(chunks):
             return self._replays.run(function, chunks, previous)
         if key := self._graphs.find(name, rows, decoding=rows == len(chunks), adapted=is_adapted(chunks)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
         return function(batch(rows=rows), *state)
+
+    def _with_adapters(
+        self, function: Callable[..., Sequence[Tensor]], batch: Batch, *state: Tensor
+    ) -> Sequence[Tensor]:
+        assert self._adapters is not None
+        with self._adapters.applied(batch.adapters):
+            return function(batch, *state)
 
     def _whole(self, batch: Batch) -> Sequence[Tensor]:
         return [self._model.tail(self._model.trunk(batch, trimming=False), batch)]

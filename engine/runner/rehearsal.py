@@ -9,19 +9,20 @@ from engine.distributed.sharding import share
 from engine.runner.graphs import DECODE_ROWS, PIECEWISE_ROWS
 from engine.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.scheduling.block_manager import blocks_for
-from engine.scheduling.plan import Chunk, Draw, Limits, Masks, Plan
+from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Masks, Plan
 
 
-def _chunks(rows: int, sequences: int, limits: Limits) -> list[Chunk]:
+def _chunks(rows: int, sequences: int, limits: Limits, adapter: int) -> list[Chunk]:
     sequences = max(sequences, -(-rows // limits.max_model_len))
     counts = sorted(len(share(rows, index, sequences)) for index in range(sequences))
-    return [Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * len(limits.windows), 1) for count in counts]
+    groups = len(limits.windows)
+    return [Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter) for count in counts]
 
 
 def heaviest(limits: Limits) -> Plan:
     """The most rows, and the most draws with the options that take the most memory."""
     rows = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
-    chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits)
+    chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits, 0 if limits.adapters else NO_ADAPTER)
     params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
     draws = range(limits.max_num_seqs)
     return Plan(
@@ -38,14 +39,19 @@ def heaviest_masks(limits: Limits) -> Masks:
 
 
 def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:
-    """A step for each size of graph that these limits can call for."""
-    sequences = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    """A step for each size of graph that these limits can call for. Steps with no adapter have graphs of their own."""
+    for rows, sequences in _shapes(limits):
+        for adapter in (0, NO_ADAPTER) if limits.adapters else (NO_ADAPTER,):
+            yield _chunks(rows, sequences, limits, adapter)
+
+
+def _shapes(limits: Limits) -> Iterator[tuple[int, int]]:
     for rows in _sizes(PIECEWISE_ROWS, limits.max_num_batched_tokens):
-        yield _chunks(rows, 1, limits)
-    for rows in _sizes(DECODE_ROWS, sequences):
-        yield _chunks(rows, rows, limits)
+        yield rows, 1
+    for rows in _sizes(DECODE_ROWS, min(limits.max_num_seqs, limits.max_num_batched_tokens)):
+        yield rows, rows
         # A prompt that ends among decodes, of which a trim leaves this many rows.
-        yield _chunks(rows + 1, rows, limits)
+        yield rows + 1, rows
 
 
 def _sizes(sizes: tuple[int, ...], limit: int) -> list[int]:

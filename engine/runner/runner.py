@@ -15,6 +15,7 @@ from engine.attention.selection import create_backend
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
 from engine.errors import ConfigError
+from engine.layers.adapters import Adapters
 from engine.layers.weights import Weights
 from engine.models.checkpoint import open_checkpoint
 from engine.models.registry import ARCHITECTURES
@@ -23,7 +24,7 @@ from engine.native import loader
 from engine.runner import memory, rehearsal, threads
 from engine.runner.forward import Forward
 from engine.runner.graphs import Graphs
-from engine.runner.inputs import upload
+from engine.runner.inputs import is_adapted, upload
 from engine.runner.replays import Replays
 from engine.runner.sampler import Sampler
 from engine.runner.scores import Scores
@@ -68,14 +69,18 @@ class Runner:
         dtype = _dtype(config.dtype, settings, device)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
         checkpoint = open_checkpoint(config, settings, folder)
-        weights = Weights(checkpoint, self.group, self._graphs, device, dtype)
+        adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
+        self._adapters = adapters
+        weights = Weights(checkpoint, self.group, self._graphs, device, dtype, adapters=adapters)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         if self.group.rank == 0:
             checkpoint.warn_of_unused()
         self.cache = KVCache(self.model.caches, dtype, device)
         replaying = self.group.replayable and not (on_gpu or config.enforce_eager)
         replays = Replays(blocks_for(length)) if replaying else None
-        self._forward = Forward(self.model, self._graphs, device, trim_prefill=config.trim_prefill, replays=replays)
+        self._forward = Forward(
+            self.model, self._graphs, device, trim_prefill=config.trim_prefill, replays=replays, adapters=adapters
+        )
         self._sampler = Sampler(config.seed, device, self.group)
         self._pending: deque[_Pending] = deque()
         self._undrawn: tuple[Plan, Tensor | None, list[Scores]] | None = None
@@ -86,6 +91,7 @@ class Runner:
         self.limits = Limits(
             settings.vocab_size, length, config.max_num_seqs, batched, 1, self.cache.windows, 1 + on_gpu
         )
+        self.limits = self.limits._replace(adapters=adapters.room if adapters else None)
         blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
         step_bytes = self.model.step_bytes * placement.sharers
         self.limits = self.limits._replace(num_blocks=blocks, step_bytes=step_bytes)
@@ -104,6 +110,9 @@ class Runner:
     @torch.inference_mode()
     def submit(self, plan: Plan) -> None:
         """Start a step. On a GPU this returns while it runs. After a masked plan, the next call is `draw`."""
+        for slot, adapter in plan.loads:
+            assert self._adapters is not None
+            self._adapters.load(slot, adapter)
         if plan.copies:
             self.cache.copy_blocks(upload(plan.copies, torch.int32, self._device))
         if self._graphs.reads_unused_rows and (begun := _begun_blocks(plan)):
@@ -146,9 +155,10 @@ class Runner:
 
     def _sample(self, plan: Plan, hidden: Tensor, masks: Masks | None) -> tuple[Tensor, list[Scores]]:
         step = _CPU_LOGIT_ROWS if hidden.is_cpu else len(plan.draws)
+        slots = self._kept_slots(plan)
         parts = [
             self._draw(
-                self._rows(hidden, plan.draw_rows[start : start + step]),
+                self._logits(hidden, slots, plan.draw_rows[start : start + step]),
                 plan.draws[start : start + step],
                 masks and masks.part(start, step),
             )
@@ -157,8 +167,7 @@ class Runner:
         tokens = torch.cat([tokens for tokens, _ in parts]) if len(parts) > 1 else parts[0][0]
         return tokens, [scores for _, scores in parts if scores]
 
-    def _draw(self, hidden: Tensor, draws: Sequence[Draw], masks: Masks | None) -> tuple[Tensor, Scores | None]:
-        logits = self.model.logits(hidden)
+    def _draw(self, logits: Tensor, draws: Sequence[Draw], masks: Masks | None) -> tuple[Tensor, Scores | None]:
         tokens = self._sampler(logits, draws, masks)
         tops = {row: draw.params.logprobs for row, draw in enumerate(draws) if draw.params.logprobs is not None}
         if not tops:
@@ -169,12 +178,25 @@ class Runner:
         """A few rows at a time, since the logits of a whole prompt can outweigh the model."""
         scores = []
         step = _CPU_LOGIT_ROWS if hidden.is_cpu else self.limits.max_num_seqs
+        slots = self._kept_slots(plan) if plan.scorings else None
         for row, targets, top in plan.scorings:
             for start in range(0, len(targets), step):
                 tokens = upload(targets[start : start + step], torch.int32, self._device)
-                logits = self.model.logits(hidden[row + start : row + start + len(tokens)])
+                logits = self._logits(hidden, slots, list(range(row + start, row + start + len(tokens))))
                 scores.append(Scores(logits, tokens, [top] * len(tokens)))
         return scores
+
+    def _kept_slots(self, plan: Plan) -> list[int] | None:
+        """The adapter of each row that reaches the head, if any has one."""
+        if self._adapters and is_adapted(plan.chunks):
+            return [chunk.adapter for chunk in plan.chunks for _ in range(chunk.kept)]
+        return None
+
+    def _logits(self, hidden: Tensor, slots: list[int] | None, rows: list[int]) -> Tensor:
+        if not (self._adapters and slots):
+            return self.model.logits(self._rows(hidden, rows))
+        with self._adapters.applied(upload([slots[row] for row in rows], torch.int32, self._device)):
+            return self.model.logits(self._rows(hidden, rows))
 
     def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor if rows == list(range(len(tensor))) else tensor[upload(rows, torch.int64, self._device)]

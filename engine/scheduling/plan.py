@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.sampling_params import SamplingParams
+from engine.scheduling.adapters import Adapter, AdapterRoom
 
 NO_TOKEN = -1
 """What is drawn from logits that hold NaN or an infinity."""
@@ -29,6 +30,7 @@ class Limits(NamedTuple):
     """2 where the device runs one step while the next is planned."""
     step_bytes: int = 0
     """The weights that every step reads from one device's memory."""
+    adapters: AdapterRoom | None = None
 
 
 class Chunk(NamedTuple):
@@ -66,7 +68,7 @@ class Scoring(NamedTuple):
 
 @dataclass
 class Plan:
-    """One step. Chunks of one token come first."""
+    """One step. Chunks of one token come first, and among those, the ones with the same adapter are adjacent."""
 
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
@@ -77,6 +79,8 @@ class Plan:
     """Source and destination blocks, copied before anything is written."""
     masked: bool = False
     """The draws wait for `Masks`, which depend on the tokens of the step before. The model need not."""
+    loads: list[tuple[int, Adapter]] = field(default_factory=list)
+    """Adapters to put into these slots first."""
 
 
 class Masks(NamedTuple):

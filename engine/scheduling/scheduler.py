@@ -1,15 +1,20 @@
 """Continuous batching: first come, first served, with chunked prefill and preemption by recomputation."""
 
 import itertools
+import math
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
 
 from engine.config import BLOCK_SIZE
+from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.block_manager import BlockManager, peak_blocks
-from engine.scheduling.plan import Chunk, Draw, Limits, Plan, Scoring
+from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Plan, Scoring
 from engine.scheduling.sequence import Sequence
+
+# How far a step looks past sequences that wait for an adapter's slot.
+_MOST_OVERTAKEN = 1024
 
 
 @dataclass
@@ -39,12 +44,15 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         self._free_slots: list[int] = []
         self._new_slots = itertools.count()
+        self._adapters = AdapterSlots(limits.adapters.slots if limits.adapters else 0)
+        self._arrivals = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting[sequence] = None
 
     def add_first(self, sequence: Sequence) -> None:
-        self.add(sequence)
+        self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
     def advance(self, sequence: Sequence, token: int) -> None:
@@ -95,10 +103,9 @@ class Scheduler:
         if not self.waiting:
             return admitted
         seats = self.limits.max_num_seqs - sum(1 + len(sequence.forks) for sequence in self.running)
-        while self.waiting and budget:
-            sequence = next(iter(self.waiting))
+        for sequence, slot in self._in_turn() if seats and budget else ():
             seats -= 1 + len(sequence.forks)
-            if seats < 0 or sequence.in_flight:
+            if seats < 0 or not budget or sequence.in_flight:
                 break
             self.blocks.attach(sequence)
             count = min(sequence.length - sequence.computed, budget)
@@ -109,11 +116,35 @@ class Scheduler:
                 sequence.cached_tokens = sequence.computed
                 self.counters.prompt_tokens += sequence.prompt_length
                 self.counters.cached_prompt_tokens += sequence.computed
-            del self.waiting[sequence]
+            if sequence.adapter:
+                self._adapters.take(sequence.adapter, slot)
+            sequence.adapter_slot = slot
             self.running[sequence] = None
             admitted.append(self._take(sequence, count))
             budget -= count
+        for sequence, _ in admitted:
+            del self.waiting[sequence]
         return admitted
+
+    def _in_turn(self) -> Iterator[tuple[Sequence, int]]:
+        """The waiting sequences whose adapter has a slot or can get one, with that slot.
+
+        One that finds none is overtaken by those that were waiting then, so that the adapters in the slots get full
+        batches. Later ones that need a slot stay behind it, so the slots drain and it cannot starve.
+        """
+        busy = {sequence.adapter_slot for sequence in self.running} - {NO_ADAPTER} if self.limits.adapters else set()
+        gate, overtaken = math.inf, 0
+        for sequence in self.waiting:
+            if sequence.adapter is None:
+                yield sequence, NO_ADAPTER
+            elif sequence.arrival < gate and (slot := self._adapters.find(sequence.adapter, busy)) is not None:
+                busy.add(slot)
+                yield sequence, slot
+            else:
+                sequence.gate = sequence.gate or next(self._arrivals)
+                gate, overtaken = min(gate, sequence.gate), overtaken + 1
+                if overtaken == _MOST_OVERTAKEN:
+                    return
 
     def _has_room(self, sequence: Sequence) -> bool:
         """A prompt that fits only in part would be computed, preempted and computed again."""
@@ -135,13 +166,13 @@ class Scheduler:
     def _step(self, chosen: list[tuple[Sequence, int]]) -> Step:
         step = Step()
         plan = step.plan
-        plan.copies = self.blocks.take_copies()
+        plan.copies, plan.loads = self.blocks.take_copies(), self._adapters.take_loads()
         rows = 0
-        for sequence, count in sorted(chosen, key=itemgetter(1)):
+        for sequence, count in sorted(chosen, key=lambda pair: (pair[1], pair[0].adapter_slot)):
             end = sequence.computed
             tokens = sequence.tokens[end - count : end] or [~sequence.last_draw]
             kept = max(0, end - sequence.first_kept) if sequence.unscored else int(end == sequence.length)
-            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept))
+            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept, sequence.adapter_slot))
             if kept and sequence.unscored:
                 targets = sequence.tokens[end - kept + 1 : end + 1]
                 plan.scorings.append(Scoring(rows, targets, sequence.params.prompt_logprobs or 0))
@@ -155,7 +186,7 @@ class Scheduler:
         return step
 
     def _branch(self, step: Step, parent: Sequence, child: Sequence, row: int) -> None:
-        child.cached_tokens = parent.cached_tokens
+        child.cached_tokens, child.adapter_slot = parent.cached_tokens, parent.adapter_slot
         self.blocks.fork(parent, child)
         self.running[child] = None
         self._draw(step, child, row)

@@ -5,7 +5,8 @@ from array import array
 from dataclasses import dataclass, field, replace
 
 from engine.sampling_params import SamplingParams
-from engine.scheduling.plan import Draw
+from engine.scheduling.adapters import Adapter
+from engine.scheduling.plan import NO_ADAPTER, Draw
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,7 @@ class Sequence:
     """Tokens that cannot start the output."""
     salt: bytes = b""
     """Only sequences with the same salt share cached blocks."""
+    adapter: Adapter | None = None
     prompt_length: int = field(init=False)
     unscored: int = field(default=0, init=False)
     """How many of the prompt's last tokens still need their log-probabilities."""
@@ -44,6 +46,11 @@ class Sequence:
     """While it runs with penalties, where the ranks count its tokens."""
     plain_draw: Draw | None = field(default=None, init=False)
     """Set where every draw is alike."""
+
+    adapter_slot: int = field(default=NO_ADAPTER, init=False)
+    arrival: int = field(default=0, init=False)
+    gate: int = field(default=0, init=False)
+    """Once it has found no slot for its adapter: the arrival from which on nobody who needs a slot may overtake it."""
 
     tables: "list[array[int]]" = field(default_factory=list, init=False)
     """For each group of layers, the block of every BLOCK_SIZE positions."""

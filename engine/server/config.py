@@ -4,13 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from engine.config import check
 from engine.errors import ConfigError
 
 KEY_VARIABLES = ("ENGINE_API_KEY", "VLLM_API_KEY")
+UPDATING_VARIABLES = ("ENGINE_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
 DEFAULT_CONNECTIONS = 4096
+MAX_ADAPTERS = 1024
 MAX_N = 128
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20
@@ -18,6 +21,12 @@ MAX_PROMPT_SCORES = 2**22
 MAX_MESSAGES = 4096
 MAX_ENTRIES = 1024
 """Of logit_bias, stop_token_ids and other small collections."""
+
+
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+    base_model_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,9 @@ class ServerConfig:
     allowed_headers: Sequence[str] = ()
     allow_credentials: bool = False
     enable_vllm_metrics: bool = False
+    lora_modules: Sequence[LoraModule] = ()
+    updates_adapters: bool = False
+    """Clients may load and unload them."""
 
     def __post_init__(self) -> None:
         if not all(name and name.isprintable() for name in self.names):
@@ -63,6 +75,18 @@ class ServerConfig:
             raise ConfigError("The other CORS options need --allowed-origins. Name the origins, or leave them out.")
         for key in self.api_keys:
             check_api_key(key)
+        check.integer("The number of --lora-modules", len(self.lora_modules), 0, MAX_ADAPTERS)
+        taken = set(self.names)
+        for module in self.lora_modules:
+            if module.name in taken or not module.name.isprintable():
+                check.refuse("Each name in --lora-modules", "printable and unlike any other model's", module.name)
+            taken.add(module.name)
+
+
+def updates_allowed() -> bool:
+    name = next((name for name in UPDATING_VARIABLES if name in os.environ), UPDATING_VARIABLES[0])
+    value = os.environ.get(name, "").strip().lower() or "0"
+    return check.choice(name, value, ("0", "1", "false", "true")) in ("1", "true")
 
 
 def keys_from_environment() -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -31,9 +32,11 @@ logger = logging.getLogger(__name__)
 class Exchange(Response):
     """It speaks ASGI itself. FastAPI would parse on the event loop, and miss a disconnect unless streaming."""
 
-    def __init__(self, service: Service, reader: Callable[[bytes], Reply | bytes]) -> None:
+    def __init__(
+        self, service: Service, reader: Callable[[bytes], Reply | bytes], threads: Executor | None = None
+    ) -> None:
         super().__init__()
-        self._service, self._reader = service, reader
+        self._service, self._reader, self._threads = service, reader, threads
         self._arrived = time.monotonic()
         self._streaming = False
 
@@ -60,7 +63,7 @@ class Exchange(Response):
         watching = asyncio.create_task(self._watch())
         try:
             service.admission.seat(ticket, 1)
-            reply = await service.read(self._reader, raw)
+            reply = await service.read(self._reader, raw, self._threads)
             if isinstance(reply, bytes):
                 await self._write_json(reply)
                 return

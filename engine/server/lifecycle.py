@@ -46,6 +46,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     if torchrun.is_follower(engine_config):
         torchrun.follow(engine_config)
         return
+    if config.updates_adapters and not config.api_keys:
+        logger.warning("Any client may load adapters from this machine and from the hub. Set --api-key to prevent it.")
     if config.max_connections:
         connection_limit(config.max_connections)  # Refused before the wait for a model.
     # Bound first, so that a taken port does not cost the wait for a model, but closed to probes until that is over.

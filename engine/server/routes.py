@@ -11,8 +11,16 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from engine.server.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from engine.server.api.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    LoadAdapterBody,
+    TokenizeBody,
+    UnloadAdapterBody,
+)
 from engine.server.api.errors import ApiError
+from engine.server.config import UPDATING_VARIABLES
 from engine.server.exchange import Exchange
 from engine.server.gateway import Gateway
 from engine.server.service import Service
@@ -46,9 +54,10 @@ def create_app(service: Service) -> FastAPI:
     app.exception_handler(HTTPException)(_no_such_route)
     for prefix in ("/v1", "/openai/v1"):
         app.include_router(_openai_routes(service), prefix=prefix)
+    app.include_router(_adapter_routes(service), prefix="/v1")
     app.include_router(_tokenizer_routes(service))
     app.include_router(_probes(service, version))
-    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody)
+    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, LoadAdapterBody, UnloadAdapterBody)
     _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
     document = app.openapi()
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
@@ -81,11 +90,27 @@ def _tokenizer_routes(service: Service) -> APIRouter:
     return router
 
 
-def _openai_routes(service: Service) -> APIRouter:
-    def card(name: str) -> dict[str, Any]:
-        standard = {"id": name, "object": "model", "created": service.started, "owned_by": "pinion"}
-        return standard | {"max_model_len": service.context}
+def _adapter_routes(service: Service) -> APIRouter:
+    async def require_opt_in() -> None:
+        if not service.config.updates_adapters:
+            cure = f"Start it with {UPDATING_VARIABLES[0]}=1, or name them in --lora-modules."
+            raise ApiError(404, f"This server does not load or unload adapters while it runs. {cure}")
 
+    router = APIRouter(dependencies=[*_key_check(service), Depends(require_opt_in)])
+
+    @router.post("/load_lora_adapter", openapi_extra=_takes(LoadAdapterBody))
+    async def load_lora_adapter() -> Response:
+        return Exchange(service, service.readers.models.load, service.adapter_updates)
+
+    @router.post("/unload_lora_adapter", openapi_extra=_takes(UnloadAdapterBody))
+    async def unload_lora_adapter() -> Response:
+        return Exchange(service, service.readers.models.unload, service.adapter_updates)
+
+    return router
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    models = service.readers.models
     router = APIRouter(dependencies=_key_check(service))
 
     @router.post("/completions", openapi_extra=_takes(CompletionBody))
@@ -98,12 +123,11 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in service.config.names]}
+        return {"object": "list", "data": models.cards()}
 
     @router.get("/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        service.require_model(model)
-        return card(model)
+        return models.card(model)
 
     return router
 

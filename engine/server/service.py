@@ -1,9 +1,8 @@
 """What all requests share."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from engine.loop.core import Engine
@@ -24,11 +23,9 @@ Read = TypeVar("Read")
 
 class Service:
     def __init__(self, engine: Engine, config: ServerConfig, loop: asyncio.AbstractEventLoop) -> None:
-        self.config, self.limits, self.started = config, engine.limits, int(time.time())
+        self.config, self.limits = config, engine.limits
         self.max_connections = connection_limit(config.max_connections)
         self.failed = False
-        self.context = engine.intake.longest_cached
-        """The model's context, or as much of it as the KV cache holds."""
         self.admission = Admission(engine.limits.max_num_seqs + config.max_queue_length, self.max_connections)
         self.metrics = Metrics(engine, config.names[0] if config.enable_vllm_metrics else None)
         self.metrics.open.set_function(lambda: self.admission.taken)
@@ -43,10 +40,11 @@ class Service:
         self._large_bodies = ThreadPoolExecutor(1, "server-large-bodies")
         self._large_replies = ThreadPoolExecutor(1, "server-large-replies")
         self._grammars = ThreadPoolExecutor(4, "server-grammars")
+        self.adapter_updates = ThreadPoolExecutor(1, "server-adapters")
 
-    async def read(self, reader: Callable[[bytes], Read], raw: bytes) -> Read:
+    async def read(self, reader: Callable[[bytes], Read], raw: bytes, threads: Executor | None = None) -> Read:
         """Parse and tokenise a body, off the event loop."""
-        threads = self._large_bodies if len(raw) > _LARGE_BODY_BYTES else self._small_bodies
+        threads = threads or (self._large_bodies if len(raw) > _LARGE_BODY_BYTES else self._small_bodies)
         return await asyncio.wrap_future(threads.submit(reader, raw))
 
     async def compile(self, reply: Reply) -> None:

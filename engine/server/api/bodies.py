@@ -241,6 +241,18 @@ class DetokenizeBody(_Object):
     tokens: Items[int]
 
 
+class LoadAdapterBody(_Object):
+    lora_name: Annotated[str, Field(min_length=1, max_length=256)]
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+    """Replace an adapter of this name."""
+
+
+class UnloadAdapterBody(_Object):
+    lacking: ClassVar = {"lora_int_id": ()}
+    lora_name: str
+
+
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 

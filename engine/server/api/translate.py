@@ -14,6 +14,7 @@ from engine.loop.intake import MAX_CHARACTERS_A_TOKEN
 from engine.loop.request import Request
 from engine.loop.tools import Offer
 from engine.sampling_params import SamplingParams, check
+from engine.scheduling.adapters import Adapter
 from engine.server.api.bodies import (
     Body,
     ChatBody,
@@ -52,7 +53,7 @@ class Translator:
         if chat_template is not None:
             self._check_template()
 
-    def completion(self, body: CompletionBody) -> list[Request]:
+    def completion(self, body: CompletionBody, adapter: Adapter | None = None) -> list[Request]:
         several = isinstance(body.prompt, list) and len(body.prompt) > 0 and not isinstance(body.prompt[0], int)
         prompts = cast(Sequence[str | list[int]], body.prompt if several else [body.prompt])
         options: dict[str, Any] = {"logprobs": body.logprobs}
@@ -66,13 +67,15 @@ class Translator:
                     "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
                     "cache_salt": body.cache_salt,
                 }
-                request = self._intake.prepare(fields, params, add_special_tokens=body.add_special_tokens)
+                request = self._intake.prepare(
+                    fields, params, add_special_tokens=body.add_special_tokens, adapter=adapter
+                )
                 requests.append(self._finished(request, body, body.max_tokens))
             except RequestError as error:
                 raise error.about(f"Prompt {index}") if several else error from None
         return _of_bounded_reply(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
-    def chat(self, body: ChatBody) -> list[Request]:
+    def chat(self, body: ChatBody, adapter: Adapter | None = None) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         options: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
@@ -88,6 +91,7 @@ class Translator:
                 _offer(body.tools, body.tool_choice, parallel=body.parallel_tool_calls),
                 self._template_variables(body),
                 cache_salt=body.cache_salt,
+                adapter=adapter,
                 add_special_tokens=body.add_special_tokens,
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,

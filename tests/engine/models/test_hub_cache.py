@@ -7,8 +7,9 @@ import huggingface_hub.constants
 import pytest
 import transformers
 from oracle import GREEDY, assert_greedy_match
+from tiny_adapters import save_adapter
 
-from engine import SamplingParams
+from engine import LoRARequest, SamplingParams
 from engine.errors import ModelError
 
 NAME, COMMIT = "example/tiny", "1" * 40
@@ -61,3 +62,15 @@ def test_a_refusal_names_the_hub_id_and_not_the_caches_folder(snapshot, load, ab
     with pytest.raises(ModelError, match=f"{NAME}.*{message}") as refusal:
         load(NAME, skip_tokenizer_init=False)
     assert str(snapshot) not in str(refusal.value)
+
+
+def test_an_adapter_and_its_base_both_come_from_the_hub(snapshot, checkpoint, load, tmp_path):
+    repository = tmp_path / "models--example--tuned"
+    _, oracle = save_adapter(checkpoint("llama")[1], folder := repository / "snapshots" / COMMIT)
+    settings = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": NAME}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    params, request = SamplingParams(**GREEDY, max_tokens=2), LoRARequest("tuned", 1, "example/tuned")
+    assert_greedy_match(oracle, load("example/tuned", skip_tokenizer_init=False).generate("abc", params))
+    assert_greedy_match(oracle, load(NAME, enable_lora=True).generate([[4, 3]], params, lora_request=request))

@@ -9,19 +9,24 @@ from hypothesis import strategies as st
 
 from engine import SamplingParams
 from engine.config import BLOCK_SIZE
+from engine.scheduling.adapters import Adapter, AdapterRoom
 from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
+
+ADAPTERS = [Adapter(bytes([number]), {}) for number in range(4)]
 
 
 def next_token(history, index):
     return hash((history, index)) % 3
 
 
-def make_request(tokens, max_tokens, n=1, **fields):
+def make_request(tokens, max_tokens, n=1, adapter=None, **fields):
     params = SamplingParams(n=n, **fields)
-    sequences = [Sequence(list(tokens), params, len(tokens) + max_tokens, index=index) for index in range(n)]
+    sequences = [
+        Sequence(list(tokens), params, len(tokens) + max_tokens, index=index, adapter=adapter) for index in range(n)
+    ]
     sequences[0].forks = sequences[1:]
     return sequences
 
@@ -33,6 +38,7 @@ class World:
         self.limits, self.scheduler = limits, Scheduler(limits, prefix_caching=prefix_caching)
         self.slots, self.previous, self.in_flight = {}, [], deque()
         self.live, self.scored, self.counted = set(), Counter(), {}
+        self.adapters, self.loads = {-1: None}, 0
 
     def add(self, sequences):
         self.live.update(sequences)
@@ -75,7 +81,11 @@ class World:
             self.slots.update({(target, i): self.slots.get((source, i)) for i in range(BLOCK_SIZE)})
         owners = {id(sequence.tables): sequence for sequence in self.scheduler.running}
         histories, written = [], set()
+        self.adapters.update(plan.loads)
+        self.loads += len(plan.loads)
+        assert max(self.adapters) < self.limits.adapters.slots
         for chunk in plan.chunks:
+            assert self.adapters[chunk.adapter] is owners[id(chunk.tables)].adapter
             fed = [self.previous[~token] if token < 0 else token for token in chunk.tokens]
             histories.append((*owners[id(chunk.tables)].tokens[: chunk.start], *fed))
             for position in range(chunk.start, len(histories[-1])):
@@ -123,8 +133,8 @@ class World:
         assert all(0 <= block < self.limits.num_blocks for block in held)
 
 
-def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1):
-    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight)
+def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1):
+    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=AdapterRoom(slots, 1, "float32", {}))
 
 
 arrivals = st.tuples(
@@ -140,18 +150,23 @@ arrivals = st.tuples(
     spare=st.sampled_from([0, 0, 1, 3, 40]),
     in_flight=st.integers(1, 2),
     prefix_caching=st.booleans(),
+    adapters=st.sampled_from([[None], [None, *ADAPTERS], ADAPTERS[:3]]),
 )
-def test_every_request_ends_on_its_own_kv_and_no_block_leaks(events, windows, tokens, spare, in_flight, prefix_caching):
+def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
+    events, windows, tokens, spare, in_flight, prefix_caching, adapters
+):
     longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
     blocks = peak_blocks(windows, longest, tokens) + spare
-    world = World(limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight), prefix_caching=prefix_caching)
+    world = World(
+        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2), prefix_caching=prefix_caching
+    )
     requests, aborted = [], set()
     for index, event in enumerate(events):
         if isinstance(event, tuple):
             stem, shared, own, max_tokens, n, scored = event
             prompt = [stem] * shared + [10 + index] * own
             fields = {"prompt_logprobs": 0 if scored else None, "presence_penalty": own % 2}
-            requests.append(make_request(prompt, max_tokens, n, **fields))
+            requests.append(make_request(prompt, max_tokens, n, adapters[index % len(adapters)], **fields))
             world.add(requests[-1])
         elif requests:
             for _ in range(event):
@@ -201,6 +216,38 @@ def test_a_prompt_that_fits_only_in_part_waits_and_is_computed_once():
     world.add(make_request([11] * 80, 1))
     world.drain()
     assert world.scheduler.counters.preemptions == 0
+
+
+def test_waiting_requests_are_batched_by_adapter_so_that_each_is_loaded_once():
+    world = World(limits(100, seqs=16, slots=2))
+    for index in range(16):
+        world.add(make_request([10 + index], 3, adapter=ADAPTERS[index % 4]))
+    world.step()
+    assert Counter(sequence.adapter for sequence in world.scheduler.running) == dict.fromkeys(ADAPTERS[:2], 4)
+    world.drain()
+    assert world.loads == 4
+
+
+def test_a_stream_of_requests_for_a_held_adapter_starves_neither_another_nor_the_base():
+    world = World(limits(100))
+    world.add(make_request([10], 3, adapter=ADAPTERS[0]))
+    world.add(other := make_request([11], 3, adapter=ADAPTERS[1]))
+    for step in range(7):
+        world.step()
+        world.add(make_request([12 + step], 3, adapter=ADAPTERS[0]))
+        if step == 0:
+            world.add(plain := make_request([9], 1))
+        assert step < 1 or plain[0] not in world.live
+    assert other[0] not in world.live
+    world.drain()
+
+
+def test_the_adapter_that_was_used_longest_ago_gives_up_its_slot():
+    world = World(limits(100, slots=2))
+    for number in (0, 1, 0, 2, 0):
+        world.add(make_request([10], 1, adapter=ADAPTERS[number]))
+        world.drain()
+    assert world.loads == 3
 
 
 def test_eviction_shortens_a_cached_prefix_from_its_end():

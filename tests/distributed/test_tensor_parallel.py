@@ -17,6 +17,7 @@ import torch
 import transformers
 from greedy_comparison import TOLERANCE, Completion, check_against_oracle, check_same
 from tiny_models import save_checkpoint
+from variants import VARIANTS
 
 import engine
 from engine import LLM, SamplingParams
@@ -90,14 +91,22 @@ def config(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def runs(device, checkpoint, config, tmp_path_factory):
+def variant(pytestconfig, checkpoint, tmp_path_factory, add_note):
+    made = VARIANTS[pytestconfig.getoption("variant")](checkpoint, tmp_path_factory.mktemp("variant"))
+    if made.note:
+        add_note(made.note)
+    return made
+
+
+@pytest.fixture(scope="module")
+def runs(device, variant, config, tmp_path_factory):
     """The batch on 2 ranks and on 1. Each engine is gone before the next loads, so one copy of the model must fit."""
     rng = random.Random(0)
     prompts = [[rng.randrange(config.vocab_size) for _ in range(length)] for length, _ in LENGTHS]
-    return {ranks: _generate(checkpoint, prompts, ranks, device, tmp_path_factory.mktemp("nccl")) for ranks in (2, 1)}
+    return {ranks: _generate(variant, prompts, ranks, device, tmp_path_factory.mktemp("nccl")) for ranks in (2, 1)}
 
 
-def _generate(checkpoint, prompts, ranks, device, nccl_folder):
+def _generate(variant, prompts, ranks, device, nccl_folder):
     # Asking for prompt log-probabilities changes which rows the engine computes, so the batch holds both kinds.
     params = [
         SamplingParams(
@@ -117,7 +126,8 @@ def _generate(checkpoint, prompts, ranks, device, nccl_folder):
         patch.setenv("NCCL_DEBUG_FILE", str(nccl_folder / "%p.log"))
         try:
             with LLM(
-                str(checkpoint),
+                str(variant.model),
+                **variant.options,
                 tensor_parallel_size=ranks,
                 dtype="float32",
                 device=device,
@@ -126,7 +136,8 @@ def _generate(checkpoint, prompts, ranks, device, nccl_folder):
                 max_num_seqs=len(LENGTHS),
                 max_num_batched_tokens=TOKENS_A_STEP,
             ) as llm:
-                results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+                adapters = [variant.adapter(index) for index in range(len(prompts))]
+                results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
                 workers = psutil.Process().children()
         finally:
             nccl_logs = [path.read_text(errors="replace") for path in nccl_folder.iterdir()]
@@ -154,17 +165,19 @@ def _completion(prompt, params, result):
 
 
 @pytest.fixture(scope="module")
-def oracle(checkpoint, device, runs):
+def oracle(checkpoint, variant, device, runs):
     """Log-probabilities by transformers. It asks for `runs` so that it loads after the engines have gone."""
     # Only the eager path applies every feature of a model; SDPA drops Gemma 2's attention cap.
     model = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint, dtype=torch.float32, attn_implementation="eager"
     ).to(device)
+    variant.prepare(model)
 
     @functools.cache
     @torch.inference_mode()
-    def logprobs(token_ids):
-        rows = model(torch.tensor([token_ids[:-1]], device=device)).logits[0].log_softmax(-1).cpu()
+    def logprobs(index, token_ids):
+        with variant.applied(model, index):
+            rows = model(torch.tensor([token_ids[:-1]], device=device)).logits[0].log_softmax(-1).cpu()
         assert rows.std(-1).min() > 10 * TOLERANCE, "this model's output is too flat to show a fault"
         return rows
 
@@ -178,7 +191,8 @@ def test_two_ranks_match_one(runs):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ranks_match_transformers(ranks, runs, oracle, add_note):
-    differences = [check_against_oracle(each, oracle(each.token_ids)) for each in runs[ranks].completions]
+    completions = enumerate(runs[ranks].completions)
+    differences = [check_against_oracle(each, oracle(index, each.token_ids)) for index, each in completions]
     note = f"largest difference {max(differences):.1e}, limit {TOLERANCE:.0e}, with tensor_parallel_size={ranks}"
     print(note)
     add_note(note)

@@ -26,7 +26,8 @@ class Host:
 
     def test(self, suite: Suite, model: Model, prefix: str = "") -> Result:
         """Add the model to `suite`, under its id after `prefix`."""
-        command: list[str | Path] = [self.python, "-m", "pytest", self.root / MODEL_LIST.parent, f"--model={model.id}"]
+        command: list[str | Path] = [self.python, "-m", "pytest", self.root / MODEL_LIST.parent]
+        command += [f"--model={model.source}", *([f"--variant={model.variant}"] if model.variant else [])]
         if model.stand_in:
             command.append(f"--stand-in={json.dumps(model.stand_in)}")
         if self.require_weights:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,26 @@ from build_tools.support.errors import UsageError
 from build_tools.support.files import parse_toml, read_text
 
 MODEL_LIST = Path("tests/distributed/models.toml")
+VARIANTS = ("lora", "w4a16")
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Model:
-    """A hub id or a folder. `stand_in` is a transformers config, and only listed models have one."""
+    """A hub id or a folder. `stand_in` is a transformers config, and only listed models have one.
+
+    The id of a listed model's variant is `HUB_ID+VARIANT`.
+    """
 
     id: str
     large: bool = False
     stand_in: dict[str, Any] | None = None
+    variant: str | None = None
+
+    @property
+    def source(self) -> str:
+        return self.id.removesuffix(f"+{self.variant}") if self.variant else self.id
 
 
 def listed_models(path: Path) -> list[Model]:
@@ -31,17 +40,21 @@ def listed_models(path: Path) -> list[Model]:
         raise UsageError(f"cannot read the model list {path}: {error}. Correct or restore it.") from None
     if not tables:  # The pipeline would pass with no distributed step at all.
         raise UsageError(f"{path} lists no model. Restore it, or add a table as docs/testing.md shows.")
-    return [_parse(model_id, table, path) for model_id, table in tables.items()]
+    return [model for model_id, table in tables.items() for model in _parse(model_id, table, path)]
 
 
-def _parse(model_id: str, table: object, path: Path) -> Model:
+def _parse(model_id: str, table: object, path: Path) -> list[Model]:
     match table:
         case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
+            variants = unknown.pop("variants", [])
             if unknown:
-                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use size and stand_in.")
+                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use size, stand_in, variants.")
             if not _HUB_ID.fullmatch(model_id):
                 raise UsageError(f'{path}: {model_id!r} is not a hub id. Write it as ["owner/name"].')
-            return Model(model_id, size == "large", dict(stand_in))
+            if not isinstance(variants, list) or any(variant not in VARIANTS for variant in variants):
+                raise UsageError(f"{path}: the variants of {model_id} must be a list of any of {list(VARIANTS)}.")
+            plain = Model(model_id, size == "large", dict(stand_in))
+            return [plain, *(replace(plain, id=f"{model_id}+{each}", variant=each) for each in dict.fromkeys(variants))]
     raise UsageError(
         f'{path}: {model_id} needs size = "small" or "large", and a stand_in with a model_type. '
         'Its heading must be in quotes, as in ["owner/name"].'
@@ -66,6 +79,8 @@ def _find(name: str, listed: list[Model]) -> Model:
         if not Path(folder, "config.json").is_file():
             raise UsageError(f"TEST_DIST_MODEL: {name} has no config.json. Name the folder of a checkpoint.")
         return Model(str(Path(folder).resolve()))
+    if model := next((model for model in listed if model.id.lower() == name.lower()), None):
+        return model
     if not _HUB_ID.fullmatch(name):
         raise UsageError(f"TEST_DIST_MODEL: {name!r} is neither a folder nor a hub id such as owner/name.")
-    return next((model for model in listed if model.id.lower() == name.lower()), Model(name))
+    return Model(name)

@@ -29,6 +29,13 @@ def test_only_listed_models_have_a_stand_in():
     assert unlisted.stand_in is None
 
 
+def test_a_variant_is_a_model_of_its_own():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert {name, f"{name}+lora", f"{name}+w4a16"} <= set(ids(None))
+    (model,) = select_models(f"{name}+lora".lower(), listed_models(ROOT / MODEL_LIST))
+    assert (model.source, model.variant, model.stand_in["model_type"]) == (name, "lora", "llama")
+
+
 def test_a_folder_is_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my model").mkdir()
@@ -59,6 +66,7 @@ def test_one_table_adds_a_model(tmp_path, text):
         (ENTRY.replace("large", "huge"), "needs size"),
         (ENTRY.replace("model_type", "type"), "model_type"),
         (ENTRY + "timeout = 1\n", "unknown keys"),
+        (ENTRY + 'variants = ["dora"]\n', "variants of org/new-1.5b must be"),
         (ENTRY + ENTRY, "twice"),
         ("", "lists no model"),
     ],

@@ -50,6 +50,8 @@ __device__ void for_adapters(const LowRankArgs& a, const Body& body) {
   }
 }
 
+__device__ inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 template <class T>
 __device__ uint4 load_if(bool wanted, const T* from) {
   return wanted ? *reinterpret_cast<const uint4*>(from) : uint4{};
@@ -68,13 +70,15 @@ __global__ void __launch_bounds__(kReduceWarps * 32)
     return row<T>(a.down, slot) + (int64_t{part} * a.max_rank + first_rank + r) * a.inputs;
   };
 
+  // A decode's time goes into waiting for one load after another, so the rank and the first weights come together.
   // The slots may not be written yet, which would only waste the prefetch.
-  for_adapters(a, [&](int slot, unsigned) {
-    const int r = threadIdx.x % kTile, input = first_input + threadIdx.x % 32 / kTile * 64;
-    if (first_rank + r < rank_of(a, slot, part) && input < a.inputs) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weights(slot, r) + input));
-    }
-  });
+  if (gridDim.y == 1 && first_rank == 0) {
+    for_adapters(a, [&](int slot, unsigned) {
+      const int r = threadIdx.x % kTile, input = first_input + threadIdx.x % 32 / kTile * 64;
+      if (r < a.max_rank && input < a.inputs) prefetch_line(weights(slot, r) + input);
+      if (threadIdx.x == 0) prefetch_line(row<int32_t>(a.ranks, slot));
+    });
+  }
   // In this order, so that `expand` starts only once all but this kernel's results can be read.
   await_previous_kernel();
   admit_next_kernel();
@@ -220,7 +224,8 @@ void low_rank(const Queue& queue, const LowRankArgs& a, Scratch& scratch) {
   // A few tiles leave the GPU idle, so their inputs are split over blocks, and so are their adapters.
   const int depth = clamp(clamp(divide_up(16, tiles), 1, a.slots), 1, clamp(a.rows, 1, 4));
   const int useful = clamp(divide_up(a.inputs, kReduceStep), 1, kMaxSplits);
-  Reduced reduced{nullptr, clamp(2 * multiprocessors(queue) / (tiles * a.parts), 1, useful), divide_up(a.max_rank, kTile)};
+  Reduced reduced{nullptr, clamp(2 * multiprocessors(queue) / (tiles * a.parts), 1, useful),
+                  divide_up(a.max_rank, kTile)};
   const int reducers = reduced.splits * a.parts * reduced.rank_tiles;
   reduced.data = scratch.floats(int64_t{a.rows} * reducers * kTile);
   int expanders = 0;

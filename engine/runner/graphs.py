@@ -138,7 +138,8 @@ class Graphs(Backend):
 def _refresh(captured: list[Tensor], given: list[Tensor]) -> None:
     """A captured table has room for the longest sequence. All else goes in one launch."""
     pairs = list(zip(captured, given, strict=True))
-    torch._foreach_copy_(*map(list, zip(*(pair for pair in pairs if pair[0].dim() == 1), strict=True)))
+    targets, sources = zip(*(pair for pair in pairs if pair[0].dim() == 1), strict=True)
+    torch._foreach_copy_(targets, sources)
     for fixed, table in pairs:
         if fixed.dim() > 1:
             fixed[:, : table.shape[1]] = table

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate, chain, repeat
-from operator import add, attrgetter
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -95,8 +95,10 @@ class StepInputs:
             for name, (start, end, shape) in self._places.items()
         }
         self.take_draws(inputs["token_ids"], previous)
+        if not write:
+            inputs["slots"] = []
         return Batch(
-            **inputs | ({} if write else {"slots": []}),
+            **inputs,
             query_counts=self._counts,
             key_counts=self._ends,
             num_decodes=self._decodes,
@@ -116,7 +118,7 @@ def _slots(tables: "Sequence[array[int]]", spans: Sequence[range]) -> list[int]:
 
 
 def is_adapted(chunks: Sequence[Chunk]) -> bool:
-    return max(map(attrgetter("adapter"), chunks)) != NO_ADAPTER
+    return max([chunk.adapter for chunk in chunks]) != NO_ADAPTER
 
 
 def make_batch(

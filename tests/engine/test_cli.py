@@ -115,6 +115,19 @@ def test_a_reader_that_leaves_early_gets_no_traceback():
     assert process.returncode == 141
 
 
+def test_bench_gives_its_requests_the_dummy_adapters_in_turn(edited, capsys, monkeypatch):
+    adapters, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda self, request: adapters.append(request.adapter) or add(self, request))
+    monkeypatch.setitem(WORKLOADS, "cpu-batch", Workload(4, (4, 4), (2, 2)))
+    arguments = ["--load-format", "dummy", "--device", "cpu", "--workload", "cpu-batch", "--dummy-loras", "2"]
+    assert main(["bench", str(edited("llama", vocab_size=10_001)), *arguments]) == 0
+    assert "with 2 adapter(s)" in capsys.readouterr().out
+    first, second, *rest = (adapter.digest for adapter in adapters[-4:])
+    assert first != second
+    assert rest == [first, second]
+    assert len(adapters[-1].factors) == 3 * 7
+
+
 def test_bench_reports_a_median_within_its_spread(edited, capsys):
     folder = edited("llama", vocab_size=10_001)
     arguments = ["--load-format", "dummy", "--device", "cpu", "--workload", "cpu-decode", "--json"]

@@ -136,7 +136,7 @@ def test_mistakes_in_a_call_are_named(llm, checkpoint, copy):
     with pytest.raises(RequestError, match="2 prompts and 1 LoRARequests"):
         llm.generate([prompt(5)] * 2, lora_request=[None])
     with pytest.raises(RequestError, match="lora_request must be a LoRARequest"):
-        llm.generate(prompt(5), lora_request=str(copy))
+        llm.generate(prompt(5), lora_request=copy)
     with pytest.raises(RequestError, match="lora_path must be"):
         LoRARequest("mine", 1, "")
     with pytest.raises(ConfigError, match="max_loras has no use without enable_lora"):

@@ -12,14 +12,14 @@ from engine.attention.batch import Batch
 from engine.attention.kv_cache import LayerCache
 from engine.layers.attention import Attention
 from engine.layers.embedding import Embedding
-from engine.layers.mlp import MLP
+from engine.layers.mlp import FeedForward
 from engine.layers.norm import Norm
 
 
 class Layer:
     """The usual pre-norm layer. The stream between layers is `hidden + residual`, summed inside the next norm."""
 
-    def __init__(self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP) -> None:
+    def __init__(self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: FeedForward) -> None:
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def before_attention(self, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -62,12 +62,9 @@ class Decoder(ABC):
 
     @property
     def step_bytes(self) -> int:
-        """The size of the attention, MLP and head matrices, which every step reads."""
-        blocks: list[Embedding | Attention | MLP] = [
-            self.head,
-            *(block for layer in self.layers for block in (layer.attention, layer.mlp)),
-        ]
-        return sum(matrix.nbytes for block in blocks for matrix in block.matrices)
+        """The size of the attention, feed-forward and head matrices that one token goes through."""
+        matrices = [*self.head.matrices, *(matrix for layer in self.layers for matrix in layer.attention.matrices)]
+        return sum(matrix.nbytes for matrix in matrices) + sum(layer.mlp.step_bytes for layer in self.layers)
 
     @cached_property
     def _last_owner(self) -> int:

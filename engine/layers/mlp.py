@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,6 +41,17 @@ def _named(supported: dict[str, _T], name: str) -> _T:
     return supported[name]
 
 
+class FeedForward(Protocol):
+    """What a layer runs after its attention."""
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of the matrices that one token goes through."""
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """A new tensor, already summed over ranks."""
+
+
 class MLP:
     """Gated when `up` holds two projections, the gate first."""
 
@@ -52,6 +63,7 @@ class MLP:
         self._up = Linear.split_by_output(parts, size, bias=bias, transient=True)
         self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
         self.matrices = [self._up, self._down]
+        self.step_bytes = self._up.nbytes + self._down.nbytes
 
     @classmethod
     def gated(cls, weights: Weights, size: int, inner: int, act: str, *, bias: bool = False) -> "MLP":

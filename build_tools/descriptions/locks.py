@@ -29,6 +29,8 @@ PEER_LOCKS = {
     "harness-cpu": (*_RUNTIME, "harness"),
     "harness-cuda": (*_RUNTIME, "harness"),
     "kserve": ("kserve",),
+    "makers-cpu": ("runtime", "makers"),
+    "makers-cuda": ("runtime", "makers"),
 }
 # Each requirement file, and the groups of pyproject.toml that it holds.
 LOCK_GROUPS = {

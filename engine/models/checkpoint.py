@@ -86,7 +86,7 @@ class FileCheckpoint:
             except (OSError, SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
                 raise ModelError(f"{path.name} cannot be read: {error}. Download the model again.") from None
         if adapted := next((name for name in self._files if ".lora_" in name), None):
-            raise ModelError(f"Its weights hold an adapter ({adapted}), and adapters are not supported. {MERGE}")
+            raise ModelError(f"Its weights hold an adapter ({adapted}) that was not saved on its own. {MERGE}")
         self._unused = {name for name in self._files if not _CHANGES_NOTHING.search(name)}
 
     def has_prefix(self, prefix: str) -> bool:
@@ -148,7 +148,7 @@ class FileCheckpoint:
                 "There is a quantization_config, but no layer is stored quantised. Running them as they are."
             )
         used = {part for name in self._files.keys() - self._unused for part in _parts(name)}
-        unused = (name for name in self._files if name in self._unused)
+        unused = (name for name in self._files if name in self._unused and not self._is_filler(name))
         names = list(dict.fromkeys(next((p for p in _parts(name) if p not in used), name) for name in unused))
         if names:
             more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
@@ -157,6 +157,10 @@ class FileCheckpoint:
                 ", ".join(names[:_MOST_NAMED]),
                 more,
             )
+
+    def _is_filler(self, name: str) -> bool:
+        """Quantisers have stored zeros for the bias of a layer that has none, and for FP8's zero points."""
+        return self._any_quantised and name.endswith((".bias", "_zero_point")) and not self._find(name).float().any()
 
     def _rows_in_window(self, name: str) -> int:
         return max(1, self._files[name].window // _row_bytes(self._find(name)))

@@ -31,6 +31,7 @@ _UNSUPPORTED = {
     "moe_sparsity_config": "pruned experts",
     "adapter": "an adapter that corrects the weights",
     "is_marlin_format": "weights repacked for Marlin",
+    "activation": "quantised activations",
     "input_activations": "quantised activations",
     "output_activations": "quantised outputs",
 }
@@ -248,6 +249,8 @@ def _compressed_tensors(settings: _Settings) -> Quantisation:
 def _compressed_scheme(group: _Settings, form: str) -> Scheme:
     if form not in ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized"):
         _refuse(f"compressed-tensors' format {form!r}")
+    if not group.get("weights"):
+        group.refuse_features()
     weights = _Settings("weights", group.take("weights", None))
     kind, width = weights.text("type", "int"), weights.width("num_bits", 8)
     if kind != "int" and (kind, width) != ("float", "int8"):

@@ -12,6 +12,7 @@ import re
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,9 @@ def random_layer(form, outputs, inputs, size, transposed=False):
     """The stored tensors of a matrix whose weights are about `size`, and those weights."""
     group, height, centre = form.group or inputs, form.height or outputs, 2 ** (form.bits - 1)
     shape = -(-outputs // height), -(-inputs // group)
-    index = (torch.randperm(inputs) if form.shuffled else torch.arange(inputs)) // group
+    # Projections of one input share their order. The packed ones here do not, and so cannot be one product.
+    shared = None if form.layout == "packed" else torch.Generator().manual_seed(inputs)
+    index = (torch.randperm(inputs, generator=shared) if form.shuffled else torch.arange(inputs)) // group
     scales = ((torch.rand(shape) + 1) * size / centre).half()
     zeros = torch.full(shape, centre)
     codes = torch.randint(2 * centre, (outputs, inputs))
@@ -223,6 +226,27 @@ def save_quantised(config, case, folder):
     return model
 
 
+def weights_of(folder, device, option=None):
+    """A checkpoint, for loading single matrices on one rank."""
+    from engine.config import EngineConfig
+    from engine.distributed.group import Group
+    from engine.layers.weights import Weights
+    from engine.models.checkpoint import open_checkpoint
+    from engine.models.settings import read_config
+    from engine.native import loader
+
+    loader.load(device)
+    checkpoint = open_checkpoint(EngineConfig(folder, quantization=option), read_config(folder), folder)
+    return Weights(checkpoint, Group(), None, torch.device(device), torch.float32)
+
+
+def with_wide_inputs():
+    """Stops the products from rounding their inputs, so that what is left to compare is the weights."""
+    from engine.layers.formats import arranging, quantised
+
+    return mock.patch.object(arranging, "Quantised", lambda *fields, rounds_inputs: quantised.Quantised(*fields))
+
+
 def main(device, out, *jobs):
     from oracle import OPTIONS, mixed_batch
 
@@ -231,7 +255,7 @@ def main(device, out, *jobs):
     results, ranks = [], int(os.environ["WORLD_SIZE"])
     for folder, option in map(json.loads, jobs):
         options = {"tensor_parallel_size": ranks, "device": device, "num_kv_blocks": 256, "quantization": option}
-        with LLM(folder, **options, **OPTIONS) as llm:
+        with with_wide_inputs(), LLM(folder, **options, **OPTIONS) as llm:
             results.append(llm.generate(*mixed_batch()))
     if os.environ["RANK"] == "0":
         Path(out).write_bytes(pickle.dumps(results))

@@ -204,7 +204,7 @@ class _Plain(_Stored):
     def _by_group(self, name: str, types: Collection[torch.dtype], rows: range, groups: range) -> Tensor:
         """[rows, groups] of what is stored once for the tensor, for each output, or for each group or block."""
         stored, height = self._describe(name), self.scheme.height
-        if not self.scheme.group and stored.numel() in (1, self.outputs):
+        if not self.scheme.group and (stored.numel() == 1 or stored.squeeze().shape == (self.outputs,)):
             return self._read(name, types, tuple(stored.shape)).view(-1, 1).expand(self.outputs, 1)[_slice(rows)]
         bands = range(rows.start // height, -(-rows.stop // height))
         shape = -(-self.outputs // height), self._group_count
@@ -241,9 +241,6 @@ class _Gptq(_Stored):
     index_name = "g_idx"
 
     def _rows(self, rows: range, columns: range, groups: range) -> Rows:
-        # AutoGPTQ long gave every layer a bias, of zeros where the model has none.
-        if self._has("bias") and not self._read("bias", _SCALE_TYPES[:3], (self.outputs,)).any():
-            self.weights.checkpoint.skip(self.weights.prefix + "bias")
         codes, shape = self._codes(rows, columns), (self._group_count, self.outputs)
         scales = self._finite("scales", self._read("scales", _SCALE_TYPES, shape, groups, rows))
         return Rows(codes, scales.t(), self._unpacked("qzeros", shape, groups, rows).t())

@@ -45,6 +45,7 @@ lint = []
 bench = []
 harness = []
 kserve = ["helper"]
+makers = []
 
 [tool.pinion]
 python = "3.11"

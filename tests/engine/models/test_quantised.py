@@ -3,19 +3,25 @@
 import copy
 import json
 import pickle
+import shutil
+from dataclasses import replace
 
 import pytest
 import quantised_models
 import torch
 import torch.nn.functional as F
 import transformers
-from oracle import GREEDY, assert_greedy_match, prompt, worst_error
-from quantised_models import CASES
+from oracle import GREEDY, assert_greedy_match, logprobs, prompt, rounding_error, worst_error
+from quantised_models import AWQ, CASES, EVEN, GPTQ, edit_config, weights_of, with_wide_inputs
 from tiny_models import FAMILIES
 from torchrun_job import torchrun
 
 from engine import SamplingParams
+from engine.distributed.group import Group
+from engine.distributed.sharding import share
 from engine.layers.formats import arranging
+from engine.layers.formats.composite import Gathered, Joined
+from engine.layers.formats.loading import Projection, input_share, load_matrix
 from engine.layers.formats.rounding import round_weights
 
 WIDTHS = ["fp8", "int8", "int4"]
@@ -85,10 +91,20 @@ def test_every_family_loads_in_every_layout(quantised, load, warned, family, cas
 )
 def test_an_ordinary_checkpoint_is_rounded_as_it_loads(checkpoint, load, warned, family, width):
     folder, model = checkpoint(family)
-    results = generate(load(folder, quantization=width))
+    with with_wide_inputs():
+        results = generate(load(folder, quantization=width))
     assert_greedy_match(rounded(model, width), results)
     assert worst_error(model, results) > 0.01
     assert warned() == []
+
+
+@pytest.mark.parametrize("width", ["int8", "int4"])
+def test_rounded_inputs_cost_less_than_twice_what_8_bit_weights_do(checkpoint, load, width):
+    folder, model = checkpoint("llama")
+    results = generate(load(folder, quantization=width))
+    tokens = results[0].prompt_token_ids + results[0].outputs[0].token_ids
+    weights_cost = (logprobs(rounded(model, "int8"), tokens) - logprobs(model, tokens)).abs().max()
+    assert worst_error(rounded(model, width), results) < 2 * weights_cost
 
 
 @pytest.mark.slow
@@ -103,3 +119,124 @@ def test_several_ranks_hold_the_same_weights_as_one(quantised, checkpoint, devic
     assert job.returncode == 0, job.stderr
     for (_, model, _), results in zip(jobs, pickle.loads((tmp_path / "results").read_bytes()), strict=True):
         assert_greedy_match(model, results)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7, 64])
+@pytest.mark.parametrize("case", [*LAYOUTS, "ct w8 unpacked", "int4", "fp8"])
+def test_any_share_of_rows_or_columns_holds_those_weights(quantised, checkpoint, device, case, ranks):
+    """Without the ranks' processes, and with shares as small as one column, or no row."""
+    folder, model = checkpoint("llama") if case in WIDTHS else quantised(case, "llama")
+    layer = "model.layers.0.mlp.down_proj"
+    expected = (rounded(model, case) if case in WIDTHS else model).get_submodule(layer).weight.data
+    weights, (outputs, inputs) = weights_of(folder, device, case if case in WIDTHS else None) / layer, expected.shape
+    x = torch.eye(inputs, device=device)
+    for rank in {0, ranks // 2, ranks - 1}:
+        rows, columns = range(outputs)[share(outputs + ranks - 1, rank, ranks).start :][:9], share(inputs, rank, ranks)
+        with with_wide_inputs():
+            matrix = load_matrix([Projection(weights, outputs, rows)], inputs, columns, bias=False, padding=2)
+        wanted = F.pad(expected[list(rows)][:, columns], (0, 0, 0, 2))
+        torch.testing.assert_close(matrix(x[: len(columns), : len(columns)].contiguous()).T.cpu(), wanted)
+        torch.testing.assert_close(matrix.lookup(torch.arange(len(wanted), device=device)).cpu(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks", "stops"),
+    [
+        ("gptq", 3, [128, 256, 320]),
+        ("gptq", 8, [64, 128, 160, 192, 224, 256, 288, 320]),
+        ("ct fp8 channel", 3, [128, 224, 320]),
+    ],
+)
+def test_the_mlp_is_shared_out_in_whole_groups_or_blocks(quantised, case, ranks, stops):
+    down = weights_of(quantised(case)[0], "cpu") / "model.layers.0.mlp.down_proj"
+    shares = [input_share(replace(down, group=Group(rank, ranks)), 128, 320) for rank in range(ranks)]
+    assert shares == list(map(range, [0, *stops], stops))
+
+
+@pytest.mark.parametrize("span", [slice(None), slice(100), slice(128, None), slice(130, 200), slice(256, None)])
+def test_some_outputs_of_projections_that_differ_are_those_of_the_whole(quantised, device, span):
+    folder, model = quantised("ct mixed")
+    attention, weights = model.model.layers[0].self_attn, weights_of(folder, device) / "model.layers.0.self_attn"
+    layers = {name: attention.get_submodule(name) for name in ("q_proj", "k_proj", "v_proj")}
+    parts = [Projection(weights / name, each.out_features, range(each.out_features)) for name, each in layers.items()]
+    matrix, x = load_matrix(parts, 128, range(128), bias=True), torch.randn(3, 128)
+    expected = torch.cat([each(x) for each in layers.values()], 1)[:, span]
+    torch.testing.assert_close(matrix.outputs(span)(x.to(device)).cpu(), expected, atol=1e-4, rtol=0)
+    rows = torch.cat([each.weight for each in layers.values()])
+    torch.testing.assert_close(matrix.lookup(torch.arange(256, device=device)).cpu(), rows)
+
+
+@pytest.mark.parametrize("case", ["gptq", "ct fp8 channel", "ct mixed", "gptq act-order"])
+def test_dummy_weights_take_the_forms_of_real_ones_and_stay_narrow(quantised, load, tmp_path, case):
+    folder, model = quantised(case)
+    shutil.copy(folder / "config.json", tmp_path)
+    real, dummy = load(folder), load(tmp_path, load_format="dummy")
+    assert [type(matrix) for matrix in matrices(dummy)] == [type(matrix) for matrix in matrices(real)]
+    wrappers = {type(matrix) for matrix in matrices(real)} & {Gathered, Joined}
+    assert wrappers == {"ct mixed": {Joined}, "gptq act-order": {Gathered}}.get(case, set())
+    count = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+    most = {"ct fp8 channel": 9.5, "ct mixed": 8.5}.get(case, 5.5)
+    for llm in (real, dummy):
+        assert 4 <= 8 * sum(matrix.nbytes for matrix in matrices(llm)[1:]) / count <= most
+    assert -60 < generate(dummy)[0].outputs[0].cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(("width", "layers", "head"), [("fp8", 8, 32), ("int8", 8, 8), ("int4", 4, 8)])
+def test_dummy_weights_are_rounded_too(load, tmp_path, width, layers, head):
+    EVEN.save_pretrained(tmp_path)
+    plain, narrow = (matrices(load(tmp_path, load_format="dummy", quantization=each)) for each in (None, width))
+    bits = [32 * ours.nbytes / theirs.nbytes for ours, theirs in zip(narrow, plain, strict=True)]
+    assert bits == pytest.approx([head + 0.75] + [layers + 0.75] * 8, abs=0.75)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)], ids=str)
+@pytest.mark.parametrize("case", ["gptq act-order", slow("ct mixed"), slow("awq"), slow("ct fp8 block")])
+def test_sixteen_bit_activations_lose_no_more_than_in_transformers(quantised, load, case, dtype):
+    folder, model = quantised(case)
+    results = generate(load(folder, dtype=dtype))
+    assert worst_error(model, results) < 2 * rounding_error(model, results, dtype)
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "older"),
+    [
+        (
+            "gptq act-order",
+            "quantize_config.json",
+            {"bits": 4, "group_size": 64, "desc_act": True, "damp_percent": 0.1},
+        ),
+        ("awq", "quant_config.json", {"zero_point": True, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}),
+        ("ct w4", "config.json", None),
+    ],
+)
+def test_settings_are_found_where_older_tools_kept_them(quantised, copied, load, warned, case, file, older):
+    folder = copied(case)
+    edit_config(folder, quantization_config=None, compression_config=None if older else CASES[case][0])
+    if older:
+        (folder / file).write_text(json.dumps(older), encoding="utf-8-sig")
+    assert_greedy_match(quantised(case)[1], generate(load(folder)))
+    assert warned() == []
+
+
+def test_the_zero_biases_of_autogptq_are_not_reported_and_other_leftovers_are(quantised, copied, load, warned):
+    mlp = "model.layers.0.mlp"
+    extra = {f"{mlp}.up_proj.bias": torch.zeros(320), f"{mlp}.gate_proj.bias": torch.ones(320)}
+    folder = copied("gptq", extra | {f"{mlp}.down_proj.input_scale": torch.ones(1)})
+    edit_config(folder, quantization_config=GPTQ | {"novelty": 1, "unset": None})
+    assert_greedy_match(quantised("gptq")[1], generate(load(folder)))
+    setting, tensors = warned()
+    assert "sets novelty, which" in setting
+    assert f"unused: {mlp}.down_proj.input_scale, {mlp}.gate_proj.bias." in tensors
+
+
+def test_settings_that_outlived_their_quantised_weights_are_reported(checkpoint, edited, load, warned):
+    assert_greedy_match(checkpoint("llama")[1], generate(load(edited("llama", quantization_config=AWQ))))
+    assert ["no layer is stored quantised" in message for message in warned()] == [True]
+
+
+@pytest.mark.parametrize("case", ["ct w8 channel and head", "gptq v2 and head"])
+def test_a_quantised_head_is_used_though_the_config_ties_it(quantised, copied, load, warned, case):
+    folder = copied(case)
+    edit_config(folder, tie_word_embeddings=True)
+    assert_greedy_match(quantised(case)[1], generate(load(folder)))
+    assert ["lm_head has weights of its own" in message for message in warned()] == [True]

@@ -57,6 +57,7 @@ class EngineConfig:
     max_loras: int = 1
     max_lora_rank: int = 16
     max_cpu_loras: int | None = None
+    swa_bounded_replay: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not self.model:
@@ -78,6 +79,8 @@ class EngineConfig:
                 setattr(self, name, check.integer(name, getattr(self, name), 1, 2**31 // BLOCK_SIZE - 1))
         for name in ("skip_tokenizer_init", "enable_prefix_caching", "trim_prefill", "enforce_eager"):
             check.flag(name, getattr(self, name))
+        if check.flag("swa_bounded_replay", self.swa_bounded_replay) and not self.trim_prefill:
+            raise ConfigError("swa_bounded_replay is a form of the trim, which trim_prefill turns off. Give only one.")
         if self.seed is not None:
             self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.step_timeout is not None:

@@ -1,6 +1,7 @@
 """What an attention backend offers, and the native one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +40,14 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, query: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
         """Causal attention of [rows, heads, head_size] queries over keys that are already in the cache."""
+
+    def by_sequence(self, step: Callable[..., None], batch: Batch, *tensors: Tensor, by_length: bool = False) -> None:
+        """Run `step(batch, *tensors)`, which reads the batch's sequences and leaves its results in some of the tensors.
+
+        Layers go through here so that a graph can leave out what it cannot hold. With `by_length`, the step takes its
+        shapes from the lengths on the host, and no graph can.
+        """
+        step(batch, *tensors)
 
 
 class NativeBackend(Backend):

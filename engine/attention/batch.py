@@ -21,7 +21,7 @@ class Batch:
     token_ids: Tensor = field(metadata=_axes("rows"))
     positions: Tensor = field(metadata=_axes("rows"))
     slots: list[Tensor] = field(metadata=_axes("groups", "rows"))
-    """Where each row's key and value go. Empty once they are all written."""
+    """Where each row's key and value go."""
     tables: list[Tensor] = field(metadata=_axes("groups", "sequences", "blocks"))
     query_start: Tensor = field(metadata=_axes("bounds"))
     seq_lens: Tensor = field(metadata=_axes("sequences"))
@@ -34,10 +34,14 @@ class Batch:
     max_query_len: int
     adapters: Tensor | None = field(default=None, metadata=_axes("rows"))
     """The slot of each row's adapter, or -1. None if no row has one."""
+    floors: Tensor | None = field(default=None, metadata=_axes("sequences"))
+    """Each sequence's first position in the caches of the model's tail. None if the tail has none."""
+    trimmed: bool = False
+    """These are the rows that a trim left, so the trunk's caches hold them already."""
     embedded: Tensor = field(init=False)
     """The input of the first layer, for models whose later layers read it."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
-    """What a backend works out in one layer and needs again in the next."""
+    """What one layer works out, and a later one needs again."""
 
     def inputs(self, *, by_row: bool = False) -> list[Tensor]:
         """Every declared tensor, or only those with an entry for each row. Attention alone reads the others."""

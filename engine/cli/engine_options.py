@@ -61,6 +61,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-kv-blocks", type=int, metavar="N", help="size the KV cache by hand")
     add("--enable-prefix-caching", action=switch, help="reuse the KV of prompts that start alike (default: on)")
     add("--trim-prefill", action=switch, help="skip work on prompt rows that nothing reads (default: on)")
+    add("--swa-bounded-replay", action=switch, help="DeepSeek-V4.1: trim a prompt to one window, which is approximate")
     add("--enforce-eager", action=switch, help="use no CUDA graphs, and on a CPU no replay of decode steps")
     add("--attention-backend", choices=config.ATTENTION_BACKENDS, help="default: native")
     add(

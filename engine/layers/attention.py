@@ -1,19 +1,35 @@
 """Self-attention over the paged cache, split over ranks by head."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
-from engine.attention.kv_cache import LayerCache
+from engine.attention.kv_cache import Cache, LayerCache
 from engine.distributed.sharding import share_heads
 from engine.errors import ConfigError, ModelError
+from engine.layers.formats.matrix import Matrix
 from engine.layers.linear import Linear, Projection
 from engine.layers.norm import Norm
 from engine.layers.weights import Weights
 from engine.native import ops
+
+
+class AttentionBlock(Protocol):
+    @property
+    def caches(self) -> Sequence[Cache]:
+        """Those that it writes."""
+
+    @property
+    def matrices(self) -> Sequence[Matrix]: ...
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+    def write_kv(self, x: Tensor, batch: Batch) -> None:
+        """Only cache these rows."""
 
 
 class Projections(NamedTuple):
@@ -69,9 +85,10 @@ class Attention:
         self.cache: LayerCache = (
             kv_from.cache if kv_from else LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window)
         )
+        self.caches = [self.cache] if self.owns_cache else []
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.owns_cache and batch.slots:
+        if self.owns_cache and not batch.trimmed:
             query = self._project_and_write(x, batch)
         else:
             query = self._rotated(_normed(self._norms.query, self._heads(self._query(x))), batch)
@@ -80,7 +97,6 @@ class Attention:
         return self._out(out.flatten(1))
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:
-        """Only cache these rows' keys and values."""
         key, value = self._heads(self._kv(x)).chunk(2, dim=1)
         key, value = self._rotated(_normed(self._norms.key, key), batch), _normed(self._norms.value, value)
         ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group])

@@ -18,7 +18,7 @@ _POSITION_OFFSET = 2
 
 
 class PostNormLayer(Layer):
-    def before_attention(self, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def before_attention(self, hidden: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         return hidden, hidden
 
     def after_attention(self, attended: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.layers.adapters import Adapters
-from engine.layers.decoder import Decoder, State
+from engine.layers.decoder import Decoder
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import is_adapted, make_batch, upload
 from engine.runner.replays import Replays
@@ -31,25 +31,27 @@ class Forward:
         self._replays, self._adapters = replays, adapters
         self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
 
-    def trims(self, rows: int, kept: int) -> bool:
+    def trims(self, rows: int, tail_rows: int) -> bool:
         """Whether the model's tail runs on fewer rows than its trunk."""
-        return self._trim_prefill and kept < rows
+        return self._trim_prefill and tail_rows < rows
 
     def __call__(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Tensor | None:
         """The head's input for the rows that need logits, or None where there are none."""
-        kept = sum(chunk.kept for chunk in chunks)
+        kept, tail_counts = [chunk.kept for chunk in chunks], [chunk.tail_rows for chunk in chunks]
         rows = sum(len(chunk.tokens) for chunk in chunks)
-        if not self.trims(rows, kept):
+        if not self.trims(rows, sum(tail_counts)):
             (hidden,) = self._stage("whole", self._whole, chunks, rows, previous)
-            if kept < rows:
-                hidden = hidden[self._kept_rows(chunks)]
         else:
-            state = self._stage("trunk", self._trunk, chunks, rows, previous)
-            if not kept:
+            state = self._stage("trunk", self._model.trunk, chunks, rows, previous)
+            if not (rows := sum(tail_counts)):
                 return None
-            index, tail = self._kept_rows(chunks), [_kept_part(chunk) for chunk in chunks if chunk.kept]
-            (hidden,) = self._stage("tail", self._tail, tail, kept, previous, [part[index] for part in state])
-        return hidden[:kept] if kept else None
+            index = self._last_rows(chunks, tail_counts)
+            chunks = [_last_part(chunk, count) for chunk, count in zip(chunks, tail_counts, strict=True) if count]
+            kept = [chunk.kept for chunk in chunks]
+            (hidden,) = self._stage("tail", self._tail, chunks, rows, previous, [part[index] for part in state])
+        if not any(kept):
+            return None
+        return hidden[:rows] if sum(kept) == rows else hidden[self._last_rows(chunks, kept)]
 
     def _stage(
         self,
@@ -60,7 +62,7 @@ class Forward:
         previous: Tensor | None,
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
-        batch = partial(make_batch, chunks, previous, self._device, write=not state)
+        batch = partial(make_batch, chunks, previous, self._device, trimmed=bool(state))
         function = partial(self._with_adapters, function) if self._adapters else function
         if self._replays and name == "whole" and rows == len(chunks):
             return self._replays.run(function, chunks, previous)
@@ -76,23 +78,20 @@ class Forward:
             return function(batch, *state)
 
     def _whole(self, batch: Batch) -> Sequence[Tensor]:
-        return [self._model.tail(self._model.trunk(batch, trimming=False), batch)]
-
-    def _trunk(self, batch: Batch) -> Sequence[Tensor]:
-        return self._model.trunk(batch, trimming=True)
+        return [self._model.whole(batch)]
 
     def _tail(self, batch: Batch, *state: Tensor) -> Sequence[Tensor]:
-        return [self._model.tail(State(*state), batch)]
+        return [self._model.tail(batch, *state)]
 
-    def _kept_rows(self, chunks: Sequence[Chunk]) -> Tensor:
+    def _last_rows(self, chunks: Sequence[Chunk], counts: Sequence[int]) -> Tensor:
         rows: list[int] = []
         end = 0
-        for chunk in chunks:
+        for chunk, count in zip(chunks, counts, strict=True):
             end += len(chunk.tokens)
-            rows += range(end - chunk.kept, end)
+            rows += range(end - count, end)
         return upload(rows, torch.int64, self._device)
 
 
-def _kept_part(chunk: Chunk) -> Chunk:
-    dropped = len(chunk.tokens) - chunk.kept
+def _last_part(chunk: Chunk, count: int) -> Chunk:
+    dropped = len(chunk.tokens) - count
     return chunk._replace(tokens=chunk.tokens[dropped:], start=chunk.start + dropped) if dropped else chunk

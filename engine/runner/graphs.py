@@ -1,9 +1,10 @@
-"""CUDA graphs: whole for decode steps, and in pieces between the attention calls for the others."""
+"""CUDA graphs: whole for decode steps, and in pieces between the steps that read sequences for the others."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -28,30 +29,30 @@ class Key(NamedTuple):
     adapted: bool
 
 
-class _AttentionCall(NamedTuple):
-    query: Tensor
-    cache: LayerCache
-    spec: AttentionSpec
-    out: Tensor
+class _Call(NamedTuple):
+    step: Callable[..., None]
+    tensors: list[Tensor]
 
 
 @dataclass
 class _Recording:
+    whole: bool
     batch: Batch
     state: list[Tensor]
     pieces: list[torch.cuda.CUDAGraph] = field(default_factory=list)
-    between: list[_AttentionCall] = field(default_factory=list)
+    between: list[_Call] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
 
 
 class Graphs(Backend):
-    """It stands between the layers and their backend, to cut a capture at each attention call."""
+    """It stands between the layers and their backend, to cut a capture at each step that it cannot hold."""
 
     def __init__(self, backend: Backend, max_blocks: int) -> None:
         self.name, self.reads_unused_rows = backend.name, backend.reads_unused_rows
         self._backend, self._max_blocks = backend, max_blocks
         self._recordings: dict[Key, _Recording] = {}
         self._warm: set[Key] = set()
+        self._tables: list[Tensor] = []
         self._capturing = False
         self._cutting: _Recording | None = None
 
@@ -61,9 +62,15 @@ class Graphs(Backend):
     def attend(self, query: Tensor, cache: LayerCache, batch: Batch, spec: AttentionSpec, out: Tensor) -> None:
         if self._cutting is None:
             self._backend.attend(query, cache, batch, spec, out)
+        else:
+            self.by_sequence(partial(self._attend, cache, spec), batch, query, out)
+
+    def by_sequence(self, step: Callable[..., None], batch: Batch, *tensors: Tensor, by_length: bool = False) -> None:
+        if self._cutting is None or (self._cutting.whole and not by_length):
+            step(batch, *tensors)
             return
         self._cutting.pieces[-1].capture_end()
-        self._cutting.between.append(_AttentionCall(_unowned(query), cache, spec, _unowned(out)))
+        self._cutting.between.append(_Call(step, [_unowned(tensor) for tensor in tensors]))
         self._begin_piece(self._cutting)
 
     @contextmanager
@@ -105,28 +112,36 @@ class Graphs(Backend):
             fixed[: len(part)] = part
         for piece, call in zip(recording.pieces, recording.between, strict=False):
             piece.replay()
-            self._backend.attend(call.query, call.cache, batch, call.spec, call.out)
+            call.step(batch, *call.tensors)
         recording.pieces[-1].replay()
         return recording.outputs
+
+    def _attend(self, cache: LayerCache, spec: AttentionSpec, batch: Batch, query: Tensor, out: Tensor) -> None:
+        self._backend.attend(query, cache, batch, spec, out)
 
     def _record(
         self, key: Key, function: Callable[..., Sequence[Tensor]], batch: Batch, state: Sequence[Tensor]
     ) -> _Recording:
         if key.whole:
-            batch = replace(batch, tables=[table.new_zeros((key.rows, self._max_blocks)) for table in batch.tables])
-        recording = _Recording(batch, [part.new_zeros((key.rows, *part.shape[1:])) for part in state])
+            # All graphs share these, which at a long context would otherwise take gigabytes.
+            if not self._tables or len(self._tables[0]) < key.rows:
+                self._tables = [table.new_zeros((key.rows, self._max_blocks)) for table in batch.tables]
+            batch = replace(batch, tables=[table[: key.rows] for table in self._tables])
+        recording = _Recording(key.whole, batch, [part.new_zeros((key.rows, *part.shape[1:])) for part in state])
         if (kind := key._replace(rows=0)) not in self._warm:
             # Libraries set themselves up at first use, which a capture does not allow.
             function(batch, *recording.state)
+            batch.memo.clear()
             self._warm.add(kind)
         self._begin_piece(recording)
-        self._cutting = None if key.whole else recording
+        self._cutting = recording
         try:
             recording.outputs = [_unowned(output) for output in function(batch, *recording.state)]
         finally:
             self._cutting = None
             recording.pieces[-1].capture_end()
         del batch.embedded
+        batch.memo.clear()
         return recording
 
     def _begin_piece(self, recording: _Recording) -> None:

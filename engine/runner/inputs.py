@@ -48,9 +48,10 @@ class StepInputs:
             "bounds": self._sequences + 1,
             "blocks": blocks or max([len(chunk.tables[0]) for chunk in chunks]),
         }
+        optional = {"adapters": is_adapted(chunks), "floors": chunks[0].floor is not None}
         self._places, end = {}, 0
         for name, axes in INPUTS.items():
-            if name != "adapters" or is_adapted(chunks):
+            if optional.get(name, True):
                 shape = [extents[axis] for axis in axes]
                 start = end + -end % 4  # A multiple of 16 bytes.
                 end = start + math.prod(shape)
@@ -63,7 +64,7 @@ class StepInputs:
 
         It is plain Python, since a step leaves the CPU's caches cold, and numpy would then take many times as long.
         """
-        fed, starts, tables, _, adapters = zip(*chunks, strict=True)
+        fed, starts, tables, _, adapters, floors = zip(*chunks, strict=True)
         counts, tokens = list(map(len, fed)), list(chain.from_iterable(fed))
         spans = list(map(range, starts, map(add, starts, counts)))
         spare_rows, spare_sequences = self._rows - len(tokens), self._sequences - len(chunks)
@@ -83,26 +84,27 @@ class StepInputs:
             lines["adapters"] = [
                 _line([*chain.from_iterable(map(repeat, adapters, counts)), *[NO_ADAPTER] * spare_rows])
             ]
+        if "floors" in self._places:
+            lines["floors"] = [_line(floors)]
         buffer = self._buffer
         for name, (start, end, shape) in self._places.items():
             for at, line in zip(range(start, end, shape[-1]), lines[name], strict=True):
                 buffer[at : at + len(line)] = line
 
-    def batch(self, device: torch.device, previous: Tensor | None, *, write: bool = True) -> Batch:
+    def batch(self, device: torch.device, previous: Tensor | None, *, trimmed: bool = False) -> Batch:
         uploaded = upload(np.frombuffer(self._buffer, np.int32), torch.int32, device)
         inputs: dict[str, Any] = {
             name: list(uploaded[start:end].view(shape)) if len(shape) > 1 else uploaded[start:end]
             for name, (start, end, shape) in self._places.items()
         }
         self.take_draws(inputs["token_ids"], previous)
-        if not write:
-            inputs["slots"] = []
         return Batch(
             **inputs,
             query_counts=self._counts,
             key_counts=self._ends,
             num_decodes=self._decodes,
             max_query_len=max(self._counts),
+            trimmed=trimmed,
         )
 
     def take_draws(self, ids: Tensor, previous: Tensor | None) -> None:
@@ -122,6 +124,6 @@ def is_adapted(chunks: Sequence[Chunk]) -> bool:
 
 
 def make_batch(
-    chunks: Sequence[Chunk], previous: Tensor | None, device: torch.device, *, rows: int, write: bool = True
+    chunks: Sequence[Chunk], previous: Tensor | None, device: torch.device, *, rows: int, trimmed: bool = False
 ) -> Batch:
-    return StepInputs(chunks, rows).batch(device, previous, write=write)
+    return StepInputs(chunks, rows).batch(device, previous, trimmed=trimmed)

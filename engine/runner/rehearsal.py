@@ -12,11 +12,16 @@ from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Masks, Plan
 
 
-def _chunks(rows: int, sequences: int, limits: Limits, adapter: int) -> list[Chunk]:
+def _chunks(rows: int, sequences: int, limits: Limits, adapter: int, floor: int = 0) -> list[Chunk]:
+    """With a replay, the longest has this floor."""
     sequences = max(sequences, -(-rows // limits.max_model_len))
     counts = sorted(len(share(rows, index, sequences)) for index in range(sequences))
     groups = len(limits.windows)
-    return [Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter) for count in counts]
+    floors = [0] * (sequences - 1) + [min(floor, counts[-1] - 1)] if limits.replay else [None] * sequences
+    return [
+        Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter, first)
+        for count, first in zip(counts, floors, strict=True)
+    ]
 
 
 def heaviest(limits: Limits) -> Plan:
@@ -40,18 +45,21 @@ def heaviest_masks(limits: Limits) -> Masks:
 
 def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:
     """A step for each size of graph that these limits can call for. Steps with no adapter have graphs of their own."""
-    for rows, sequences in _shapes(limits):
+    for rows, sequences, floor in _shapes(limits):
         for adapter in (0, NO_ADAPTER) if limits.adapters else (NO_ADAPTER,):
-            yield _chunks(rows, sequences, limits, adapter)
+            yield _chunks(rows, sequences, limits, adapter, floor)
 
 
-def _shapes(limits: Limits) -> Iterator[tuple[int, int]]:
+def _shapes(limits: Limits) -> Iterator[tuple[int, int, int]]:
+    """Rows, sequences and a floor."""
     for rows in _sizes(PIECEWISE_ROWS, limits.max_num_batched_tokens):
-        yield rows, 1
+        yield rows, 1, 1
+        if limits.replay:  # Under which a short prompt is not trimmed.
+            yield rows, 1, 0
     for rows in _sizes(DECODE_ROWS, min(limits.max_num_seqs, limits.max_num_batched_tokens)):
-        yield rows, rows
+        yield rows, rows, 0
         # A prompt that ends among decodes, of which a trim leaves this many rows.
-        yield rows + 1, rows
+        yield rows + 1, rows, 1
 
 
 def _sizes(sizes: tuple[int, ...], limit: int) -> list[int]:

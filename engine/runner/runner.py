@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.attention.kv_cache import KVCache
+from engine.attention.kv_cache import Cache, KVCache
 from engine.attention.selection import create_backend
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
@@ -29,7 +29,7 @@ from engine.runner.replays import Replays
 from engine.runner.sampler import Sampler
 from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
-from engine.scheduling.plan import Draw, Limits, Masks, Plan, StepResult
+from engine.scheduling.plan import Draw, Limits, Masks, Plan, Replay, StepResult
 
 # The CPU's is two of `kBlockRows` in csrc/cpu/linear.h.
 _BATCHED_TOKENS = {"cpu": 192, "cuda": 8192}
@@ -75,8 +75,11 @@ class Runner:
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         if self.group.rank == 0:
             checkpoint.warn_of_unused()
+        tail = self.model.tail_caches if config.trim_prefill else []
+        for cache in tail:
+            cache.in_tail = True
         self.cache = KVCache(self.model.caches, dtype, device)
-        replaying = self.group.replayable and not (on_gpu or config.enforce_eager)
+        replaying = self.group.replayable and self.model.cpu_replays and not (on_gpu or config.enforce_eager)
         replays = Replays(blocks_for(length)) if replaying else None
         self._forward = Forward(
             self.model, self._graphs, device, trim_prefill=config.trim_prefill, replays=replays, adapters=adapters
@@ -87,11 +90,12 @@ class Runner:
         self._previous: Tensor | None = None
         self._uses_graphs = on_gpu and not config.enforce_eager
 
+        replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
         self.limits = Limits(
             settings.vocab_size, length, config.max_num_seqs, batched, 1, self.cache.windows, 1 + on_gpu
         )
-        self.limits = self.limits._replace(adapters=adapters.room if adapters else None)
+        self.limits = self.limits._replace(adapters=adapters.room if adapters else None, replay=replay)
         blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
         step_bytes = self.model.step_bytes * placement.sharers
         self.limits = self.limits._replace(num_blocks=blocks, step_bytes=step_bytes)
@@ -229,6 +233,18 @@ class Runner:
                 "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs."
             )
         return blocks
+
+
+def _replay(tail: Sequence[Cache], groups: frozenset[int], *, bounded: bool) -> Replay | None:
+    """Each window in the tail reaches back to rows that need the window of the layer before, and so on."""
+    if not (reaches := [cache.window - 1 for cache in tail]):
+        if bounded:
+            raise ConfigError(
+                "swa_bounded_replay needs a model whose last layers keep only a window, such as DeepSeek-V4.1. "
+                "Leave it out."
+            )
+        return None
+    return Replay(groups, lead=max(reaches) if bounded else sum(reaches), unsettled=sum(reaches[:-1]))
 
 
 def _begun_blocks(plan: Plan) -> list[int]:

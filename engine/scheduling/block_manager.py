@@ -6,6 +6,7 @@ from collections import Counter
 
 from engine.config import BLOCK_SIZE
 from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.plan import Replay
 from engine.scheduling.sequence import Sequence
 
 
@@ -27,9 +28,12 @@ def _behind(window: int, position: int) -> int:
 class BlockManager:
     """Every group of layers draws on one pool, so what a sliding group gives back can serve any other."""
 
-    def __init__(self, num_blocks: int, windows: tuple[int, ...], *, prefix_caching: bool) -> None:
+    def __init__(
+        self, num_blocks: int, windows: tuple[int, ...], replay: Replay | None, *, prefix_caching: bool
+    ) -> None:
         self.pool = BlockPool(num_blocks)
         self._windows = windows
+        self._replay = replay or Replay(frozenset(), 0, 0)
         self._slides = any(windows)
         self._prefix_caching = prefix_caching
         self._copies: list[tuple[int, int]] = []
@@ -39,11 +43,17 @@ class BlockManager:
     def attach(self, sequence: Sequence) -> None:
         """Give a sequence its tables, starting with the longest cached prefix."""
         borrows = self._prefix_caching and sequence.may_borrow
-        count, found = self._longest_prefix(sequence) if borrows else (0, [[] for _ in self._windows])
+        floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._replay.lead)
+        count, found = self._longest_prefix(sequence, floor) if borrows else (0, [[] for _ in self._windows])
         sequence.borrowed |= count > 0
         sequence.computed = count * BLOCK_SIZE
         sequence.published = count
         sequence.released = [_behind(window, sequence.computed) for window in self._windows]
+        if self._replay.groups:
+            # A hit that goes past the floor has brought the tail's windows along. Any other has no use for them.
+            sequence.floor = 0 if sequence.computed > floor else floor
+            for group in self._replay.groups if sequence.floor else ():
+                sequence.released[group] = count
         sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
         self._share(sequence)
 
@@ -51,6 +61,7 @@ class BlockManager:
         child.computed, child.published, child.borrowed = parent.computed, parent.published, parent.borrowed
         child.tables = [table[:] for table in parent.tables]
         child.released, child.digests = parent.released[:], parent.digests[:]
+        child.floor = parent.floor
         self._share(child)
 
     def extend(self, sequence: Sequence, count: int) -> bool:
@@ -83,8 +94,10 @@ class BlockManager:
         if not self._prefix_caching or full <= sequence.published:
             return
         digests = self._digests(sequence, full)
+        settled = blocks_for(sequence.floor + self._replay.unsettled) if sequence.floor else 0
         for group, table in enumerate(sequence.tables):
-            for index in range(max(sequence.published, sequence.released[group]), full):
+            first = max(sequence.published, sequence.released[group], settled if group in self._replay.groups else 0)
+            for index in range(first, full):
                 self.pool.publish((group, digests[index]), table[index])
         sequence.published = full
 
@@ -118,10 +131,13 @@ class BlockManager:
             behind = _behind(window, sequence.computed)
             for index in range(sequence.released[group], behind):
                 self.pool.release(sequence.tables[group][index])
-            sequence.released[group] = behind
+            sequence.released[group] = max(behind, sequence.released[group])
 
-    def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[list[int | None]]]:
-        """The most leading blocks after which every group finds all that its window can see."""
+    def _longest_prefix(self, sequence: Sequence, floor: int) -> tuple[int, list[list[int | None]]]:
+        """The most leading blocks after which every group finds all that its window can see.
+
+        The tail's groups see nothing before `floor`.
+        """
         limit = sequence.first_kept // BLOCK_SIZE
         digests = self._digests(sequence, limit)[:limit]
         found = [[self.pool.find((group, digest)) for digest in digests] for group in range(len(self._windows))]
@@ -130,7 +146,9 @@ class BlockManager:
         for index, blocks in enumerate(zip(*found, strict=True)):
             last_miss = [index if block is None else miss for block, miss in zip(blocks, last_miss, strict=True)]
             position = (index + 1) * BLOCK_SIZE
-            if all(miss < _behind(window, position) for miss, window in zip(last_miss, self._windows, strict=True)):
+            excused = self._replay.groups if position <= floor else ()
+            misses = enumerate(zip(last_miss, self._windows, strict=True))
+            if all(miss < _behind(window, position) or group in excused for group, (miss, window) in misses):
                 best = index + 1
         return best, found
 

@@ -16,6 +16,17 @@ NO_TOKEN = -1
 NO_ADAPTER = -1
 
 
+class Replay(NamedTuple):
+    """The trim of a model whose tail keeps windows of its own, which the rows before a kept row must fill."""
+
+    groups: frozenset[int]
+    """Those that the tail writes."""
+    lead: int
+    """How many rows before the first kept row go through the tail."""
+    unsettled: int
+    """For how many rows from such a start the tail's caches may differ from those of a full pass."""
+
+
 class Limits(NamedTuple):
     """What a loaded model can take."""
 
@@ -31,6 +42,7 @@ class Limits(NamedTuple):
     step_bytes: int = 0
     """The weights that every step reads from one device's memory."""
     adapters: AdapterRoom | None = None
+    replay: Replay | None = None
 
 
 class Chunk(NamedTuple):
@@ -44,6 +56,15 @@ class Chunk(NamedTuple):
     """How many of its last rows need logits."""
     adapter: int = NO_ADAPTER
     """The slot of its adapter."""
+    floor: int | None = None
+    """With a `Replay`, the sequence's first position to go through the tail."""
+
+    @property
+    def tail_rows(self) -> int:
+        """How many of its last rows the model's tail needs."""
+        if self.floor is None:
+            return self.kept
+        return max(0, len(self.tokens) - max(0, self.floor - self.start))
 
 
 class Draw(NamedTuple):

@@ -38,7 +38,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, *, prefix_caching: bool, counters: Counters | None = None) -> None:
         self.limits = limits
-        self.blocks = BlockManager(limits.num_blocks, limits.windows, prefix_caching=prefix_caching)
+        self.blocks = BlockManager(limits.num_blocks, limits.windows, limits.replay, prefix_caching=prefix_caching)
         self.counters = counters or Counters()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -172,7 +172,7 @@ class Scheduler:
             end = sequence.computed
             tokens = sequence.tokens[end - count : end] or [~sequence.last_draw]
             kept = max(0, end - sequence.first_kept) if sequence.unscored else int(end == sequence.length)
-            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept, sequence.adapter_slot))
+            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept, sequence.adapter_slot, sequence.floor))
             if kept and sequence.unscored:
                 targets = sequence.tokens[end - kept + 1 : end + 1]
                 plan.scorings.append(Scoring(rows, targets, sequence.params.prompt_logprobs or 0))

@@ -56,6 +56,8 @@ class Sequence:
     """For each group of layers, the block of every BLOCK_SIZE positions."""
     released: list[int] = field(default_factory=list, init=False)
     """For each group, how many leading entries fell behind the window. Those are stale."""
+    floor: int | None = field(default=None, init=False)
+    """With a `Replay`, the first position that the tail's groups hold."""
     digests: list[bytes] = field(default_factory=list, init=False)
     published: int = field(default=0, init=False)
     """How many leading blocks were offered to the prefix cache."""

@@ -11,7 +11,7 @@ from engine import SamplingParams
 from engine.config import BLOCK_SIZE
 from engine.scheduling.adapters import Adapter, AdapterRoom
 from engine.scheduling.block_manager import peak_blocks
-from engine.scheduling.plan import Limits
+from engine.scheduling.plan import Limits, Replay
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
@@ -94,6 +94,11 @@ class World:
                     assert slot not in written
                     written.add(slot)
                     self.slots[slot] = group, histories[-1][: position + 1]
+                    if self.in_tail(group) and chunk.floor and position < chunk.floor + self.limits.replay.unsettled:
+                        # It is not computed, or is computed from a window cut short, so is of use to no other start.
+                        self.slots[slot] += ("skipped" if position < chunk.floor else chunk.floor,)
+            if chunk.floor and chunk.kept:
+                assert chunk.floor + self.limits.replay.lead <= len(histories[-1]) - chunk.kept
         # Whoever shares a block that is being written must find there just what it would have written itself.
         for sequence in self.scheduler.running:
             ran = next((c for c in plan.chunks if c.tables is sequence.tables), None)
@@ -115,12 +120,17 @@ class World:
         assert (tuple(draw.history[0]) if draw.history else self.counted[draw.slot]) == history
         self.counted[draw.slot] = (*history, token)
 
+    def in_tail(self, group):
+        return self.limits.replay and group in self.limits.replay.groups
+
     def check_readable(self, sequence, first_query):
         for group, (table, window) in enumerate(zip(sequence.tables, self.limits.windows, strict=True)):
             first = max(0, first_query - window + 1) if window else 0
+            first = max(first, sequence.floor) if self.in_tail(group) else first
             for position in range(first, min(sequence.computed, len(sequence.tokens))):
                 held = self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE]
-                assert held == (group, tuple(sequence.tokens[: position + 1]))
+                assert held[:2] == (group, tuple(sequence.tokens[: position + 1]))
+                assert held[2:] in [(), (sequence.floor,)]
 
     def check_references(self):
         held = Counter(
@@ -133,8 +143,12 @@ class World:
         assert all(0 <= block < self.limits.num_blocks for block in held)
 
 
-def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1):
-    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=AdapterRoom(slots, 1, "float32", {}))
+def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, replay=None):
+    room = AdapterRoom(slots, 1, "float32", {})
+    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, replay=replay)
+
+
+EXACT, BOUNDED = Replay(frozenset({2}), lead=24, unsettled=16), Replay(frozenset({2}), lead=8, unsettled=16)
 
 
 arrivals = st.tuples(
@@ -145,7 +159,9 @@ arrivals = st.tuples(
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     events=st.lists(st.one_of(arrivals, arrivals, st.integers(0, 20)), min_size=4, max_size=16),
-    windows=st.sampled_from([(0,), (0,), (20,), (1, 0), (17, 17, 0)]),
+    cache=st.sampled_from(
+        [(windows, None) for windows in [(0,), (20,), (1, 0), (17, 17, 0)]] + [((9, 0, 9), EXACT), ((9, 0, 9), BOUNDED)]
+    ),
     tokens=st.sampled_from([1, 7, 16, 33, 200]),
     spare=st.sampled_from([0, 0, 1, 3, 40]),
     in_flight=st.integers(1, 2),
@@ -153,12 +169,14 @@ arrivals = st.tuples(
     adapters=st.sampled_from([[None], [None, *ADAPTERS], ADAPTERS[:3]]),
 )
 def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
-    events, windows, tokens, spare, in_flight, prefix_caching, adapters
+    events, cache, tokens, spare, in_flight, prefix_caching, adapters
 ):
+    windows, replay = cache
     longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
     blocks = peak_blocks(windows, longest, tokens) + spare
     world = World(
-        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2), prefix_caching=prefix_caching
+        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay),
+        prefix_caching=prefix_caching,
     )
     requests, aborted = [], set()
     for index, event in enumerate(events):
@@ -187,6 +205,26 @@ def test_completions_share_the_prompt_and_copy_only_its_last_block():
     assert len(world.scheduler.blocks.pool.references) == 3
     world.step()
     assert len(world.scheduler.blocks.pool.references) == 2 + 4
+
+
+@pytest.mark.parametrize(
+    ("replay", "length", "carries_on", "cached", "floor"),
+    [
+        (EXACT, 20, False, 16, 0),  # Nothing was trimmed, so the tail's windows are cached too.
+        (EXACT, 100, False, 64, 75),  # They are not, so the hit stops short of the replay rows.
+        (BOUNDED, 100, False, 80, 91),
+        (EXACT, 120, True, 128, 0),  # The next turn finds those that the reply filled.
+    ],
+)
+def test_a_prefix_hit_brings_the_tails_windows_or_leaves_rows_to_fill_them(replay, length, carries_on, cached, floor):
+    world = World(limits(100, (9, 0, 9), replay=replay))
+    (first,) = make_request(range(10, 10 + length), 10)
+    world.add([first])
+    world.drain()
+    (second,) = make_request(first.tokens if carries_on else first.tokens[:length], 1)
+    world.add([second])
+    world.drain()
+    assert (second.cached_tokens, second.floor) == (cached, floor)
 
 
 def test_a_sliding_group_holds_an_eighth_at_eight_times_its_window():

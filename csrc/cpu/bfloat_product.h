@@ -17,8 +17,9 @@ class BFloatProduct : public Product {
  protected:
   // Pads x with rows of zeros, to a multiple of `row_step`.
   BFloatProduct(const LinearArgs& a, int elements, int row_step)
-      : Product(a, {kPanels, kDepth, kMostRows, elements, row_step}), rows_(round_up(a.rows, row_step)) {
-    x_ = static_cast<char*>(scratch(Scratch::Inputs, int64_t{rows_} * m_.inputs * sizeof(BFloat)));
+      : Product(a, {kPanels, kDepth, kMostRows, elements, row_step}), rows_(round_up(a.rows, row_step)),
+        lines_(rows_, m_.inputs / kBlock, row_step >= 16) {
+    x_ = static_cast<char*>(scratch(Scratch::Inputs, lines_.bytes()));
     parallel(divide_up(rows_, 8), int64_t{rows_} * m_.inputs / 4, [&](int64_t task) {
       for (int k = 0; k < m_.inputs; k += kBlock) {
         for (int r = 8 * task, end = min(r + 8, rows_); r < end; ++r) {
@@ -28,8 +29,7 @@ class BFloatProduct : public Product {
     });
   }
 
-  // A row's block of inputs fills a cache line, and the next row's the next.
-  char* x(int r, unsigned k) const { return x_ + (int64_t{k / kBlock} * rows_ + r) * kCacheLine; }
+  char* x(int r, unsigned k) const { return x_ + lines_.offset(r, k / kBlock); }
 
   // Like `add`, where `panels` hold the piece's weights in pairs.
   virtual void add_pairs(const Piece& piece, const char* const* panels, Vec* totals) const = 0;
@@ -49,6 +49,7 @@ class BFloatProduct : public Product {
   }
 
   const int rows_;
+  const InputLines lines_;
   char* x_;
 };
 

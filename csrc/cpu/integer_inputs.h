@@ -12,15 +12,17 @@ class IntegerInputs {
     int32_t offset;  // What the zero point of the weights adds to the block's products.
   };
 
-  // `rows` may be more than x has, and the others are zeros.
-  IntegerInputs(const LinearArgs& a, int rows, int zero_point)
-      : block(a.matrix.group % kCacheLine ? kBlock : kCacheLine), rows(rows) {
+  // Pads x with rows of zeros, to a multiple of `row_step`.
+  IntegerInputs(const LinearArgs& a, int row_step, int zero_point)
+      : block(a.matrix.group % kCacheLine ? kBlock : kCacheLine),
+        rows(round_up(a.rows, row_step)),
+        lines(rows, divide_up(a.matrix.inputs, kCacheLine), row_step > 1) {
     const int inputs = a.matrix.inputs;
-    const int64_t bytes = int64_t{rows} * round_up(inputs, kCacheLine);
+    const int64_t bytes = lines.bytes();
     codes_ = static_cast<char*>(scratch(Scratch::Inputs, bytes + bytes / kBlock * sizeof(Block)));
     blocks_ = reinterpret_cast<Block*>(codes_ + bytes);
     // Eight rows fill a line of Blocks, which two threads should not share.
-    parallel(divide_up(rows, 8), 4 * bytes, [&](int64_t task) {
+    parallel(divide_up(rows, 8), int64_t{rows} * inputs * 4, [&](int64_t task) {
       with_type(a.dtype, [&](auto zero) {
         using T = decltype(zero);
         static constexpr T kZeros[kCacheLine] = {};
@@ -35,11 +37,11 @@ class IntegerInputs {
     });
   }
 
-  // A row's codes fill a cache line, and the next row's the next.
-  char* codes(int r, unsigned k) const { return codes_ + (int64_t{k / kCacheLine} * rows + r) * kCacheLine + k % kCacheLine; }
+  char* codes(int r, unsigned k) const { return codes_ + lines.offset(r, k / kCacheLine) + k % kCacheLine; }
   Block* blocks(int r, unsigned k) const { return blocks_ + int64_t{k / kBlock} * rows + r; }
 
   const int block, rows;
+  const InputLines lines;
 
  private:
   // The scale also holds the sum of each pair to 128, so that its products with two unsigned bytes add up in 16 bits.

@@ -1,6 +1,8 @@
 // Products of 4 and 8-bit weights with inputs that are rounded to 8 bits. A block's products are summed exactly.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/integer_inputs.h"
 
 namespace pinion::cpu::PINION_ISA {
@@ -40,13 +42,14 @@ template <int kBits, int kMostHeight, int kPanels>
 class IntegerProduct final : public Product {
  public:
   explicit IntegerProduct(const LinearArgs& a)
-      : Product(a, {kPanels, kDepth, kMostRows, 1 << 18}), x_(a, a.rows, kFlips ? 0 : 1 << (kBits - 1)) {}
+      : Product(a, {kPanels, kDepth, kMostRows, 1 << 18}), x_(a, 1, kFlips ? 0 : 1 << (kBits - 1)) {}
 
  private:
   static constexpr int kVectors = kPanels * kPanelVectors, kDepth = TUNE_D;
   static constexpr bool kFlips = kSignedCodes && kBits == 8;
   // A whole block's products with 4 bits fit in 16.
   static constexpr bool kShortSums = !kHasDots && kBits == 4;
+  using Sums = std::conditional_t<kShortSums, Pairs, Ints>;
 
   void add(const Piece& piece, Vec* totals) const override {
     Vec scales[kDepth / kBlock][kVectors];
@@ -63,21 +66,20 @@ class IntegerProduct final : public Product {
     return load_words(panels, 2 * step + half, v) ^ (kFlips ? 0x80808080 : 0);
   }
 
-  static Ints accumulate(Ints sums, Words codes, Words x) {
-    if constexpr (kShortSums) return (Ints)((Pairs)sums + multiply_pairs(codes, x));
-    return add_dots(sums, codes, x);
-  }
+  static Ints accumulate(Ints sums, Words codes, Words x) { return add_dots(sums, codes, x); }
+  static Pairs accumulate(Pairs sums, Words codes, Words x) { return sums + multiply_pairs(codes, x); }
 
   template <int kRows>
   __attribute__((noinline)) void add_tile(const Piece& piece, int first_row, const Vec (*scales)[kVectors],
-                                          Fetcher<kPanels>& shared, Vec* __restrict totals) const {
+                                          Fetcher<kPanels>& shared, Vec* totals) const {
     Fetcher<kPanels> fetcher = shared;
     for (int64_t step = 0; 8 * step < piece.depth; ++scales) {
       const auto* x = reinterpret_cast<const uint32_t*>(x_.codes(first_row, piece.input + 8 * step));
       const IntegerInputs::Block* const blocks = x_.blocks(first_row, piece.input + 8 * step);
-      Ints sums[kRows][kVectors];
+      Sums sums[kRows][kVectors];
       PINION_UNROLL for (int r = 0; r < kRows; ++r) {
-        PINION_UNROLL for (Ints& sum : sums[r]) sum = Ints{} + (kShortSums ? 0 : blocks[r].offset);
+        if (kRows > 1) __builtin_prefetch(x + (x_.lines.line_bytes() + r * kCacheLine) / 4);
+        PINION_UNROLL for (Sums& sum : sums[r]) sum = (Sums)(Ints{} + (kShortSums ? 0 : blocks[r].offset));
       }
       const int64_t end = step + x_.block / 8;
       do {
@@ -96,8 +98,8 @@ class IntegerProduct final : public Product {
       } while (++step < end);
       PINION_UNROLL for (int r = 0; r < kRows; ++r) {
         PINION_UNROLL for (int v = 0; v < kVectors; ++v) {
-          Ints sum = sums[r][v];
-          if constexpr (kShortSums) sum = add_pairs((Pairs)sum) + blocks[r].offset;
+          Ints sum = (Ints)sums[r][v];
+          if constexpr (kShortSums) sum = add_pairs(sums[r][v]) + blocks[r].offset;
           Vec& total = totals[r * kVectors + v];
           total = fma(__builtin_convertvector(sum, Vec), (*scales)[v] * blocks[r].scale, total);
         }

@@ -78,12 +78,14 @@ class BFloatTiles final : public BFloatProduct<kPanels, kDepth> {
     load_tile<0>(upper, kPitch), load_tile<1>(upper + 1, kPitch);
     if (kTwo) load_tile<2>(lower, kPitch), load_tile<3>(lower + 1, kPitch);
     for (int k = 0; k < piece.depth; k += kBlock) {
-      const char* const x = this->x(r, piece.input + k);
-      load_tile<4>(x), load_tile<6>(panels[0] + k / 2 * kCacheLine);
+      load_tile<4>(this->x(r, piece.input + k)), load_tile<6>(panels[0] + k / 2 * kCacheLine);
       add_bfloat_dots<0, 4, 6>();
       load_tile<7>(panels[1] + k / 2 * kCacheLine);
       add_bfloat_dots<1, 4, 7>();
-      if (kTwo) load_tile<5>(x + kTileRows * kCacheLine), add_bfloat_dots<2, 5, 6>(), add_bfloat_dots<3, 5, 7>();
+      if (kTwo) {
+        load_tile<5>(this->x(r + kTileRows, piece.input + k));
+        add_bfloat_dots<2, 5, 6>(), add_bfloat_dots<3, 5, 7>();
+      }
       fetcher.lines();
     }
     store_tile<0>(upper, kPitch), store_tile<1>(upper + 1, kPitch);
@@ -115,7 +117,7 @@ void bfloat_linear(const LinearArgs& a) {
 class IntegerTiles final : public Product {
  public:
   explicit IntegerTiles(const LinearArgs& a)
-      : Product(a, {kPanels, kDepth, kMostRows, 1 << 19, kTileRows}), x_(a, round_up(a.rows, kTileRows), 0) {}
+      : Product(a, {kPanels, kDepth, kMostRows, 1 << 19, kTileRows}), x_(a, kTileRows, 0) {}
 
  private:
   static constexpr int kPanels = TUNE_INT, kDepth = 576;

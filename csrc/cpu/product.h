@@ -74,9 +74,30 @@ void for_tiles(int rows, const Tile& tile, int first = 0) {
   }
 }
 
+// Where a copy of x has each cache line of each row. Those of consecutive rows lie side by side, so that a tile needs
+// one pointer. With `banded` that holds within bands of 16 rows, and a tile of AMX reads its band in order.
+class InputLines {
+ public:
+  InputLines(int rows, int lines, bool banded)
+      : band_step_(banded ? kBand * lines : kBand),
+        line_step_(banded ? kBand : rows | 1),  // An even step would crowd a few of the cache's sets.
+        bytes_(int64_t{round_up(rows + 1, kBand)} * lines * kCacheLine) {}
+
+  int64_t bytes() const { return bytes_; }
+  int64_t line_bytes() const { return line_step_ * kCacheLine; }
+  int64_t offset(unsigned r, int line) const {
+    return (r / kBand * band_step_ + r % kBand + line * line_step_) * kCacheLine;
+  }
+
+ private:
+  static constexpr int kBand = 16;
+  const int64_t band_step_, line_step_, bytes_;
+};
+
 struct Tiling {
   int panels, depth;  // Of a piece, whose weights stay in L1 from one tile of rows to the next.
-  int rows, elements;  // The most of x that a task takes at a time, so that it stays in L2.
+  // The most of x that a task takes at a time, so that it stays in L2. Rows by panels fit in kMostRows by kTilePanels.
+  int rows, elements;
   int row_step = 1;    // Pieces start at multiples of this, and may write totals up to the next.
 };
 

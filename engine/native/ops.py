@@ -207,6 +207,11 @@ def cpu_isa() -> str:
     return str(_native.cpu_isa())
 
 
+def has_bfloat16_dots() -> bool:
+    """Whether the CPU path in use multiplies bfloat16 in pairs."""
+    return cpu_isa() in ("amx", "avx512_bf16")
+
+
 def packed_linear(x: Tensor, panels: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """On the CPU, fill `out` with `x @ weight.T + bias`. `out` has the type of `x`, and the bias is float32.
 

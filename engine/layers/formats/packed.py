@@ -84,10 +84,10 @@ class NarrowLinear(PackedLinear):
 
 def packed_matrix(matrix: Tensor, outputs: int, dtype: torch.dtype, scratch: Arena | None) -> Matrix:
     """Takes over the memory of `matrix`, whose rows past `outputs` are zeros up to a multiple of PANEL."""
-    inputs = matrix.shape[1]
+    inputs, has_dots = matrix.shape[1], matrix.dtype == dtype == torch.bfloat16 and ops.has_bfloat16_dots()
     packed = (
         NarrowLinear(ops.Narrow(pack(matrix.view(torch.int32)), "bfloat16"), range(outputs), dtype)
-        if matrix.dtype == dtype == torch.bfloat16 and inputs and inputs % BLOCK == 0
+        if has_dots and inputs and inputs % BLOCK == 0
         else PackedLinear(pack(matrix), range(outputs), dtype)
     )
     packed.arena = scratch

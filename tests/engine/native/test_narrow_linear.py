@@ -8,7 +8,7 @@ import torch
 
 from engine.layers.arena import Arena
 from engine.layers.formats.narrow_cpu import cpu_matrix
-from engine.layers.formats.packed import packed_matrix
+from engine.layers.formats.packed import NarrowLinear, pack, packed_matrix
 from engine.layers.formats.quantised import Quantised
 from engine.native import ops
 from engine.native.recording import Recording
@@ -38,7 +38,8 @@ def any_matrix(form, outputs, inputs, dtype):
     """With its weights."""
     if form == "bfloat16":
         padded = torch.randn(outputs + -outputs % ops.PANEL, inputs).bfloat16()
-        return packed_matrix(padded.clone(), outputs, dtype, None), padded[:outputs].float()
+        pairs = ops.Narrow(pack(padded.clone().view(torch.int32)), "bfloat16")
+        return NarrowLinear(pairs, range(outputs), dtype), padded[:outputs].float()
     weights = quantised(form, outputs, inputs, 64)
     return matrix_of(weights, dtype), weights.dense()
 
@@ -73,7 +74,7 @@ def test_float32_products_are_those_of_the_dense_weights(product_isa, form):
 def test_sixteen_bit_products_are_rounded_once(product_isa, form, dtype):
     matrix, weights = any_matrix(form, 37, 2880, dtype)
     matrix.bias, x = torch.randn(37), whole_numbers(max(ROWS), 2880).to(dtype)
-    if dtype == torch.bfloat16 and product_isa in ("amx", "avx512_bf16") and "rounding" not in form:
+    if dtype == torch.bfloat16 and ops.has_bfloat16_dots() and "rounding" not in form:
         weights = weights.bfloat16()
     expected = x.double() @ weights.double().T + matrix.bias
     for rows in ROWS:
@@ -145,6 +146,14 @@ def test_some_of_the_outputs_may_start_and_end_inside_a_panel(form, span):
 @pytest.mark.parametrize(("form", "bits"), [("fp8", 8.25), ("int8", 8.25), ("int4", 4.25), ("int4-zeros", 4.5)])
 def test_weights_stay_narrow(form, bits):
     assert matrix_of(quantised(form, 40, 128, 64)).nbytes * 8 == 40 * 128 * bits
+
+
+@pytest.mark.parametrize("inputs", [64, 72])
+def test_bfloat16_is_paired_only_where_dot_products_can_take_it(product_isa, inputs):
+    weights, x = torch.randint(-4, 4, (16, inputs)).bfloat16(), torch.randint(-2, 2, (3, inputs)).bfloat16()
+    matrix = packed_matrix(weights.clone(), 16, torch.bfloat16, None)
+    assert isinstance(matrix, NarrowLinear) == (product_isa in ("amx", "avx512_bf16") and inputs == 64)
+    assert torch.equal(matrix(x).float(), x.float() @ weights.float().T)
 
 
 def test_inputs_are_not_rounded_beside_zero_points():

@@ -6,7 +6,7 @@
 namespace pinion::cpu::PINION_ISA {
 
 template <Coding kCoding>
-constexpr int kCodeBits = kCoding == Coding::BFloat16 ? 16 : kCoding == Coding::Int4 ? 4 : 8;
+constexpr int kCodeBits = bits_of(kCoding);
 
 template <class Body>
 void with_coding(Coding coding, const Body& body) {
@@ -14,6 +14,7 @@ void with_coding(Coding coding, const Body& body) {
     case Coding::BFloat16: return body(Constant<Coding::BFloat16>{});
     case Coding::Fp8: return body(Constant<Coding::Fp8>{});
     case Coding::Int8: return body(Constant<Coding::Int8>{});
+    case Coding::Fp4: return body(Constant<Coding::Fp4>{});
     default: return body(Constant<Coding::Int4>{});
   }
 }
@@ -65,16 +66,19 @@ constexpr float kTwoTo23 = 8388608.f;
 // The `i`th weight of each word. `zero` has kTwoTo23 added.
 template <Coding kCoding>
 __attribute__((always_inline)) inline Vec decode(Words words, int i, Vec scale, Vec zero) {
+  constexpr int kBits = kCodeBits<kCoding>;
+  const int shift = kBits == 4 ? i % 4 * 8 + i / 4 * 4 : 8 * i;
   if constexpr (kCoding == Coding::BFloat16) {
     return (Vec)(i == 0 ? words << 16 : words & 0xffff0000);
-  } else if constexpr (kCoding == Coding::Fp8) {
+  } else if constexpr (kCoding == Coding::Fp8 || kCoding == Coding::Fp4) {
     // Not through a subnormal float, which some processors take a hundred cycles to multiply.
-    const Words top = words << (24 - 8 * i);
-    const Vec normal = (Vec)((top >> 4 & 0x07f00000) + (120u << 23));
-    return (Vec)((Words)min(normal, fma(normal, splat(2.f), splat(-1.f / 64))) | (top & 0x80000000)) * scale;
+    constexpr int kExponentBits = kBits / 2, kBias = (1 << (kExponentBits - 1)) - 1;
+    constexpr float kLeastNormal = 2.f / (1 << kBias);
+    const Words top = words << (32 - kBits - shift);
+    const Words magnitude = top >> (8 - kExponentBits) & ((1 << (kBits - 1)) - 1) << (24 + kExponentBits - kBits);
+    const Vec normal = (Vec)(magnitude + ((127u - kBias) << 23));
+    return (Vec)((Words)min(normal, fma(normal, splat(2.f), splat(-kLeastNormal))) | (top & 0x80000000)) * scale;
   } else {
-    constexpr int kBits = kCodeBits<kCoding>;
-    const int shift = kBits == 4 ? i % 4 * 8 + i / 4 * 4 : 8 * i;
     return ((Vec)((words >> shift & ((1 << kBits) - 1)) | (Words)splat(kTwoTo23)) - zero) * scale;
   }
 }

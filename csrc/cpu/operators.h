@@ -33,7 +33,7 @@ inline void add_words(Matrix& m, const char* op, const Checker& check, const Ten
                       const OptionalTensor& scales, const OptionalTensor& zeros) {
   check.require(coding >= 0 && coding < static_cast<int>(Coding::Plain), "there is no coding number ", coding);
   m.coding = static_cast<Coding>(coding);
-  m.bits = m.coding == Coding::BFloat16 ? 16 : m.coding == Coding::Int4 ? 4 : 8;
+  m.bits = bits_of(m.coding);
   check.require(m.inputs > 0 && m.inputs % kBlock == 0, "the inputs must be a positive multiple of ", kBlock, ", not ", m.inputs);
   const int64_t panels = panel_count(m);
   m.panels = static_cast<char*>(check.data("words", words, {panels, m.inputs / (32 / m.bits), kPanel}, ScalarType::Int, 0));

@@ -13,7 +13,11 @@ constexpr int kPanel = 16;
 constexpr int kBlock = 32;
 
 // What a panel holds: plain weights, or 32-bit words with several of one output. In the order of CODINGS in ops.py.
-enum class Coding { BFloat16, Fp8, Int8, Int4, Plain };
+enum class Coding { BFloat16, Fp8, Int8, Int4, Fp4, Plain };
+
+constexpr int bits_of(Coding coding) {
+  return coding == Coding::BFloat16 ? 16 : coding == Coding::Int4 || coding == Coding::Fp4 ? 4 : 8;
+}
 
 // All three tables are [outputs / kPanel rounded up, *, kPanel]. `scales` and `zeros` may be null.
 struct Matrix {

@@ -19,10 +19,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 # In the order of `Activation` in csrc/common/arguments.h.
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
 
-Coding = Literal["bfloat16", "fp8", "int8", "int4"]
+Coding = Literal["bfloat16", "fp8", "int8", "int4", "fp4"]
 
 # In the order of `Coding` in csrc/cpu/runtime.h.
-CODINGS: tuple[Coding, ...] = ("bfloat16", "fp8", "int8", "int4")
+CODINGS: tuple[Coding, ...] = ("bfloat16", "fp8", "int8", "int4", "fp4")
 
 # Outputs in one panel of a packed matrix: `kPanel` in csrc/cpu/runtime.h.
 PANEL = 16

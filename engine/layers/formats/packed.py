@@ -10,7 +10,7 @@ from engine.native import ops
 from engine.native.ops import PANEL
 
 _PACKED_AT_ONCE = 2**18
-_WEIGHTS_IN_A_WORD: dict[ops.Coding, int] = {"bfloat16": 2, "fp8": 4, "int8": 4, "int4": 8}
+_WEIGHTS_IN_A_WORD: dict[ops.Coding, int] = {"bfloat16": 2, "fp8": 4, "int8": 4, "int4": 8, "fp4": 8}
 
 
 class PackedLinear(Matrix):

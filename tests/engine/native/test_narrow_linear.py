@@ -15,7 +15,7 @@ from engine.native.recording import Recording
 
 # Every height of tile, both sides of one and two of AMX's, and more than one block of rows.
 ROWS = (*range(1, 10), 16, 17, 33, 200)
-FORMS = ["fp8", "int8", "int4", "int8-zeros", "int4-zeros", "int8-rounding", "int4-rounding"]
+FORMS = ["fp8", "fp4", "int8", "int4", "int8-zeros", "int4-zeros", "int8-rounding", "int4-rounding"]
 
 
 def quantised(form, outputs, inputs, group, scale_type=torch.bfloat16):
@@ -26,7 +26,8 @@ def quantised(form, outputs, inputs, group, scale_type=torch.bfloat16):
         (torch.randn(groups) / 2**bits).to(scale_type),
         torch.randint(2**bits, groups, dtype=torch.uint8) if "zeros" in form else None,
         bits,
-        rounds_inputs="rounding" in form or form == "fp8",
+        rounds_inputs="rounding" in form or form.startswith("fp"),
+        is_fp4=form == "fp4",
     )
 
 
@@ -143,7 +144,9 @@ def test_some_of_the_outputs_may_start_and_end_inside_a_panel(form, span):
     assert torch.equal(matrix.outputs(span)(x), matrix(x)[:, span])
 
 
-@pytest.mark.parametrize(("form", "bits"), [("fp8", 8.25), ("int8", 8.25), ("int4", 4.25), ("int4-zeros", 4.5)])
+@pytest.mark.parametrize(
+    ("form", "bits"), [("fp8", 8.25), ("fp4", 4.25), ("int8", 8.25), ("int4", 4.25), ("int4-zeros", 4.5)]
+)
 def test_weights_stay_narrow(form, bits):
     assert matrix_of(quantised(form, 40, 128, 64)).nbytes * 8 == 40 * 128 * bits
 

@@ -31,6 +31,7 @@ _KEY = re.compile(
 # Only images and sound go through these.
 _OTHER_SENSES = re.compile(r"(vision_\w+|embed_vision|multi_modal_projector|audio_tower|embed_audio)\.")
 _OTHER_MODEL = "Use it with the model that it was trained on."
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _COMPARED_AT_ONCE = 2**24
 
 
@@ -48,7 +49,7 @@ def read_adapter(folder: Path, room: AdapterRoom, open_base: Callable[[], Checkp
             raise ModelError(f"Its weights hold {key}, which is not a LoRA matrix. {MERGE}")
         if target is None or (side and bool(match["table"]) != (target.kind == "table")):
             raise ModelError(f"It changes {match['path']}, and this model has no such matrix to adapt. {_OTHER_MODEL}")
-        if not tensor.is_floating_point():
+        if tensor.dtype not in _FLOATS:
             raise ModelError(f"{key} has the type {tensor.dtype}. Save the adapter in float32 or 16 bits.")
         if side:
             pairs.setdefault(match["path"], {})[side] = tensor
@@ -84,9 +85,12 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
         content = torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
         if not isinstance(content, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in content.items()):
             raise ValueError("it is not a dictionary of tensors")
+        for key, tensor in content.items():
+            if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+                raise ValueError(f"{key} is sparse, or was saved without its values")
     except pickle.UnpicklingError:
         raise ModelError(f"{path.name} is damaged, or holds more than tensors. Save it as safetensors.") from None
-    except (OSError, safetensors.SafetensorError, RuntimeError, EOFError, ValueError, LookupError) as error:
+    except Exception as error:  # A damaged pickle fails in any way, even an assertion.
         raise ModelError(f"{path.name} cannot be read: {error}. Save or download the adapter again.") from None
     return content
 

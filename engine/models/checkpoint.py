@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from engine.config import EngineConfig
@@ -83,7 +83,7 @@ class FileCheckpoint:
                 raise ModelError(
                     f"{path.name} is damaged, or holds more than tensors and could run code. Use safetensors weights."
                 ) from None
-            except (OSError, SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
+            except Exception as error:  # A damaged pickle fails in any way, even an assertion.
                 raise ModelError(f"{path.name} cannot be read: {error}. Download the model again.") from None
         if adapted := next((name for name in self._files if ".lora_" in name), None):
             raise ModelError(f"Its weights hold an adapter ({adapted}) that was not saved on its own. {MERGE}")

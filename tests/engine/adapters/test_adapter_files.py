@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from mutations import mutate_file, mutated_settings, mutated_tensors, outcomes
 from oracle import GREEDY, OPTIONS, assert_greedy_match, prompt
 from safetensors.torch import load_file, save_file
 from tiny_adapters import save_adapter
 
-from engine import LLM, LoRARequest, RequestError, SamplingParams
+from engine import LLM, GenerationError, LoRARequest, RequestError, SamplingParams
 from engine.errors import ConfigError, ModelError
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 TABLE = "base_model.model.model.embed_tokens.base_layer.weight"
 SHORT = SamplingParams(**GREEDY, max_tokens=2)
@@ -50,8 +52,8 @@ def one(name, change):
     return tensors(lambda held: held | {name: change(held.get(name))})
 
 
-def as_pickle(folder):
-    torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
+def as_pickle(folder, change=lambda tensor: tensor):
+    torch.save({name: change(tensor) for name, tensor in load_file(folder / WEIGHTS).items()}, folder / PICKLE)
     (folder / WEIGHTS).unlink()
 
 
@@ -99,10 +101,12 @@ def test_other_forms_of_the_same_adapter_give_the_same(llm, copy, oracle, change
         (one(QUERY.replace("0", "3") + ".lora_A.weight", lambda _: torch.ones(4, 96)), r"layers\.3.*no such matrix"),
         (one(TABLE, lambda table: table * 1.1), "embed_tokens.* differs from the model's own"),
         (one(TABLE, lambda table: table.repeat(2, 1)), "Added tokens"),
+        (partial(as_pickle, change=lambda tensor: tensor.to("meta")), "saved without its values"),
+        (partial(as_pickle, change=torch.Tensor.to_sparse), "is sparse"),
         (tensors(lambda _: {}), "no LoRA matrix"),
         (lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9]), "cannot be read"),
         (lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1"), "git-lfs"),
-        (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), r"adapter_model\.bin"),
+        (lambda folder: (folder / WEIGHTS).rename(folder / PICKLE), r"adapter_model\.bin"),
         (lambda folder: (folder / WEIGHTS).unlink(), "neither adapter_model"),
         (lambda folder: (folder / CONFIG).write_text("{"), "not usable JSON"),
         (lambda folder: (folder / CONFIG).unlink(), "no adapter_config.json"),
@@ -115,6 +119,27 @@ def test_what_cannot_be_applied_is_refused_before_any_request_runs(llm, copy, ch
     with pytest.raises(RequestError, match=f"Request 1: Cannot load the adapter 'mine' .*{message}"):
         generate(llm, copy)
     assert llm.get_counters() == before
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 1500), marks=pytest.mark.slow)], ids=len)
+def test_a_mutated_adapter_runs_or_is_refused(llm, copy, seeds):
+    sound = json.loads((copy / CONFIG).read_text()) | {"rank_pattern": {"q_proj": 4}, "alpha_pattern": {"head": 2}}
+    held = {name: each.clone() for name, each in load_file(copy / WEIGHTS).items() if QUERY in name or "embed" in name}
+    savers = [save_file, torch.save, partial(torch.save, _use_new_zipfile_serialization=False)]
+
+    def attempt(chance):
+        part, save = chance.choice(["settings", "tensors", "file"]), chance.choice(savers)
+        (copy / CONFIG).write_text(json.dumps(mutated_settings(sound, chance) if part == "settings" else sound))
+        next(copy.glob("adapter_model.*")).unlink()
+        weights = copy / (WEIGHTS if save is save_file else PICKLE)
+        save(mutated_tensors(held, chance) if part == "tensors" else held, weights)
+        if part == "file":
+            mutate_file(weights, chance)
+        return len(generate(llm, copy)[0].outputs[0].token_ids)
+
+    assert outcomes(seeds, attempt, (RequestError, GenerationError)) == {2, "refused"}
 
 
 def test_a_rank_over_the_limit_names_the_option(llm, adapters):

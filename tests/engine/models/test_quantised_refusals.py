@@ -1,11 +1,10 @@
 """Schemes that cannot run, and damaged ones."""
 
-import copy
-import random
 import shutil
 
 import pytest
 import torch
+from mutations import mutate_file, mutated_settings, mutated_tensors, outcomes
 from oracle import OPTIONS
 from quantised_models import AWQ, CASES, EVEN, GPTQ, compressed, edit_config, group, weights_of
 from safetensors.torch import load_file, save_file
@@ -177,47 +176,22 @@ def test_a_weight_that_is_not_finite_cannot_be_rounded(tmp_path, width):
         read_layer(tmp_path, width)
 
 
-ODD_VALUES = [None, True, -1, 0, 8, 17, 10**30, 0.5, "", "group", "re:[", [], [[]], [1, 16], ["x"], {}, {"x": 1}]
-ODD_TENSORS = [
-    lambda tensor: None,
-    lambda tensor: tensor.flatten()[0],
-    lambda tensor: tensor.flatten()[:0],
-    lambda tensor: tensor.flatten(),
-    lambda tensor: tensor[None],
-    lambda tensor: tensor.t(),
-    lambda tensor: (
-        torch.randint(256, tensor.flatten().view(torch.uint8).shape).byte().view(tensor.dtype).view_as(tensor)
-    ),
-    *(lambda tensor, dtype=dtype: tensor.to(dtype) for dtype in (torch.int8, torch.int32, torch.half, torch.bool)),
-]
-
-
-def places(value):
-    """Each container in some JSON, with each of its keys."""
-    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 2000), marks=pytest.mark.slow)], ids=len)
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 1500), marks=pytest.mark.slow)], ids=len)
 def test_a_mutated_checkpoint_loads_or_is_refused(quantised, tmp_path, seeds):
-    outcomes = set()
-    for seed in seeds:
-        chance = random.Random(seed)
-        torch.manual_seed(seed)
-        case = chance.choice(list(CASES))
-        settings, source = copy.deepcopy(CASES[case][0]), quantised(case)[0]
-        tensors = {name: each for name, each in load_file(source / "model.safetensors").items() if LAYER in name}
-        if seed % 2:
-            container, key = chance.choice(list(places(settings)))
-            container[key] = chance.choice(ODD_VALUES)
-        elif (changed := chance.choice(ODD_TENSORS)(tensors.pop(name := chance.choice(sorted(tensors))))) is not None:
-            tensors[name] = changed.contiguous()
-        shutil.copy(source / "config.json", tmp_path)
-        edit_config(tmp_path, quantization_config=settings)
-        save_file(tensors, tmp_path / "model.safetensors")
-        try:
-            outcomes.add(read_layer(tmp_path)(torch.ones(1, 320)).shape)
-        except ModelError:
-            outcomes.add("refused")
-    assert outcomes == {(1, 128), "refused"}
+    folders, weights = {case: quantised(case)[0] for case in CASES}, tmp_path / "model.safetensors"
+
+    def attempt(chance):
+        case, part = chance.choice(list(CASES)), chance.choice(["settings", "tensors", "file"])
+        settings, tensors = CASES[case][0], load_file(folders[case] / weights.name)
+        tensors = {name: each for name, each in tensors.items() if LAYER in name}
+        shutil.copy(folders[case] / "config.json", tmp_path)
+        edit_config(
+            tmp_path, quantization_config=mutated_settings(settings, chance) if part == "settings" else settings
+        )
+        save_file(mutated_tensors(tensors, chance) if part == "tensors" else tensors, weights)
+        if part == "file":
+            mutate_file(weights, chance)
+        return read_layer(tmp_path)(torch.ones(1, 320)).shape
+
+    assert outcomes(seeds, attempt, ModelError) == {(1, 128), "refused"}

@@ -6,7 +6,7 @@
 #include "cuda/attention/shared_tile.cuh"
 #include "cuda/attention/softmax.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "cuda/attention/hopper.cuh"
+#include "cuda/hopper.cuh"
 #endif
 
 namespace pinion::cuda {

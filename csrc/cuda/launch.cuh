@@ -13,16 +13,22 @@ namespace pinion::cuda {
 
 constexpr unsigned kWholeWarp = 0xffffffff;
 
+// The least that any supported GPU gives a block: 8.6, 8.9 and 12.0.
+constexpr int kPortableSharedBytes = 99 * 1024;
+constexpr int kAllSharedBytes = -1;  // As much as the GPU at hand gives one.
+
 template <class Int>
 __host__ __device__ constexpr Int divide_up(Int a, int b) {
   return (a + b - 1) / b;
 }
 
-inline int multiprocessors(const Queue& queue) {
-  int count;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, queue.device));
-  return count;
+inline int device_attribute(const Queue& queue, cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, queue.device));
+  return value;
 }
+
+inline int multiprocessors(const Queue& queue) { return device_attribute(queue, cudaDevAttrMultiProcessorCount); }
 
 // From 9.0 on, `launch` lets a kernel start while the one before it still runs, which hides the gaps between the short
 // kernels of a decode step. So every kernel calls this before it touches global memory. After a plain launch it returns
@@ -55,24 +61,30 @@ Image prepare(const Queue& queue) {
   if (packed == 0) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kKernel));
-    if (kSharedBytes > 0)
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    const int bytes = kSharedBytes == kAllSharedBytes ? device_attribute(queue, cudaDevAttrMaxSharedMemoryPerBlockOptin)
+                                                      : kSharedBytes;
+    if (bytes > 0) check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
     packed = attributes.ptxVersion << 16 | attributes.maxThreadsPerBlock;
     __atomic_store_n(&known[queue.device], packed, __ATOMIC_RELEASE);
   }
   return {packed >> 16, packed & 0xffff};
 }
 
-template <auto kKernel, int kSharedBytes = 0, class... Args>
-void launch(const Queue& queue, dim3 grid, dim3 block, const Args&... args) {
+template <auto kKernel, int kMostSharedBytes, class... Args>
+void launch_sharing(const Queue& queue, dim3 grid, dim3 block, size_t shared_bytes, const Args&... args) {
   static_assert(((divide_up(sizeof(Args), 16) * 16) + ... + 0) <= 4096, "drivers before 530 take no more arguments");
   cudaLaunchAttribute start_early{};
   start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   start_early.val.programmaticStreamSerializationAllowed = 1;
   // The build decides and not the GPU: older PTX, compiled by the driver for a newer GPU, does not wait.
-  const bool early = prepare<kKernel, kSharedBytes>(queue).architecture >= 90 && queue.dependent_launch;
-  const cudaLaunchConfig_t config{grid, block, kSharedBytes, queue.stream, &start_early, early ? 1u : 0u};
+  const bool early = prepare<kKernel, kMostSharedBytes>(queue).architecture >= 90 && queue.dependent_launch;
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream, &start_early, early ? 1u : 0u};
   check(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+template <auto kKernel, int kSharedBytes = 0, class... Args>
+void launch(const Queue& queue, dim3 grid, dim3 block, const Args&... args) {
+  launch_sharing<kKernel, kSharedBytes>(queue, grid, block, kSharedBytes, args...);
 }
 
 template <class Body>

@@ -7,23 +7,8 @@
 
 namespace pinion::cuda {
 
-// The least that any supported GPU gives a block: 8.6, 8.9 and 12.0.
-constexpr int kPortableSharedBytes = 99 * 1024;
-
 // Registers hold 256 output columns at most, so wider heads take several blocks, which each repeat the scores.
 __host__ __device__ constexpr int output_columns(int head_size) { return head_size < 256 ? head_size : 256; }
-
-__device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address));
-}
-
-__device__ inline void load_transposed(uint32_t (&r)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address));
-}
 
 // Takes `kStrips` strips of 16 rows through the keys, `kKeys` at a time.
 template <class T, int kHeadSize, int kStrips, int kKeys>

@@ -14,6 +14,7 @@ from engine.layers.formats.composite import Gathered, Joined
 from engine.layers.formats.dense import DenseMatrix
 from engine.layers.formats.matrix import Matrix
 from engine.layers.formats.narrow_cpu import cpu_matrix
+from engine.layers.formats.narrow_cuda import cuda_matrix
 from engine.layers.formats.packed import packed_matrix
 from engine.layers.formats.quantised import BLOCK, Quantised
 from engine.layers.formats.sources import Source, open_source
@@ -73,8 +74,6 @@ def _form(source: Source | None, columns: range) -> tuple[str, bool, Arrangement
 def _narrow(quantised: Quantised, weights: Weights, *, transient: bool) -> Matrix:
     if weights.device.type == "cpu":
         return cpu_matrix(quantised, weights.dtype, weights.arena, transient=transient)
-    from engine.layers.formats.narrow_cuda import cuda_matrix
-
     return cuda_matrix(quantised, weights.dtype)
 
 

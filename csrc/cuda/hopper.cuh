@@ -1,38 +1,9 @@
-// Instructions that only sm_90a has: warpgroup matrix products, and the barriers that feed them.
+// Instructions that only sm_90a has: warpgroup matrix products.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/barriers.cuh"
 
 namespace pinion::cuda {
-
-// A barrier in shared memory that completes a phase after a set number of arrivals.
-struct Barrier {
-  uint32_t address;
-
-  __device__ void initialise(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
-  }
-  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
-
-  // Phase -1 counts as complete.
-  __device__ void await(int phase) const {
-    asm volatile(
-        "{\n.reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(address),
-        "r"(phase & 1)
-        : "memory");
-  }
-};
-
-// The hardware's numbered barriers, for some of a block's threads.
-__device__ inline void sync_barrier(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-__device__ inline void arrive_at_barrier(int number, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
 
 // Shows the compiler that a value is the same across the warp, so that branches on it do not stall wgmma.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
@@ -70,11 +41,13 @@ __device__ uint64_t descriptor(const Tile& tile, int offset) {
 
 // clang-format off
 #define PINION_GROUP(MODE, g) MODE(d[g][0]), MODE(d[g][1]), MODE(d[g][2]), MODE(d[g][3])
-#define PINION_64_COLUMNS(MODE, g)                                                                                  \
-  PINION_GROUP(MODE, g), PINION_GROUP(MODE, g + 1), PINION_GROUP(MODE, g + 2), PINION_GROUP(MODE, g + 3),           \
-  PINION_GROUP(MODE, g + 4), PINION_GROUP(MODE, g + 5), PINION_GROUP(MODE, g + 6), PINION_GROUP(MODE, g + 7)
+#define PINION_16_COLUMNS(MODE, g) PINION_GROUP(MODE, g), PINION_GROUP(MODE, g + 1)
+#define PINION_32_COLUMNS(MODE, g) PINION_16_COLUMNS(MODE, g), PINION_16_COLUMNS(MODE, g + 2)
+#define PINION_64_COLUMNS(MODE, g) PINION_32_COLUMNS(MODE, g), PINION_32_COLUMNS(MODE, g + 4)
 #define PINION_128_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0), PINION_64_COLUMNS(MODE, 8)
-#define PINION_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                    \
+#define PINION_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PINION_FIRST_16 PINION_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PINION_FIRST_32 PINION_FIRST_16 ", "                                                                        \
                         "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define PINION_FIRST_64 PINION_FIRST_32 ", "                                                                        \
                         "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "          \
@@ -98,17 +71,24 @@ __device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, b
   }
 }
 
-// d += a[64, 16], in registers, times b[16, 128 or 64], in shared memory.
-template <class T>
-__device__ void multiply(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
-  PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1",
-               PINION_128_COLUMNS("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-}
-
-template <class T>
-__device__ void multiply(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b) {
-  PINION_WGMMA("m64n64k16", "{" PINION_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
-               PINION_64_COLUMNS("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+// d += a[64, 16], in registers, times b[16, 8 * kGroups], in shared memory. That may hold the transpose of b instead.
+template <class T, bool kTransposed = false, int kGroups>
+__device__ void multiply(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
+#define PINION_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposed ? 0 : 1)
+  if constexpr (kGroups == 16) {
+    PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69",
+                 PINION_128_COLUMNS("+f") : PINION_INPUTS)
+  } else if constexpr (kGroups == 8) {
+    PINION_WGMMA("m64n64k16", "{" PINION_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37",
+                 PINION_64_COLUMNS("+f", 0) : PINION_INPUTS)
+  } else if constexpr (kGroups == 4) {
+    PINION_WGMMA("m64n32k16", "{" PINION_FIRST_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21",
+                 PINION_32_COLUMNS("+f", 0) : PINION_INPUTS)
+  } else {
+    static_assert(kGroups == 2);
+    PINION_WGMMA("m64n16k16", "{" PINION_FIRST_8 "}, {%8, %9, %10, %11}, %12, 1, 1, 1, %13",
+                 PINION_16_COLUMNS("+f", 0) : PINION_INPUTS)
+  }
 }
 // clang-format on
 

@@ -1,0 +1,71 @@
+// The front ends of the operators for quantised weights. As in library.cu, there is no device code here.
+#ifndef __CUDA_ARCH__
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include "cuda/narrow/checks.h"
+
+namespace pinion::cuda {
+
+using torch::stable::accelerator::DeviceGuard;
+
+static Tensor run_widening_linear(const Tensor& x, int64_t code, const Tensor& codes, const Tensor& scales,
+                                  const OptionalTensor& zeros, const Tensor& row_scales, const OptionalTensor& bias,
+                                  int64_t activation) {
+  const Checker check("widening_linear", x);
+  WideningArgs a{check.dtype()};
+  a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
+  a.x = narrow_rows(check, x, a.matrix.inputs);
+  a.bias = check.optional_vector("bias", bias, a.matrix.outputs);
+  check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
+                "there is no activation number ", activation);
+  a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
+  check.require(!a.gated || a.matrix.outputs % (2 * kScaleRows) == 0, "a gated matrix's outputs must be a multiple of ",
+                2 * kScaleRows);
+  a.rows = x.size(0), a.outputs = a.matrix.outputs / (a.gated ? 2 : 1);
+  Tensor out = allocate(x, {a.rows, a.outputs});
+  a.out = out.data_ptr();
+  const DeviceGuard guard(x.get_device_index());
+  if (out.numel() > 0) widening_linear(current_queue(x.get_device_index()), a);
+  return out;
+}
+
+static Tensor run_widen_matrix(int64_t code, const Tensor& codes, const Tensor& scales, const OptionalTensor& zeros,
+                               const Tensor& row_scales) {
+  const Checker check("widen_matrix", scales);
+  const NarrowMatrix m = narrow_matrix(check, code, codes, scales, zeros, row_scales);
+  Tensor out = allocate(scales, {m.outputs, m.inputs});
+  const DeviceGuard guard(out.get_device_index());
+  if (m.outputs > 0) widen_matrix(current_queue(out.get_device_index()), check.dtype(), m, out.data_ptr());
+  return out;
+}
+
+static void run_round_to_fp8(const Tensor& x, const Tensor& codes, const Tensor& scales) {
+  const Checker check("round_to_fp8", x);
+  const Rows rows = narrow_rows(check, x, kAny);
+  const int64_t count = x.size(0), size = x.size(1);
+  auto* bytes = static_cast<uint8_t*>(check.data("codes", codes, {count, size}, ScalarType::Float8_e4m3fn, 0));
+  auto* floats = static_cast<float*>(check.data("scales", scales, {count, 1}, ScalarType::Float, 0));
+  check.require(size % 16 == 0 && aligned(bytes), "the rows of codes must begin on 16-byte boundaries");
+  const DeviceGuard guard(x.get_device_index());
+  if (count > 0) round_to_fp8(current_queue(x.get_device_index()), check.dtype(), rows, count, size, bytes, floats);
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
+  library.def(
+      "widening_linear(Tensor x, int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, Tensor? "
+      "bias, "
+      "int activation) -> Tensor");
+  library.def("widen_matrix(int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales) -> Tensor");
+  library.def("round_to_fp8(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) {
+  library.impl("widening_linear", TORCH_BOX(&run_widening_linear));
+  library.impl("widen_matrix", TORCH_BOX(&run_widen_matrix));
+  library.impl("round_to_fp8", TORCH_BOX(&run_round_to_fp8));
+}
+
+}  // namespace pinion::cuda
+
+#endif

@@ -1,0 +1,93 @@
+"""Quantised matrices on a GPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.layers.formats.matrix import Matrix
+from engine.layers.formats.quantised import Quantised
+from engine.native import ops
+from engine.native.cuda_narrow import (
+    CODES,
+    SCALE_ROWS,
+    NarrowWeights,
+    arrange,
+    round_to_fp8,
+    widen_matrix,
+    widening_linear,
+)
+
+# Past this many rows, widening the matrix for torch's product costs less than that product saves.
+_MOST_NARROW_ROWS = 512
+# Past this many, so does rounding the rows for its FP8 product, where that is allowed.
+_MOST_UNROUNDED_ROWS = 64
+_FP8_CAPABILITY = (8, 9)
+_FP8_MULTIPLE = 16
+
+
+class NarrowCudaMatrix(Matrix):
+    def __init__(self, weights: NarrowWeights, *, in_fp8: bool) -> None:
+        """With `in_fp8`, products of many rows are in FP8 on both sides."""
+        super().__init__(weights.codes)
+        self._weights, self._in_fp8 = weights, in_fp8 and len(weights.codes) % _FP8_MULTIPLE == 0
+        narrow_rows = _MOST_UNROUNDED_ROWS if self._in_fp8 else _MOST_NARROW_ROWS
+        self._narrow_rows = 0 if weights.scales.dtype == torch.float32 else narrow_rows
+
+    def product(self, x: Tensor) -> Tensor:
+        if 0 < len(x) <= self._narrow_rows:
+            return widening_linear(x, self._weights, self.bias)
+        if not self._in_fp8:
+            return F.linear(x, widen_matrix(self._weights), self.bias)
+        codes, scales = round_to_fp8(x)
+        weight, row_scales = self.weight.view(codes.dtype).t(), self._weights.row_scales[None]
+        return torch._scaled_mm(codes, weight, scales, row_scales, self.bias, out_dtype=x.dtype, use_fast_accum=True)
+
+    def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
+        if 0 < len(x) <= self._narrow_rows and len(self.weight) % (2 * SCALE_ROWS) == 0:
+            return widening_linear(x, self._weights, self.bias, kind)
+        return super().gated(x, kind)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._weights if isinstance(part, Tensor))
+
+    def outputs(self, span: slice) -> Matrix:
+        wanted = range(len(self.weight))[span]
+        rows = slice(wanted.start, wanted.stop)
+        if wanted.start % SCALE_ROWS:
+            weights = self._select(rows, (wanted.start + self._padded(len(wanted))).clamp(max=wanted.stop - 1))
+            torch.cuda.synchronize()
+        else:
+            weights = self._select(rows, slice(wanted.start, wanted.stop + -wanted.stop % SCALE_ROWS))
+        part = NarrowCudaMatrix(weights, in_fp8=self._in_fp8 and wanted.start % _FP8_MULTIPLE == 0)
+        part.bias, part.summed_over = None if self.bias is None else self.bias[span], self.summed_over
+        return part
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        return widen_matrix(self._select(indices, F.pad(indices, (0, -len(indices) % SCALE_ROWS))))
+
+    def _padded(self, count: int) -> Tensor:
+        return torch.arange(count + -count % SCALE_ROWS, device=self.weight.device)
+
+    def _select(self, rows: slice | Tensor, padded: slice | Tensor) -> NarrowWeights:
+        code, codes, scales, zeros, row_scales = self._weights
+        zeros = None if zeros is None else zeros[:, padded]
+        return NarrowWeights(code, codes[rows], scales[:, padded], zeros, row_scales[rows])
+
+
+def cuda_matrix(quantised: Quantised, dtype: torch.dtype) -> Matrix:
+    codes, scales = arrange(quantised.codes.view(torch.uint8), quantised.bits), quantised.scales.float()
+    # With a row's size taken out, its scales fit float16. A power of two leaves their digits as they are.
+    by_row = scales.shape[1] == 1
+    row_scales = scales[:, 0] if by_row else torch.exp2(torch.frexp(scales.abs().amax(1)).exponent.float())
+    scales = torch.ones_like(scales) if by_row else scales / row_scales[:, None]
+
+    def by_group(values: Tensor) -> Tensor:
+        return F.pad(values.t().to(dtype), (0, -len(values) % SCALE_ROWS)).clone(memory_format=torch.contiguous_format)
+
+    code = CODES.index(quantised.code)
+    zeros = None if quantised.zeros is None else by_group(quantised.zeros)
+    weights = NarrowWeights(code, codes.contiguous(), by_group(scales), zeros, row_scales.contiguous())
+    torch.cuda.synchronize()
+    has_fp8 = dtype != torch.float32 and torch.cuda.get_device_capability(codes.device) >= _FP8_CAPABILITY
+    return NarrowCudaMatrix(weights, in_fp8=quantised.is_fp8 and quantised.rounds_inputs and by_row and has_fp8)

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 Source = tuple[str, str]
 _KEPT = 64
-# Copies of a matcher share its lexer, and take turns at it. So a grammar gets a matcher for each thread that makes
-# masks, or as many as there is time for.
-MOST_THREADS, _SPARE_SECONDS = 8, 0.1
+# Copies of a matcher share its lexer, and take turns at it, so one slow mask holds up the others. Requests are dealt
+# this many matchers, or as many as there is time to make.
+_MATCHERS, _SPARE_SECONDS = 32, 0.1
 # llguidance accepts such a set of tokens at one stroke. Its own sets miss the end of a string with a maxLength.
 _LENGTHS = (2, 4, 6, 8, 10, 12, 16, 30, "")
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _LENGTHS)]
@@ -67,7 +67,7 @@ class Grammars:
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matchers: list[LLMatcher] = []
         deadline = time.monotonic() + _SPARE_SECONDS
-        while not matchers or (len(matchers) < MOST_THREADS and time.monotonic() < deadline):
+        while not matchers or (len(matchers) < _MATCHERS and time.monotonic() < deadline):
             matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # It finds a grammar that allows nothing.
             if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import RequestError
-from engine.loop.grammars import MOST_THREADS, Grammars, Source, explain
+from engine.loop.grammars import Grammars, Source, explain
 from engine.scheduling.plan import Masks
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
 Bits = NDArray[np.uint8]
+_MOST_THREADS = 8
 
 
 @dataclass(eq=False)
@@ -122,4 +123,4 @@ def _threads(process: int) -> "LLExecutor":
     """For each process, since a forked child has none of its parent's threads."""
     from llguidance import LLExecutor
 
-    return LLExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+    return LLExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))

@@ -29,9 +29,10 @@ class NarrowWeights(NamedTuple):
 
 def arrange(codes: Tensor, bits: int) -> Tensor:
     """Codes of a byte each, [outputs, inputs], as the kernels read them."""
+    outputs, inputs = codes.shape
     if bits == 8:
-        return codes.unflatten(1, (-1, 2, 4, 2)).transpose(2, 3).flatten(1)
-    low, high = codes.unflatten(1, (-1, 2, 2, 8)).unbind(3)
+        return codes.view(outputs, inputs // 16, 2, 4, 2).transpose(2, 3).flatten(1)
+    low, high = codes.view(outputs, inputs // 32, 2, 2, 8).unbind(3)
     return (low | high << 4).transpose(2, 3).flatten(1)
 
 

@@ -23,7 +23,11 @@ _line = partial(array, "i")
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued on it."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return tensor
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    np.copyto(pinned.numpy(), tensor.numpy())  # A large copy would wake torch's threads, which then spin for a while.
+    return pinned.to(device, non_blocking=True)
 
 
 def upload_records(rows: Sequence[tuple[float, ...]], record: np.dtype[np.void], device: torch.device) -> Tensor:

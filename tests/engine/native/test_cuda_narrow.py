@@ -11,7 +11,7 @@ from engine.layers.formats.quantised import Quantised
 from engine.native import loader
 from engine.native.cuda_narrow import CODES, NarrowWeights, arrange, round_to_fp8, widen_matrix, widening_linear
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = pytest.mark.gpu
 
 FORMS = ["fp8", "int8", "int4", "int8-zeros", "int4-zeros"]
 SIXTEEN_BITS = [torch.float16, torch.bfloat16]

@@ -10,12 +10,18 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
+from engine.layers.formats.dense import DenseMatrix
+from engine.layers.formats.matrix import Matrix
+from engine.layers.formats.narrow_cuda import cuda_matrix
+from engine.layers.formats.rounding import round_weights
 from engine.native import loader, ops
+
+Form = Literal["native", "torch", "fp8", "int8", "int4"]
 
 BLOCK_SIZE = 16
 VOCABULARY = 128_256
@@ -83,33 +89,41 @@ def gated_activation(model: Model, tokens: int) -> Job:
     return Job(functools.partial(ops.gated_activation, x, "silu"), x.nbytes * 3 // 2)
 
 
-def product(x: torch.Tensor, weight: torch.Tensor, native: bool, gated: ops.Activation | None = None) -> torch.Tensor:
-    if native:
-        return ops.skinny_linear(x, weight, None, gated=gated)
-    y = torch.nn.functional.linear(x, weight)
-    return ops.gated_activation(y, gated) if gated else y
+class TorchMatrix(DenseMatrix):
+    def product(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(x, self.weight)
+
+    gated = Matrix.gated
 
 
-def head(model: Model, tokens: int, native: bool) -> Job:
-    weight = torch.randn(VOCABULARY, model.heads * model.head_size)
-    return Job(functools.partial(product, torch.randn(tokens, weight.shape[1]), weight, native), weight.nbytes)
+def matrix(outputs: int, inputs: int, form: Form) -> Matrix:
+    weight = 0.02 * torch.randn(outputs, inputs)
+    if form == "native" or form == "torch":
+        return DenseMatrix(weight) if form == "native" else TorchMatrix(weight)
+    return cuda_matrix(round_weights(weight, form), weight.dtype)
 
 
-def layer(model: Model, tokens: int, native: bool) -> Job:
+def head(model: Model, tokens: int, form: Form) -> Job:
+    size = model.heads * model.head_size
+    logits = matrix(VOCABULARY, size, form)
+    return Job(functools.partial(logits, torch.randn(tokens, size)), logits.nbytes)
+
+
+def layer(model: Model, tokens: int, form: Form) -> Job:
     """A decoder layer's kernels in order, at 256 tokens of context. They overlap, so this is less than their sum."""
     size, inner = model.heads * model.head_size, model.intermediate_size
     shapes = (size + 2 * model.kv_heads * model.head_size, size), (size, size), (2 * inner, size), (size, inner)
-    qkv, out, up, down = (0.02 * torch.randn(shape) for shape in shapes)
+    qkv, out, up, down = (matrix(*shape, form) for shape in shapes)
     x, residual = torch.randn(2, tokens, size)
     scale, attend, rotate = torch.randn(size), attention(model, 1, [256] * tokens), rope_write_kv(model, tokens)
 
     def call() -> None:
-        product(ops.rms_norm(x, scale, 1e-5, residual=residual), qkv, native)
+        qkv(ops.rms_norm(x, scale, 1e-5, residual=residual))
         rotate.call()
-        y = product(attend.call().flatten(1), out, native)
-        product(product(ops.rms_norm(y, scale, 1e-5, residual=residual), up, native, "silu"), down, native)
+        y = out(attend.call().flatten(1))
+        down(up.gated(ops.rms_norm(y, scale, 1e-5, residual=residual), "silu"))
 
-    return Job(call, attend.size + sum(weight.nbytes for weight in (qkv, out, up, down)))
+    return Job(call, attend.size + sum(each.nbytes for each in (qkv, out, up, down)))
 
 
 def sample(tokens: int, filters: tuple[float, float, float, int] | None) -> Job:
@@ -144,11 +158,11 @@ def table(model: Model, on_gpu: bool) -> Iterator[tuple[str, Callable[[], Job]]]
     for kernel in (rms_norm, rope_write_kv, gated_activation):
         for tokens in (1, 256, 8192) if on_gpu else (1, 512):
             yield f"{kernel.__name__} {tokens}", functools.partial(kernel, model, tokens)
-    for name, native in [("native", True), ("torch", False)] if on_gpu else []:
-        for tokens in (1, 4, 8, 16):
-            yield f"layer {tokens} {name}", functools.partial(layer, model, tokens, native)
+    for form in get_args(Form) if on_gpu else []:
+        for tokens in (1, 4, 16, 64, 256):
+            yield f"layer {tokens} {form}", functools.partial(layer, model, tokens, form)
         for tokens in (1, 16):
-            yield f"head {tokens} {name}", functools.partial(head, model, tokens, native)
+            yield f"head {tokens} {form}", functools.partial(head, model, tokens, form)
     for tokens in (1, 256) if on_gpu else (1, 16):
         for name, filters in FILTERS.items():
             yield f"sample {tokens} {name}", functools.partial(sample, tokens, filters)

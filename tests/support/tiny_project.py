@@ -62,8 +62,9 @@ class TinyProject:
             shutil.copy(ROOT / name, root / name)
         for name in (".ci", "build_tools", "locks"):
             shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
-        project.git("init", "--quiet")
+        project.git("init", "--quiet", "--template=")
         project.commit()
+        project.git("repack", "-dq")  # Few files, since each test gets a copy.
         return project
 
     def copy(self, root):

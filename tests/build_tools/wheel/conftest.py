@@ -7,11 +7,15 @@ def template(tmp_path_factory):
     return TinyProject.create(tmp_path_factory.mktemp("template"))
 
 
+@pytest.fixture(autouse=True)
+def _no_build_variables(monkeypatch):
+    for name in BUILD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture
 def project(template, tmp_path, monkeypatch):
     """Shares the user's downloads and compilers, and nothing that was compiled."""
-    for name in BUILD_VARIABLES:
-        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ENGINE_COMPILE_CACHE", str(tmp_path / "outputs"))
     return template.copy(tmp_path / "project")
 

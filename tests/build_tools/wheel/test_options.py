@@ -5,8 +5,6 @@ from build_tools.descriptions.target import parse_architectures as parse
 from build_tools.products.wheel.options import BuildOptions
 from build_tools.support.errors import UsageError
 
-pytestmark = pytest.mark.usefixtures("project")
-
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):

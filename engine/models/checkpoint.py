@@ -52,7 +52,8 @@ class _WeightFile:
         if self._mappable and self._touched + reading > self.window:
             self._open()
         self._touched += reading
-        return torch.atleast_1d(self._get(name))
+        tensor = self._get(name)
+        return tensor if tensor.ndim else tensor[None]
 
     def _open(self) -> None:
         self._touched = 0

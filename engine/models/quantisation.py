@@ -231,7 +231,8 @@ def _compressed_tensors(settings: _Settings) -> Quantisation:
         _refuse(f"sparsity in the format {reprlib.repr(sparsity.get('format'))} (sparsity_config)")
     if (status := settings.text("quantization_status", "compressed")) not in ("compressed", "frozen"):
         _refuse(f"weights whose quantization_status is {status!r}, in place of 'compressed'")
-    form, targets = settings.text("format", "dense"), {}
+    form = settings.text("format", "dense")
+    targets: dict[str, Scheme] = {}
     for name, raw in _object("config_groups", settings.take("config_groups", None)).items():
         group = _Settings(name, raw)
         targets |= dict.fromkeys(group.names("targets"), _compressed_scheme(group, group.text("format", form)))

@@ -43,6 +43,7 @@ class Quantised:
 
     def dense(self) -> Tensor:
         """The weights, in float32."""
+        codes: Tensor
         if self.is_fp4:
             sizes = torch.tensor(FP4_SIZES, dtype=torch.float32, device=self.codes.device)
             codes = torch.cat([sizes, -sizes])[self.codes.int()].unflatten(1, (-1, self.group))

@@ -196,7 +196,7 @@ class _Plain(_Stored):
         return self._unsigned("weight_zero_point", self._by_group("weight_zero_point", [torch.int8], rows, groups))
 
     def _unsigned(self, name: str, signed: Tensor) -> Tensor:
-        codes = signed.view(torch.uint8) + 2 ** (self.scheme.bits - 1)
+        codes: Tensor = signed.view(torch.uint8) + 2 ** (self.scheme.bits - 1)
         if self.scheme.bits == 4 and (codes > 15).any():
             raise self._damaged(name, "a value that needs more than 4 bits")
         return codes

@@ -20,6 +20,7 @@ from engine.layers.formats.matrix import Matrix
 from engine.layers.formats.narrow_cuda import cuda_matrix
 from engine.layers.formats.rounding import round_weights
 from engine.native import loader, ops
+from engine.native.experts import Gate, Routing, route, sum_experts
 
 Form = Literal["native", "torch", "fp8", "int8", "int4"]
 
@@ -126,6 +127,23 @@ def layer(model: Model, tokens: int, form: Form) -> Job:
     return Job(call, attend.size + sum(each.nbytes for each in (qkv, out, up, down)))
 
 
+def mixture(tokens: int) -> Job:
+    """A block of qwen3-30b-a3b's experts, from the router to the sum."""
+    routing, size, inner = Routing(128, 8), 2048, 768
+    shapes = (routing.experts, size), (routing.experts * 2 * inner, size), (routing.experts * size, inner)
+    router, up, down = (DenseMatrix(torch.randn(shape).mul_(0.02)) for shape in shapes)
+    x = torch.randn(tokens, size)
+
+    def call() -> torch.Tensor:
+        routes = route(router(x), routing, range(routing.experts))
+        hidden = up.grouped(x, routes.groups, Gate("silu"))
+        sum_experts(down.grouped(hidden, routes.groups._replace(sources=None), None), routes)
+        return routes.choices
+
+    each = 3 * size * inner
+    return Job(call, len(call().unique()) * each * x.itemsize, 2 * tokens * routing.top * each)
+
+
 def sample(tokens: int, filters: tuple[float, float, float, int] | None) -> Job:
     x = 2 * torch.randn(tokens, VOCABULARY)
     rows = [(seed, *filters) for seed in range(tokens)] if filters else []
@@ -212,16 +230,17 @@ def main() -> None:
     torch.set_default_dtype(getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32")))
     machine = torch.cuda.get_device_name() if on_gpu else f"{ops.cpu_isa()}, {torch.get_num_threads()} threads"
     print(f"{machine}, {torch.get_default_dtype()}\n{'':38}{'median us':>10}{'IQR':>6}{'GB/s':>7}{'GFLOP/s':>9}")
-    for model in MODELS[args.device]:
-        for row, make in table(model, on_gpu):
-            name = f"{model.name} {row}"
-            if args.match not in name:
-                continue
-            with torch.inference_mode():
-                job, samples = (time_on_gpu if on_gpu else time_on_cpu)(functools.partial(on_device, args.device, make))
-            low, median, high = statistics.quantiles(samples)
-            rates = f"{job.size / median / 1e9:7.0f}" + (f"{job.flops / median / 1e9:9.0f}" if job.flops else "")
-            print(f"{name:38}{median * 1e6:10.1f}{(high - low) / median:6.0%}{rates}", flush=True)
+    rows = {f"{model.name} {row}": make for model in MODELS[args.device] for row, make in table(model, on_gpu)}
+    for tokens in (1, 16, 128, 1024, 8192) if on_gpu else ():
+        rows[f"qwen3-30b-a3b mixture {tokens}"] = functools.partial(mixture, tokens)
+    for name, make in rows.items():
+        if args.match not in name:
+            continue
+        with torch.inference_mode():
+            job, samples = (time_on_gpu if on_gpu else time_on_cpu)(functools.partial(on_device, args.device, make))
+        low, median, high = statistics.quantiles(samples)
+        rates = f"{job.size / median / 1e9:7.0f}" + (f"{job.flops / median / 1e9:9.0f}" if job.flops else "")
+        print(f"{name:38}{median * 1e6:10.1f}{(high - low) / median:6.0%}{rates}", flush=True)
 
 
 def on_device(device: str, make: Callable[[], Job]) -> Job:

@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "common/checks.h"
+#include "cpu/experts.h"
 #include "cpu/runtime.h"
 
 namespace pinion::cpu {
 
 using Call = std::variant<AttentionArgs, RopeCacheArgs, CopyArgs, NormArgs, ActivationArgs, LinearArgs, LookupArgs, CollectiveArgs,
-                          SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs>;
+                          SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs, RouteArgs, GroupedArgs, ExpertSumArgs>;
 static_assert(std::is_trivially_copyable_v<Call>, "recordings are kept as bytes");
 
 inline void execute(const AttentionArgs& a) { check_indices(a), selected_kernels().attention(a); }

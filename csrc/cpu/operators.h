@@ -20,13 +20,16 @@ inline LinearArgs linear_args(const Checker& check, const Tensor& x, const Optio
 
 inline int64_t panel_count(const Matrix& m) { return (m.outputs + kPanel - 1) / kPanel; }
 
+inline void add_panels(Matrix& m, const char* op, const Checker& check, const Tensor& panels) {
+  m.coding = Coding::Plain, m.type = Checker(op, panels).dtype(), m.bits = 8 * panels.element_size();
+  m.panels = static_cast<char*>(check.data("panels", panels, {panel_count(m), m.inputs, kPanel}, panels.scalar_type(), 0));
+}
+
 inline void packed_linear(const Tensor& x, const Tensor& panels, const OptionalTensor& bias, const Tensor& out) {
   const Checker check("packed_linear", x);
   LinearArgs a = linear_args(check, x, bias, out);
-  Matrix& m = a.matrix;
-  m.coding = Coding::Plain, m.type = Checker("packed_linear", panels).dtype(), m.bits = 8 * panels.element_size();
-  m.panels = static_cast<char*>(check.data("panels", panels, {panel_count(m), m.inputs, kPanel}, panels.scalar_type(), 0));
-  if (a.rows > 0 && m.outputs > 0) Device(x).run(a);
+  add_panels(a.matrix, "packed_linear", check, panels);
+  if (a.rows > 0 && a.matrix.outputs > 0) Device(x).run(a);
 }
 
 inline void add_words(Matrix& m, const char* op, const Checker& check, const Tensor& words, int64_t coding,
@@ -50,15 +53,19 @@ inline void add_words(Matrix& m, const char* op, const Checker& check, const Ten
   if (zeros) m.zeros = static_cast<BFloat*>(check.data("zeros", *zeros, {panels, groups, kPanel}, ScalarType::BFloat16, 0));
 }
 
+inline bool checked_rounding(const Checker& check, const Matrix& m, bool rounds_inputs) {
+  check.require(!rounds_inputs || (!m.zeros && (m.coding == Coding::Int8 || m.coding == Coding::Int4)),
+                "rounds_inputs needs integers without zeros");
+  return rounds_inputs;
+}
+
 inline void narrow_linear(const Tensor& x, const Tensor& words, int64_t coding, const OptionalTensor& scales,
                           const OptionalTensor& zeros, bool rounds_inputs, const OptionalTensor& bias,
                           const Tensor& out) {
   const Checker check("narrow_linear", x);
   LinearArgs a = linear_args(check, x, bias, out);
   add_words(a.matrix, "narrow_linear", check, words, coding, scales, zeros);
-  check.require(!rounds_inputs || (!zeros && (a.matrix.coding == Coding::Int8 || a.matrix.coding == Coding::Int4)),
-                "rounds_inputs needs integers without zeros");
-  a.rounds_inputs = rounds_inputs;
+  a.rounds_inputs = checked_rounding(check, a.matrix, rounds_inputs);
   if (a.rows > 0 && a.matrix.outputs > 0) Device(x).run(a);
 }
 

@@ -27,6 +27,13 @@ __device__ inline void stream_16_bytes(uint32_t to, const void* from) {
       : "memory");
 }
 
+// Safe before `await_previous_kernel`, unlike a load: L2 sees every write.
+__device__ inline void prefetch(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillPending>

@@ -21,13 +21,6 @@ constexpr int kPrefetchBytes =
 
 using SkinnyRing = uint4[kSkinnyStages][16][kChunks];
 
-// Safe before `await_previous_kernel`, unlike a load: L2 sees every write.
-__device__ inline void prefetch(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 // `kTiles` is the number of groups of 8 rows in x.
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const SkinnyArgs a, int prefetch_bytes) {

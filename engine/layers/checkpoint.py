@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-Width = Literal["fp8", "int8", "int4"]
-Layout = Literal["plain", "pack-quantized", "awq", "gptq", "gptqmodel", "gptq_v2", "rounded", "random"]
+Width = Literal["fp8", "fp4", "int8", "int4"]
+Layout = Literal["plain", "pack-quantized", "awq", "gptq", "gptqmodel", "gptq_v2", "mxfp4", "rounded", "random"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.width == "int4" else 8
+        return 4 if self.width in ("int4", "fp4") else 8
 
 
 class Checkpoint(Protocol):

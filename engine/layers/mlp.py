@@ -1,5 +1,6 @@
 """Feed-forward blocks, split over ranks by their inner dimension."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol, TypeVar
@@ -12,6 +13,7 @@ from engine.layers.formats.loading import input_share
 from engine.layers.linear import Linear, Projection
 from engine.layers.weights import Weights
 from engine.native import ops
+from engine.native.experts import Gate
 
 _T = TypeVar("_T")
 
@@ -35,6 +37,11 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     return _named(_PLAIN, name)
 
 
+def gate_named(name: str, limit: float = 0) -> Gate:
+    """A limit of 0 is none."""
+    return Gate(_named(_GATED, name), limit or math.inf)
+
+
 def _named(supported: dict[str, _T], name: str) -> _T:
     if name not in supported:
         raise ModelError(f"The activation {name!r} is not supported. These are: {', '.join(supported)}.")
@@ -55,9 +62,11 @@ class FeedForward(Protocol):
 class MLP:
     """Gated when `up` holds two projections, the gate first."""
 
-    def __init__(self, up: list[Weights], down: Weights, size: int, inner: int, act: str, *, bias: bool) -> None:
+    def __init__(
+        self, up: list[Weights], down: Weights, size: int, inner: int, act: str, *, bias: bool, limit: float = 0
+    ) -> None:
         ours = input_share(down, size, inner)
-        self._gate = _named(_GATED, act) if len(up) == 2 else None
+        self._gate = gate_named(act, limit) if len(up) == 2 else None
         self._activation = activation(act)
         parts = [Projection(weights, inner, ours) for weights in up]
         self._up = Linear.split_by_output(parts, size, bias=bias, transient=True)
@@ -70,4 +79,13 @@ class MLP:
         return cls([weights / "gate_proj", weights / "up_proj"], weights / "down_proj", size, inner, act, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._up.gated(x, self._gate) if self._gate else self._activation(self._up(x)))
+        return self._down(self._inner(x))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        """This rank's term of the result."""
+        return self._down.product(self._inner(x))
+
+    def _inner(self, x: Tensor) -> Tensor:
+        if self._gate and self._gate.limit == math.inf:
+            return self._up.gated(x, self._gate.activation)
+        return (self._gate or self._activation)(self._up(x))

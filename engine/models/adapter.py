@@ -30,6 +30,7 @@ _KEY = re.compile(
 )
 # Only images and sound go through these.
 _OTHER_SENSES = re.compile(r"(vision_\w+|embed_vision|multi_modal_projector|audio_tower|embed_audio)\.")
+_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _OTHER_MODEL = "Use it with the model that it was trained on."
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _COMPARED_AT_ONCE = 2**24
@@ -44,6 +45,8 @@ def read_adapter(folder: Path, room: AdapterRoom, open_base: Callable[[], Checkp
         name = target_name(match["path"] if match else key)
         if name in room.idle or _OTHER_SENSES.match(name):
             continue
+        if _EXPERTS.search(key):
+            raise ModelError(f"It changes experts ({key}), and an adapter on those is not supported. {MERGE}")
         side, target = match and (match["linear"] or match["table"]), room.targets.get(name)
         if not match or not (side or (target and target.kind != "linear")):
             raise ModelError(f"Its weights hold {key}, which is not a LoRA matrix. {MERGE}")

@@ -29,6 +29,7 @@ _MEANINGS = {
     "use_dora": "DoRA",
     "modules_to_save": "modules that were trained whole",
     "trainable_token_indices": "tokens that were trained whole",
+    "target_parameters": "an adapter on experts or their router",
     "alora_invocation_tokens": "activated LoRA",
     "init_lora_weights": "a method that changes the base's weights",
 }

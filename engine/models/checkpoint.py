@@ -6,9 +6,10 @@ import pickle
 import re
 import zipfile
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,23 @@ from engine.errors import ModelError
 from engine.layers.checkpoint import Scheme
 from engine.models.diagnosis import check_file
 from engine.models.files import MERGE, weight_files
-from engine.models.quantisation import Quantisation, choose_quantisation
+from engine.models.quantisation import ROUTER, Quantisation, choose_quantisation
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_QUANTISED_TENSORS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+# The last two are beside tensors that hold all experts.
+_QUANTISED_TENSORS = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".scale",
+    "_scale",
+    "_scale_inv",
+)
 _LEAST_WINDOW_BYTES = 4 * 2**20
 _WINDOWS_A_FILE = 32
 _MOST_NAMED = 24
+_DUMMY_SIZE = 0.02
 # What older releases of transformers saved and now compute, and the parts that only images and sound go through.
 _CHANGES_NOTHING = re.compile(
     r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|position_ids)$"
@@ -89,9 +100,10 @@ class FileCheckpoint:
         if adapted := next((name for name in self._files if ".lora_" in name), None):
             raise ModelError(f"Its weights hold an adapter ({adapted}) that was not saved on its own. {MERGE}")
         self._unused = {name for name in self._files if not _CHANGES_NOTHING.search(name)}
+        self._sorted = sorted(self._files)
 
     def has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._files)
+        return any(self._under(prefix))
 
     def dtype(self, name: str) -> torch.dtype:
         if (dtype := self._find(name).dtype) not in _FLOATS:
@@ -107,7 +119,7 @@ class FileCheckpoint:
             return None
         if quantisation.rounds:
             scheme = quantisation.scheme(layer)
-        elif not any(f"{layer}.{name}" in self._files for name in _QUANTISED_TENSORS):
+        elif not any(layer + ending in self._files for ending in _QUANTISED_TENSORS):
             scheme = None
         elif not (scheme := quantisation.scheme(layer, quantisation.usual)):
             raise ModelError(
@@ -140,7 +152,7 @@ class FileCheckpoint:
         return all(map(torch.equal, self._pieces(first, step), self._pieces(second, step)))
 
     def skip(self, prefix: str) -> None:
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+        self._unused.difference_update(self._under(prefix))
 
     def warn_of_unused(self) -> None:
         """Call it once the model is built. A part of which nothing was read is named as a whole."""
@@ -162,6 +174,11 @@ class FileCheckpoint:
     def _is_filler(self, name: str) -> bool:
         """Quantisers have stored zeros for the bias of a layer that has none, and for FP8's zero points."""
         return self._any_quantised and name.endswith((".bias", "_zero_point")) and not self._find(name).float().any()
+
+    def _under(self, prefix: str) -> Iterator[str]:
+        """With experts there are too many names to go through them all each time."""
+        later = (self._sorted[index] for index in range(bisect_left(self._sorted, prefix), len(self._sorted)))
+        return takewhile(lambda name: name.startswith(prefix), later)
 
     def _rows_in_window(self, name: str) -> int:
         return max(1, self._files[name].window // _row_bytes(self._find(name)))
@@ -206,7 +223,12 @@ def _parts(name: str) -> Iterator[str]:
 class DummyCheckpoint:
     """Random weights, for measuring speed. They are the same from run to run."""
 
-    def __init__(self, dtype: torch.dtype | None = None, quantisation: Quantisation | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype | None = None, quantisation: Quantisation | None = None, *, routed: bool = False
+    ) -> None:
+        """Random attention makes a sequence's tokens alike. In a `routed` model the embedding outweighs it, or they
+        would all choose the same experts."""
+        self._embedding_size = 8.0 if routed else _DUMMY_SIZE
         self._dtype = dtype if dtype in _FLOATS else torch.float32
         self._quantisation = quantisation
 
@@ -214,7 +236,7 @@ class DummyCheckpoint:
         return None
 
     def scheme(self, layer: str) -> Scheme | None:
-        if not self._quantisation:
+        if not self._quantisation or re.match(ROUTER, layer):
             return None
         # Asked which of several spellings it has, this claims the first, and lists of layers use the plainest.
         scheme = self._quantisation.scheme(layer.replace("model.language_model.model.", "model."))
@@ -238,11 +260,13 @@ class DummyCheckpoint:
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
         generator = torch.Generator(out.device).manual_seed(zlib.crc32(f"{name}{index}".encode()))
         centre = 1.0 if len(shape) == 1 and not name.endswith("bias") else 0.0
-        out.uniform_(centre - 0.02, centre + 0.02, generator=generator)
+        size = self._embedding_size if name.endswith(("embed_tokens.weight", "embed.weight")) else _DUMMY_SIZE
+        out.uniform_(centre - size, centre + size, generator=generator)
 
 
 def open_checkpoint(config: EngineConfig, settings: Any, folder: Path) -> FileCheckpoint | DummyCheckpoint:
     quantisation = choose_quantisation(settings, config.quantization)
     if config.load_format == "dummy":
-        return DummyCheckpoint(settings.dtype, quantisation)
+        routed = any(getattr(settings, name, None) for name in ("num_experts_per_tok", "top_k_experts"))
+        return DummyCheckpoint(settings.dtype, quantisation, routed=routed)
     return FileCheckpoint(folder, quantisation)

@@ -1,4 +1,4 @@
-"""Gemma 4's dense text model, whose last layers read earlier layers' KV."""
+"""Gemma 4's text model, whose last layers read earlier layers' KV."""
 
 from dataclasses import replace
 from functools import cache
@@ -19,6 +19,7 @@ from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
 from engine.models.gemma2 import GemmaLayer
+from engine.models.gemma4_moe import MLPAndExperts
 from engine.models.llama import text_model, token_tables, window_by_layer_type
 
 
@@ -53,6 +54,8 @@ class Gemma4Layer(GemmaLayer):
         inner = config.intermediate_size * (2 if config.use_double_wide_mlp and not attention.owns_cache else 1)
         mlp = MLP.gated(weights / "mlp", size, inner, config.hidden_activation)
         super().__init__(weights, lambda place: RMSNorm(place, size, config.rms_norm_eps), attention, mlp)
+        if getattr(config, "enable_moe_block", False):
+            self.mlp_norm, self.mlp = RMSNorm(None, size, config.rms_norm_eps), MLPAndExperts(config, weights, mlp)
         self._per_layer = PerLayerInput(config, body, index) if own_input else None
         self._scalar = weights.read("layer_scalar", 1)
 

@@ -10,7 +10,7 @@ from engine.attention.batch import Batch
 from engine.layers.attention import Attention, HeadNorms, Projections
 from engine.layers.decoder import Decoder, Layer
 from engine.layers.embedding import Embedding, embedding_and_head
-from engine.layers.mlp import MLP
+from engine.layers.mlp import MLP, FeedForward
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
@@ -49,7 +49,7 @@ class Llama(Decoder):
         self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.ropes = self.rope_tables(max_length, weights.device)
         body = text_model(weights)
-        self._tokens, self.head = token_tables(config, weights, config.hidden_size**0.5 if self.scales_embedding else 1)
+        self._tokens, self.head = token_tables(config, weights, self.embedding_scale())
         self.layers = [self.layer(body / f"layers.{index}", index) for index in range(config.num_hidden_layers)]
         self._final_norm = self.norm(body / "norm")
 
@@ -60,14 +60,17 @@ class Llama(Decoder):
         return self._final_norm(hidden, residual)
 
     def layer(self, weights: Weights, index: int) -> Layer:
-        config = self.config
-        bias = self.may_bias_mlp and config.mlp_bias
         return Layer(
             self.norm(weights / "input_layernorm"),
             self.attention(weights / "self_attn", index),
             self.norm(weights / "post_attention_layernorm"),
-            MLP.gated(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias),
+            self.feed_forward(weights, index),
         )
+
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        config = self.config
+        bias = self.may_bias_mlp and config.mlp_bias
+        return MLP.gated(layer / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
 
     def attention(self, weights: Weights, index: int) -> Attention:
         bias, out_bias = self.biases()
@@ -80,6 +83,9 @@ class Llama(Decoder):
             rope=self.ropes[index],
             norms=self.head_norms(weights),
         )
+
+    def embedding_scale(self) -> float:
+        return self.config.hidden_size**0.5 if self.scales_embedding else 1
 
     def rope_tables(self, length: int, device: torch.device) -> list[Tensor]:
         """Each layer's."""

@@ -16,11 +16,13 @@ _LEAST_GROUP = 16
 _MOST_GROUP = 2**30
 _EMBEDDING = r"(.*\.)?(embed_tokens|wte)$"
 _HEAD = r"(.*\.)?lm_head$"
+# Rounding it would save next to nothing, and change which experts are chosen.
+ROUTER = r".*\.(gate|router|router\.(layer|proj))$"
 _IN_A_LAYER = r".*\.\d+\."
 # How the weights were calibrated, and which kernels their maker would run.
 _CHANGES_NOTHING = re.compile(
     r"act_group_aware|backend|batch_size|block_name_to_quantize|cache_block_outputs|damp_.*|dataset|dequantize"
-    r"|(disable|use)_exllama.*|do_fuse|exllama_config|expert_dtype|fuse_max_seq_len|global_compression_ratio"
+    r"|(disable|use)_exllama.*|do_fuse|exllama_config|fuse_max_seq_len|global_compression_ratio"
     r"|max_input_length|meta|model_.*|module_name_preceding_first_block|modules_to_fuse|pad_token_id"
     r"|run_compressed|scale_fmt|static_groups|tokenizer|true_sequential|use_cuda_fp16|use_optimized_inference|version"
 )
@@ -35,6 +37,7 @@ _UNSUPPORTED = {
     "input_activations": "quantised activations",
     "output_activations": "quantised outputs",
 }
+_MXFP4 = Scheme("mxfp4", "fp4", 32)
 _CURE = "Use FP8, W4A16, W8A16, AWQ or GPTQ weights, or ordinary ones with the quantization option."
 
 check = checks_of("quantization_config")
@@ -94,7 +97,9 @@ def choose_quantisation(settings: Any, option: str | None) -> Quantisation | Non
 def _rounding(width: Any) -> Quantisation:
     scheme = Scheme("rounded", width, activations="dynamic")
     tables = None if width == "fp8" else replace(scheme, width="int8")
-    return Quantisation(width, (_rule(_EMBEDDING, tables), _rule(_HEAD, tables), _rule("", scheme)))
+    return Quantisation(
+        width, (_rule(_EMBEDDING, tables), _rule(_HEAD, tables), _rule(ROUTER, None), _rule("", scheme))
+    )
 
 
 def read_quantisation(settings: Any) -> Quantisation | None:
@@ -173,7 +178,9 @@ def _fp8(settings: _Settings) -> Quantisation:
     scheme = Scheme("plain", "fp8", activations=activations)
     if settings.get("weight_block_size") is not None:
         scheme = settings.block("weight_block_size", scheme)
-    return Quantisation("fp8", (*settings.left_alone(), _rule(_IN_A_LAYER, scheme)), scheme)
+    kind = check.choice("expert_dtype", settings.text("expert_dtype", "fp8"), ("fp8", "fp4"))
+    experts = [_rule(r".*\.experts\.", _MXFP4)] if kind == "fp4" else []
+    return Quantisation("fp8", (*settings.left_alone(), *experts, _rule(_IN_A_LAYER, scheme)), scheme)
 
 
 def _awq(settings: _Settings) -> Quantisation:

@@ -25,6 +25,8 @@ _SIZES = (
     "num_key_value_heads",
     "max_position_embeddings",
     "query_pre_attn_scalar",
+    "decoder_sparse_step",
+    "num_experts_per_tok",
 )
 _NOT_NEGATIVE = (
     "head_dim",
@@ -38,11 +40,18 @@ _NOT_NEGATIVE = (
     "final_logit_softcapping",
     "num_kv_shared_layers",
 )
+_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+# The sizes of a type's experts, which transformers lets be null.
+_EXPERT_SIZES = {
+    "gemma4_text": ("num_experts", "top_k_experts", "moe_intermediate_size"),
+    "granitemoe": ("num_local_experts", "intermediate_size"),
+    "mixtral": ("num_local_experts", "intermediate_size"),
+    "qwen3_moe": ("moe_intermediate_size",),
+}
 _ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
 _ROPE_SETTINGS = {"rope_parameters", "rope_scaling", "rope_theta"}
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _UNSUPPORTED = {
-    "enable_moe_block": "a mixture of experts. Only the dense models are supported",
     "is_encoder_decoder": "an encoder and a decoder, and only causal language models are supported",
     "transformers_weights": "weights under another name. Give them the usual one, and remove the setting",
     "configuration_files": "other configs to use in its place. Copy the right one over it",
@@ -53,8 +62,10 @@ _NOT_APPLIED = {
     "gemma3": ("attn_logit_softcapping", "final_logit_softcapping"),
     "gemma3_text": ("attn_logit_softcapping",),
     "gpt2": (*_WINDOWS, "rope_parameters"),
+    "granitemoe": _WINDOWS,
     "llama": _WINDOWS,
     "mistral": ("attention_chunk_size",),
+    "mixtral": ("attention_chunk_size",),
     "opt": (*_WINDOWS, "rope_parameters"),
 }
 # Where older GPTQ and AWQ checkpoints keep what is now config.json's quantization_config.
@@ -194,6 +205,10 @@ def _check_numbers(config: Any) -> None:
         check.integer(name, vars(config).get(config.attribute_map.get(name, name), 1), 1)
     for name in _NOT_NEGATIVE:
         check.number(name, vars(config).get(name) or 0, 0, math.inf)
+    for name in _MULTIPLIERS:
+        check.number(name, vars(config).get(name, 1), 0, math.inf, above=True)
+    for name in _EXPERT_SIZES.get(config.model_type, ()) if getattr(config, "enable_moe_block", True) else ():
+        check.integer(name, getattr(config, name), 1)
     rope = vars(config).get("rope_parameters") or {}
     for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
         for name in _ROPE_NUMBERS:

@@ -244,7 +244,7 @@ def with_wide_inputs():
     """Stops the products from rounding their inputs, so that what is left to compare is the weights."""
     from engine.layers.formats import arranging, quantised
 
-    return mock.patch.object(arranging, "Quantised", lambda *fields, rounds_inputs: quantised.Quantised(*fields))
+    return mock.patch.object(arranging, "Quantised", lambda *a, rounds_inputs, **k: quantised.Quantised(*a, **k))
 
 
 def main(device, out, *jobs):

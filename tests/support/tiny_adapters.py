@@ -1,6 +1,7 @@
 """Seeded adapters, made and saved by PEFT. Unmerged, they are their own oracle."""
 
 import copy
+import re
 import warnings
 
 import pytest
@@ -14,7 +15,9 @@ def everything(model):
     """The paths of all linear layers and tables."""
     modules = model.named_modules()
     kinds = torch.nn.Linear, torch.nn.Embedding, Conv1D
-    return [path for path, module in modules if isinstance(module, kinds) and not path.endswith("embed_positions")]
+    # PEFT takes the projections of a plain layer in Qwen3-MoE for those of its experts.
+    left = r"embed_positions|\.mlp\." if model.config.model_type == "qwen3_moe" else "embed_positions"
+    return [path for path, module in modules if isinstance(module, kinds) and not re.search(left, path)]
 
 
 def save_adapter(model, folder, seed=0, *, strength=0.3, **settings):

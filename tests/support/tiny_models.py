@@ -84,12 +84,49 @@ FAMILIES = {
     ),
 }
 
+# Five experts, which two ranks share unevenly, and inner sizes that end inside a panel.
+_EXPERTS = {**_LLAMA, "num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+MIXTURES = {
+    "qwen3-moe": tf.Qwen3MoeConfig(
+        **_LLAMA,
+        head_dim=32,
+        num_experts=5,
+        num_experts_per_tok=3,
+        moe_intermediate_size=64,
+        norm_topk_prob=True,
+        mlp_only_layers=[1],
+    ),
+    "mixtral": tf.MixtralConfig(**_EXPERTS, sliding_window=WINDOW),
+    "granite-moe": tf.GraniteMoeConfig(
+        **_EXPERTS,
+        embedding_multiplier=3.0,
+        attention_multiplier=0.125,
+        residual_multiplier=0.6,
+        logits_scaling=2.0,
+        tie_word_embeddings=True,
+    ),
+    "gemma4-26b": tf.Gemma4TextConfig(
+        **{**_GEMMA4, "num_key_value_heads": 2},
+        layer_types=[_SLIDING, _SLIDING, _FULL],
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=5,
+        top_k_experts=2,
+        moe_intermediate_size=40,
+    ),
+}
+FAMILIES |= MIXTURES
+
 
 def build_model(config, seed=0):
     """transformers starts norms, biases and scalars at constants, which would hide a mistake in loading them."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        model = tf.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        ).eval()
         for tensor in model.state_dict().values():
             if tensor.ndim == 1 and tensor.is_floating_point():
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)

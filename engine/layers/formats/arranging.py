@@ -57,7 +57,7 @@ def gather(shares: Sequence[tuple[Source, range]], columns: range, arrangement: 
     """These rows of each source, one below the other, and then `padding` rows of zeros."""
     first = shares[0][0]
     device, fp8 = first.weights.device, first.scheme.width == "fp8"
-    centre = 0 if fp8 else 2 ** (first.scheme.bits - 1)
+    centre = 0 if first.scheme.width in ("fp8", "fp4") else 2 ** (first.scheme.bits - 1)
     groups = range(int(arrangement.groups[0]), int(arrangement.groups[-1]) + 1)
     chosen, places = (arrangement.groups - groups.start).to(device), arrangement.places.to(device)
     outputs = sum(len(rows) for _, rows in shares) + padding
@@ -82,4 +82,5 @@ def gather(shares: Sequence[tuple[Source, range]], columns: range, arrangement: 
         zeros if (zeros != centre).any() else None,  # GPTQ stores them also where it is symmetric.
         first.scheme.bits,
         rounds_inputs=first.scheme.activations is not None,
+        is_fp4=first.scheme.width == "fp4",
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.layers.formats.matrix import Matrix
 from engine.native import ops
+from engine.native.experts import Gate, Groups
 
 
 class Gathered(Matrix):
@@ -22,6 +23,9 @@ class Gathered(Matrix):
 
     def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
         return self._inner.gated(x.index_select(1, self._inputs), kind)
+
+    def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
+        return self._inner.grouped(x.index_select(1, self._inputs), groups, gate)
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.distributed.group import Group
 from engine.native import ops
+from engine.native.experts import Gate, Groups
 
 
 @dataclass(eq=False)
@@ -30,6 +31,10 @@ class Matrix(ABC):
     def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
         """The activation of the first half of the outputs, times the second half."""
         return ops.gated_activation(self(x), kind)
+
+    def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
+        """With this as experts' matrices one below the other, each place's product with that of its own expert."""
+        raise NotImplementedError(f"A {type(self).__name__} cannot hold experts.")
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ from engine.layers.arena import Arena
 from engine.layers.formats.matrix import Matrix
 from engine.layers.formats.quantised import BLOCK
 from engine.native import ops
+from engine.native.experts import Gate, Groups, grouped_narrow_linear, grouped_packed_linear
 from engine.native.ops import PANEL
 
 _PACKED_AT_ONCE = 2**18
@@ -32,6 +33,10 @@ class PackedLinear(Matrix):
             return ops.gate_into(self(x), kind, self.arena.activations(len(x), len(self._span) // 2, x.dtype))
         return super().gated(x, kind)
 
+    def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
+        y = self._multiply_groups(x, groups)
+        return gate(y) if gate else y
+
     @property
     def nbytes(self) -> int:
         return len(self._span) * sum(table.shape[1] * table.itemsize for table in self._tables())
@@ -49,6 +54,9 @@ class PackedLinear(Matrix):
 
     def _multiply(self, x: Tensor, out: Tensor) -> Tensor:
         return ops.packed_linear(x, self.weight, self.bias, out)
+
+    def _multiply_groups(self, x: Tensor, groups: Groups) -> Tensor:
+        return grouped_packed_linear(x, groups, self.weight, len(self._span))
 
     def _tables(self) -> list[Tensor]:
         return [self.weight]
@@ -71,6 +79,9 @@ class NarrowLinear(PackedLinear):
 
     def _multiply(self, x: Tensor, out: Tensor) -> Tensor:
         return ops.narrow_linear(x, self._matrix, self.bias, out, rounds_inputs=self._rounds_inputs)
+
+    def _multiply_groups(self, x: Tensor, groups: Groups) -> Tensor:
+        return grouped_narrow_linear(x, groups, self._matrix, len(self._span), rounds_inputs=self._rounds_inputs)
 
     def _tables(self) -> list[Tensor]:
         return [table for table in self._matrix if isinstance(table, Tensor)]

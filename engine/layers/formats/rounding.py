@@ -1,10 +1,9 @@
 """Rounds ordinary weights to 8 or 4 bits, with no calibration data."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
+from engine.layers.checkpoint import Width
 from engine.layers.formats.quantised import BLOCK, Quantised
 
 # Weights rounded at once: what stays in a CPU's cache, and what keeps a GPU busy.
@@ -13,7 +12,7 @@ _AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5)
 
 
-def round_weights(weight: Tensor, scheme: Literal["fp8", "int8", "int4"]) -> Quantised:
+def round_weights(weight: Tensor, scheme: Width) -> Quantised:
     """`weight` is [outputs, inputs], with inputs in multiples of BLOCK. Each row is rounded on its own."""
     outputs, inputs = weight.shape
     rounded, group = {

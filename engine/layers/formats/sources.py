@@ -87,6 +87,8 @@ class _Random(Source):
         codes = uniform(len(columns), 1 - centre, centre - 1)
         if self.scheme.width == "fp8":
             return Rows(codes.to(FP8), scales)
+        if self.scheme.width == "fp4":
+            return Rows(uniform(len(columns), 0, 15.5).byte(), scales.log2_().round_().exp2_().bfloat16())
         zeros = None if self.scheme.symmetric else uniform(len(groups), centre - 1, centre + 2).byte()
         return Rows(codes.round_().add_(centre).byte(), scales.half(), zeros)
 
@@ -172,8 +174,8 @@ class _Plain(_Stored):
             # Inputs either stay wide or get a scale for each token, and both lose less.
             for name in ("input_scale", "input_zero_point", "activation_scale"):
                 self.weights.checkpoint.skip(self.weights.prefix + name)
-        # Despite its name, the second multiplies too.
-        name = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
+        # Despite its name, the first multiplies too.
+        name = next(filter(self._has, ("weight_scale_inv", "scale")), "weight_scale")
         codes = self._codes(rows, columns)
         scales = self._finite(name, self._by_group(name, _SCALE_TYPES, rows, groups))
         has_zeros = not self.scheme.symmetric or (self.scheme.width != "fp8" and self._has("weight_zero_point"))
@@ -209,6 +211,7 @@ class _Plain(_Stored):
         bands = range(rows.start // height, -(-rows.stop // height))
         shape = -(-self.outputs // height), self._group_count
         blocks = self._read(name, types, shape, bands, groups, transposed=self._transposed)
+        blocks = blocks.float() if blocks.dtype == torch.float8_e8m0fnu else blocks
         return blocks[torch.arange(rows.start, rows.stop, device=blocks.device) // height - bands.start]
 
 
@@ -233,6 +236,19 @@ class _PackQuantized(_Plain):
         if self._describe("weight_zero_point").dtype == torch.int8:  # By tensor or block, or from an early release.
             return super()._zeros(rows, groups)
         return self._unpacked("weight_zero_point", (self._group_count, self.outputs), groups, rows, transposed=True).t()
+
+
+class _Mxfp4(_Plain):
+    """Two E2M1 codes to a byte, the low half first, and scales that are powers of two."""
+
+    def _rows(self, rows: range, columns: range, groups: range) -> Rows:
+        codes, scales, _ = super()._rows(rows, columns, groups)
+        return Rows(codes, scales.bfloat16() if torch.equal(scales.bfloat16().float(), scales) else scales)
+
+    def _codes(self, rows: range, columns: range) -> Tensor:
+        shape, span = (self.outputs, -(-self.inputs // 2)), range(columns.start // 2, -(-columns.stop // 2))
+        pairs = self._read("weight", (torch.int8, torch.uint8), shape, rows, span).view(torch.uint8)
+        return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, columns.start % 2 :][:, : len(columns)]
 
 
 class _Gptq(_Stored):
@@ -282,6 +298,7 @@ _SOURCES: dict[Layout, type[Source]] = {
     "gptq": _GptqV1,
     "gptqmodel": _GptqModelV1,
     "gptq_v2": _Gptq,
+    "mxfp4": _Mxfp4,
     "rounded": _Rounded,
     "random": _Random,
 }

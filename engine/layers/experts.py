@@ -1,0 +1,99 @@
+"""A mixture of experts. Every rank routes every row and runs the experts that it holds, and then the ranks sum."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from engine.distributed.sharding import share
+from engine.errors import ModelError
+from engine.layers.expert_places import ExpertPlaces, separate_experts
+from engine.layers.formats.composite import Joined
+from engine.layers.formats.loading import Projection, load_matrix
+from engine.layers.formats.matrix import Matrix
+from engine.layers.linear import Linear
+from engine.layers.mlp import MLP, gate_named
+from engine.layers.weights import Weights
+from engine.native.experts import MAX_EXPERTS, MAX_TOP, Routes, Routing, route, sum_experts
+
+__all__ = ["Experts", "Mixture", "Router", "Routing", "separate_experts"]
+
+
+class Router:
+    def __init__(
+        self,
+        weights: Weights,
+        size: int,
+        routing: Routing,
+        *,
+        bias: str | None = None,
+        scales: Tensor | None = None,
+        wide: bool = False,
+    ) -> None:
+        """`bias` names a vector that is added to the scores for the choice alone, and `scales` multiply the weights.
+
+        A `wide` router has float32 logits whatever the model's type.
+        """
+        if not 1 <= routing.top <= min(routing.experts, MAX_TOP) or routing.experts > MAX_EXPERTS:
+            raise ModelError(
+                f"config.json has each token choose {routing.top} of {routing.experts} experts. It must choose from 1 "
+                f"to {MAX_TOP}, among at least as many and at most {MAX_EXPERTS}."
+            )
+        in_float32 = replace(weights, dtype=torch.float32, adapters=None)
+        self.routing, self._wide = routing, wide
+        self._matrix = Linear.whole(in_float32 if wide else weights, size, routing.experts)
+        self._bias = in_float32.read(bias, routing.experts) if bias else None
+        self._scales = None if scales is None else scales.float()
+        self.nbytes = self._matrix.nbytes
+
+    def __call__(self, x: Tensor, held: range) -> Routes:
+        logits = self._matrix(x.float() if self._wide else x)
+        return route(logits, self.routing, held, bias=self._bias, scales=self._scales)
+
+
+class Experts:
+    """A rank's share of some gated MLPs, each whole."""
+
+    def __init__(self, places: Sequence[ExpertPlaces], size: int, inner: int, act: str, *, limit: float = 0) -> None:
+        self._group, self._gate = places[0].down.group, gate_named(act, limit)
+        self.held = share(len(places), self._group.rank, self._group.size)
+        ours = places[self.held.start : self.held.stop]
+        everyone, own = ({part.prefix for expert in some for part in expert} for some in (places, ours))
+        for prefix in everyone - own:
+            places[0].down.checkpoint.skip(prefix)  # Another rank reads it.
+        gates_and_ups, downs = [part for expert in ours for part in expert[:2]], [expert.down for expert in ours]
+        self.matrices = [_stack(gates_and_ups, size, inner), _stack(downs, inner, size)] if ours else []
+
+    def __call__(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
+        """`onto` is this rank's part of another term of the sum."""
+        if self.matrices:
+            up, down = self.matrices
+            x = down.grouped(up.grouped(x, routes.groups, self._gate), routes.groups._replace(sources=None), None)
+        return self._group.all_reduce(sum_experts(x, routes, onto))
+
+
+class Mixture:
+    """The usual block. Every row also goes through a `shared` expert, with a weight of 1."""
+
+    def __init__(self, router: Router, experts: Experts, shared: MLP | None = None) -> None:
+        self.router, self.experts, self._shared = router, experts, shared
+        chosen = sum(matrix.nbytes for matrix in experts.matrices) * router.routing.top / router.routing.experts
+        self.step_bytes = router.nbytes + math.ceil(chosen) + (shared.step_bytes if shared else 0)
+
+    def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
+        """`routed_by` is the router's input, where that is not `x`."""
+        onto = self._shared.own_part(x) if self._shared else None
+        return self.experts(x, self.router(x if routed_by is None else routed_by, self.experts.held), onto)
+
+
+def _stack(places: Sequence[Weights], inputs: int, outputs: int) -> Matrix:
+    parts = [Projection(weights, outputs, range(outputs)) for weights in places]
+    matrix = load_matrix(parts, inputs, range(inputs), bias=False)
+    if isinstance(matrix, Joined):
+        raise ModelError(
+            f"{places[0].prefix.removesuffix('.')} and its layer's other experts differ in their quantisation or in "
+            "the order of their inputs, which is not supported. Use weights whose experts are quantised alike."
+        )
+    return matrix

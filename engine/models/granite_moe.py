@@ -1,0 +1,48 @@
+"""Granite's models with experts, which multiply the embedding, the attention's scores, each block and the logits."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from engine.attention.backend import AttentionSpec
+from engine.attention.batch import Batch
+from engine.layers.decoder import Layer
+from engine.layers.expert_places import fused_experts, stored_experts
+from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.mlp import FeedForward
+from engine.layers.weights import Weights
+from engine.models.llama import Llama
+
+
+class GraniteLayer(Layer):
+    def __init__(self, plain: Layer, multiplier: float) -> None:
+        """The router's weights bring the multiplier to the experts."""
+        super().__init__(plain.attention_norm, plain.attention, plain.mlp_norm, plain.mlp)
+        self._multiplier = multiplier
+
+    def after_attention(self, attended: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return super().after_attention(attended.mul_(self._multiplier), residual, batch)
+
+
+class GraniteMoe(Llama):
+    def layer(self, weights: Weights, index: int) -> Layer:
+        return GraniteLayer(super().layer(weights, index), self.config.residual_multiplier)
+
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        config, size, block = self.config, self.config.hidden_size, layer / "block_sparse_moe"
+        routing = Routing(config.num_local_experts, config.num_experts_per_tok, multiplier=config.residual_multiplier)
+        router = Router(block.first_of("router.layer", "router"), size, routing)
+        if (block / "experts").stored:
+            places = stored_experts(block / "experts", routing.experts)
+        else:
+            places = fused_experts(block / "input_linear", block / "output_linear", routing.experts)
+        return Mixture(router, Experts(places, size, config.intermediate_size, config.hidden_act))
+
+    def embedding_scale(self) -> float:
+        return float(self.config.embedding_multiplier)
+
+    def spec(self, index: int) -> AttentionSpec:
+        return replace(super().spec(index), scale=self.config.attention_multiplier)
+
+    def finish(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
+        return super().finish(hidden, residual).div_(self.config.logits_scaling)

@@ -1,0 +1,21 @@
+"""Qwen3 with experts in some or all of its layers."""
+
+from engine.layers.expert_places import stored_experts
+from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.mlp import FeedForward
+from engine.layers.weights import Weights
+from engine.models.llama import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        config, size = self.config, self.config.hidden_size
+        if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
+            return super().feed_forward(layer, index)
+        routing = Routing(config.num_experts, config.num_experts_per_tok, normalise=config.norm_topk_prob)
+        router = Router(layer / "mlp.gate", size, routing)
+        places = stored_experts(layer / "mlp.experts", routing.experts)
+        return Mixture(router, Experts(places, size, config.moe_intermediate_size, config.hidden_act))
+
+    def window(self, index: int) -> int:
+        return self.config.sliding_window or 0

@@ -44,7 +44,8 @@ void route(const Tensor& logits, const OptionalTensor& bias, const OptionalTenso
   check.require(tile_rows > 0 && tile_rows <= INT_MAX / 2, "a tile cannot have ", tile_rows, " rows");
   a.tiles = expert_tiles(check, tiles);
   a.tile_count = tiles.size(0);
-  const int64_t used = std::min<int64_t>(a.held, choices.numel()), needed = used + (choices.numel() - used) / tile_rows;
+  const int64_t used = std::min<int64_t>(a.held, choices.numel());
+  const int64_t needed = used + (tile_rows < a.rows ? (choices.numel() - used) / tile_rows : 0);
   check.require(a.tile_count >= needed, "these choices may need ", needed, " tiles, not ", a.tile_count);
   a.first = first, a.tile_rows = tile_rows, a.multiplier = multiplier, a.normalise = normalise;
   if (a.rows > 0) Device(logits).run(a);

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.native.experts import Groups
 from engine.native.ops import ACTIVATIONS, Activation, _native
 
 Code = Literal["int4", "int8", "fp8", "fp4"]
@@ -39,6 +40,13 @@ def arrange(codes: Tensor, bits: int) -> Tensor:
 def widening_linear(x: Tensor, weights: NarrowWeights, bias: Tensor | None, gated: Activation | None = None) -> Tensor:
     """Like `ops.skinny_linear`, for any number of rows. A gated half has a multiple of SCALE_ROWS outputs."""
     out: Tensor = _native.widening_linear(x, *weights, bias, -1 if gated is None else ACTIVATIONS.index(gated))
+    return out
+
+
+def grouped_widening_linear(x: Tensor, groups: Groups, weights: NarrowWeights, gated: Activation | None) -> Tensor:
+    """Its grouped form. Each expert, or each gated half of one, has a multiple of SCALE_ROWS outputs."""
+    tiling, activation = (groups.tiles, len(groups.ends), groups.tile_rows), ACTIVATIONS.index(gated) if gated else -1
+    out: Tensor = _native.grouped_widening_linear(groups.gather(x), *tiling, *weights, activation)
     return out
 
 

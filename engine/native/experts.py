@@ -45,6 +45,10 @@ class Groups(NamedTuple):
     def places(self, x: Tensor) -> int:
         return len(x if self.sources is None else self.sources)
 
+    def gather(self, x: Tensor) -> Tensor:
+        """A row for each place."""
+        return x if self.sources is None else x.index_select(0, self.sources)
+
     def empty(self, x: Tensor, outputs: int) -> Tensor:
         """For the product of `x` with a tall matrix of that many outputs."""
         return x.new_empty((self.places(x), outputs // len(self.ends)))
@@ -81,9 +85,11 @@ def route(
     `scales` multiply the weights. Both are float32, one for each expert. A row with NaN gets valid choices too.
     """
     rows, pairs = len(logits), len(logits) * routing.top
-    tile_rows = max(1, rows) if logits.is_cpu else _SHORT_TILE if pairs < _SHORT_TILE * routing.experts else _TALL_TILE
+    tallest = rows if logits.is_cpu else _SHORT_TILE if pairs < _SHORT_TILE * routing.experts else _TALL_TILE
+    tile_rows = max(1, min(rows, tallest))
     used = min(len(held), pairs)
-    shapes = (rows, routing.top), (rows, routing.top), (pairs,), (len(held),), (used + (pairs - used) // tile_rows, 4)
+    tile_count = used + (pairs - used) // tile_rows * (tile_rows < rows)  # A row chooses an expert at most once.
+    shapes = (rows, routing.top), (rows, routing.top), (pairs,), (len(held),), (tile_count, 4)
     choices, places, sources, ends, tiles = (logits.new_empty(shape, dtype=torch.int32) for shape in shapes)
     weights = torch.empty_like(choices, dtype=torch.float32)
     _native.route(

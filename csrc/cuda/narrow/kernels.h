@@ -1,6 +1,7 @@
 // The entry points of the kernels for quantised weights.
 #pragma once
 
+#include "common/experts.h"
 #include "cuda/kernels.h"
 
 namespace pinion::cuda {
@@ -28,7 +29,8 @@ struct NarrowMatrix {
   int outputs, inputs, group;
 };
 
-// As SkinnyArgs. `outputs` is half of the matrix's when `gated`.
+// As SkinnyArgs. `outputs` is half of the matrix's when `gated`. With `tiles`, of at most `rows` places each, the
+// product is grouped: `matrix` describes the first expert, and the others lie below it.
 struct WideningArgs {
   DType dtype;
   void* out;
@@ -38,6 +40,8 @@ struct WideningArgs {
   int rows, outputs;
   bool gated;
   Activation activation;
+  const ExpertTile* tiles;
+  int tile_count = 1;
 };
 
 void widening_linear(const Queue&, const WideningArgs&);

@@ -64,8 +64,8 @@ struct Tiling {
 };
 
 struct NarrowLaunch {
-  int tokens_each, token_blocks, stages;
-  uint32_t group_reciprocal;  // 2^31 over the units in a group.
+  int tokens_each, token_blocks, blocks_each, stages;  // `blocks_each` is of a tile of experts' places.
+  uint32_t group_reciprocal;                           // 2^31 over the units in a group.
 };
 
 template <class T, class Tile>
@@ -83,14 +83,15 @@ class NarrowBlock {
   };
 
  public:
-  __device__ NarrowBlock(const WideningArgs& a, const NarrowLaunch& plan, char* memory)
+  __device__ NarrowBlock(const WideningArgs& a, const NarrowLaunch& plan, char* memory, int index, ExpertTile rows)
       : a_(a),
         plan_(plan),
         memory_(memory),
         width_(a.gated ? kOutputs / 2 : kOutputs),
-        first_output_(blockIdx.x / plan.token_blocks * width_),
-        first_token_(blockIdx.x % plan.token_blocks * plan.tokens_each),
-        tokens_(min(plan.tokens_each, a.rows - first_token_)) {
+        first_output_(index / plan.token_blocks * width_),
+        first_token_(rows.start + index % plan.token_blocks * plan.tokens_each),
+        tokens_(min(plan.tokens_each, rows.start + rows.count - first_token_)),
+        above_(rows.expert * a.matrix.outputs) {
     if (threadIdx.x < plan.stages) {
       stage(threadIdx.x).filled().initialise(kCopiers), stage(threadIdx.x).drained().initialise(kSummers / 32);
     }
@@ -150,7 +151,7 @@ class NarrowBlock {
     const int64_t pitch = m.inputs / Tile::kChunkInputs * 16;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint8_t* from = m.codes + first_row(half) * pitch + input / Tile::kChunkInputs * 16;
+      const uint8_t* from = m.codes + (above_ + first_row(half)) * pitch + input / Tile::kChunkInputs * 16;
       to.weights().template copy<kOutputs / 2>(half * kOutputs / 2, from, pitch, rows_left(half),
                                                (m.inputs - input) / Tile::kChunkInputs);
     }
@@ -161,7 +162,7 @@ class NarrowBlock {
     static_assert(2 * kEach == kCopiers);
     const int own = unit - (threadIdx.x < kEach ? 0 : Tile::kStep / kUnit);
     if (const T* plane = static_cast<const T*>(threadIdx.x < kEach ? m.scales : m.zeros)) {
-      const T* from = plane + __umulhi(2 * own, plan_.group_reciprocal) * m.scale_stride + first_row(half) + r;
+      const T* from = plane + __umulhi(2 * own, plan_.group_reciprocal) * m.scale_stride + above_ + first_row(half) + r;
       copy_16_bytes(to.scales() + threadIdx.x * 16, uint64_t(from), r < rows_left(half) && own * kUnit < m.inputs);
     }
   }
@@ -255,7 +256,7 @@ class NarrowBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (output >= a_.outputs || (half && !a_.gated)) break;
-      scales[half] = a_.matrix.row_scales[output + half * a_.outputs];
+      scales[half] = a_.matrix.row_scales[above_ + output + half * a_.outputs];
       if (a_.bias) biases[half] = widen(static_cast<const T*>(a_.bias)[output + half * a_.outputs]);
     }
     auto& sums = *reinterpret_cast<typename Tile::Sums*>(memory_);
@@ -284,6 +285,7 @@ class NarrowBlock {
   const NarrowLaunch& plan_;
   char* const memory_;
   const int width_, first_output_, first_token_, tokens_;
+  const int above_;  // The rows of the experts before this one.
   int strip_, slice_;
   float sums_[kTiles][4] = {};
 };
@@ -292,7 +294,14 @@ template <class T, class Tile>
 __global__ void __launch_bounds__(kCopiers + kSummers, Tile::kResident)
     widening_linear_kernel(const WideningArgs a, const NarrowLaunch plan) {
   extern __shared__ __align__(1024) char swizzled[];
-  NarrowBlock<T, Tile> block(a, plan, swizzled);
+  int index = blockIdx.x;
+  ExpertTile rows{0, 0, a.rows};
+  if (a.tiles) {
+    await_previous_kernel();
+    rows = a.tiles[index / plan.blocks_each], index %= plan.blocks_each;
+    if (index % plan.token_blocks * plan.tokens_each >= rows.count) return;
+  }
+  NarrowBlock<T, Tile> block(a, plan, swizzled, index, rows);
   __shfl_sync(kWholeWarp, threadIdx.x, 0) < kCopiers ? block.copy() : block.sum();
 }
 
@@ -326,7 +335,7 @@ class NarrowLauncher {
 
   template <class Tile>
   int blocks(Tile) const {
-    return divide_up(a_.matrix.outputs, Tile::kOutputs) * divide_up(a_.rows, Tile::kTokens);
+    return divide_up(a_.matrix.outputs, Tile::kOutputs) * divide_up(a_.rows, Tile::kTokens) * a_.tile_count;
   }
 
   // The driver keeps 1 KiB of each block's share, and a stage has two barriers.
@@ -348,6 +357,7 @@ class NarrowLauncher {
     const int fit = stages(tile, few ? waves : Tile::kResident + (Tile::kTokens <= 16));
     NarrowLaunch plan{};
     plan.token_blocks = divide_up(a_.rows, Tile::kTokens), plan.tokens_each = divide_up(a_.rows, plan.token_blocks);
+    plan.blocks_each = blocks(tile) / a_.tile_count;
     plan.stages = fit < 2 ? 2 : fit < kMostStages ? fit : kMostStages;
     plan.group_reciprocal = 0x7fffffffu / (a_.matrix.group / kUnit) + 1;
     launch_sharing<widening_linear_kernel<T, Tile>, kAllSharedBytes>(queue_, blocks(tile), kCopiers + kSummers,

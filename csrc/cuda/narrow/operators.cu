@@ -3,11 +3,26 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
+#include "common/expert_operators.h"
 #include "cuda/narrow/checks.h"
 
 namespace pinion::cuda {
 
 using torch::stable::accelerator::DeviceGuard;
+
+static Tensor multiply_into_new(const Checker& check, const Tensor& x, WideningArgs a, int64_t activation) {
+  check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
+                "there is no activation number ", activation);
+  a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
+  check.require(!a.gated || a.matrix.outputs % (2 * kScaleRows) == 0, "a gated matrix's outputs must be a multiple of ",
+                2 * kScaleRows);
+  a.outputs = a.matrix.outputs / (a.gated ? 2 : 1);
+  Tensor out = allocate(x, {x.size(0), a.outputs});
+  a.out = out.data_ptr();
+  const DeviceGuard guard(x.get_device_index());
+  if (out.numel() > 0 && a.tile_count > 0) widening_linear(current_queue(x.get_device_index()), a);
+  return out;
+}
 
 static Tensor run_widening_linear(const Tensor& x, int64_t code, const Tensor& codes, const Tensor& scales,
                                   const OptionalTensor& zeros, const Tensor& row_scales, const OptionalTensor& bias,
@@ -17,17 +32,23 @@ static Tensor run_widening_linear(const Tensor& x, int64_t code, const Tensor& c
   a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
   a.x = narrow_rows(check, x, a.matrix.inputs);
   a.bias = check.optional_vector("bias", bias, a.matrix.outputs);
-  check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
-                "there is no activation number ", activation);
-  a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
-  check.require(!a.gated || a.matrix.outputs % (2 * kScaleRows) == 0, "a gated matrix's outputs must be a multiple of ",
-                2 * kScaleRows);
-  a.rows = x.size(0), a.outputs = a.matrix.outputs / (a.gated ? 2 : 1);
-  Tensor out = allocate(x, {a.rows, a.outputs});
-  a.out = out.data_ptr();
-  const DeviceGuard guard(x.get_device_index());
-  if (out.numel() > 0) widening_linear(current_queue(x.get_device_index()), a);
-  return out;
+  a.rows = x.size(0);
+  return multiply_into_new(check, x, a, activation);
+}
+
+static Tensor run_grouped_widening_linear(const Tensor& x, const Tensor& tiles, int64_t experts, int64_t tile_rows,
+                                          int64_t code, const Tensor& codes, const Tensor& scales,
+                                          const OptionalTensor& zeros, const Tensor& row_scales, int64_t activation) {
+  const Checker check("grouped_widening_linear", x);
+  WideningArgs a{check.dtype()};
+  a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
+  a.x = narrow_rows(check, x, a.matrix.inputs);
+  check.require(experts > 0 && experts <= kMaxExperts && a.matrix.outputs % (experts * kScaleRows) == 0, "each of the ",
+                experts, " experts must have a multiple of ", kScaleRows, " outputs");
+  check.require(tile_rows > 0 && tile_rows <= INT_MAX / 2, "a tile cannot have ", tile_rows, " rows");
+  a.matrix.outputs /= experts, a.rows = tile_rows;
+  a.tiles = expert_tiles(check, tiles), a.tile_count = tiles.size(0);
+  return multiply_into_new(check, x, a, activation);
 }
 
 static Tensor run_widen_matrix(int64_t code, const Tensor& codes, const Tensor& scales, const OptionalTensor& zeros,
@@ -56,12 +77,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
       "widening_linear(Tensor x, int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, Tensor? "
       "bias, "
       "int activation) -> Tensor");
+  library.def(
+      "grouped_widening_linear(Tensor x, Tensor tiles, int experts, int tile_rows, int code, Tensor codes, "
+      "Tensor scales, Tensor? zeros, Tensor row_scales, int activation) -> Tensor");
   library.def("widen_matrix(int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales) -> Tensor");
   library.def("round_to_fp8(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) {
   library.impl("widening_linear", TORCH_BOX(&run_widening_linear));
+  library.impl("grouped_widening_linear", TORCH_BOX(&run_grouped_widening_linear));
   library.impl("widen_matrix", TORCH_BOX(&run_widen_matrix));
   library.impl("round_to_fp8", TORCH_BOX(&run_round_to_fp8));
 }

@@ -25,8 +25,7 @@ class DenseMatrix(Matrix):
     def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
         if not self._suits_torch(groups.places(x), len(groups.ends)):
             return grouped_linear(x, groups, self.weight, gate)
-        x = x if groups.sources is None else x.index_select(0, groups.sources)
-        y = F.grouped_mm(x, self.weight.unflatten(0, (len(groups.ends), -1)).mT, offs=groups.ends)
+        y = F.grouped_mm(groups.gather(x), self.weight.unflatten(0, (len(groups.ends), -1)).mT, offs=groups.ends)
         return gate(y) if gate else y
 
     def outputs(self, span: slice) -> Matrix:

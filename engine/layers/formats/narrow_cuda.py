@@ -1,9 +1,12 @@
 """Quantised matrices on a GPU."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.layers.formats.dense import DenseMatrix
 from engine.layers.formats.matrix import Matrix
 from engine.layers.formats.quantised import Quantised
 from engine.native import ops
@@ -12,10 +15,12 @@ from engine.native.cuda_narrow import (
     SCALE_ROWS,
     NarrowWeights,
     arrange,
+    grouped_widening_linear,
     round_to_fp8,
     widen_matrix,
     widening_linear,
 )
+from engine.native.experts import Gate, Groups
 
 # Past this many rows, widening the matrix for torch's product costs less than that product saves.
 _MOST_NARROW_ROWS = 512
@@ -46,6 +51,14 @@ class NarrowCudaMatrix(Matrix):
         if 0 < len(x) <= self._narrow_rows and len(self.weight) % (2 * SCALE_ROWS) == 0:
             return widening_linear(x, self._weights, self.bias, kind)
         return super().gated(x, kind)
+
+    def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
+        each = len(self.weight) // len(groups.ends)
+        if not self._narrow_rows or each % (SCALE_ROWS * (2 if gate else 1)):
+            return DenseMatrix(widen_matrix(self._weights)).grouped(x, groups, gate)
+        if gate and gate.limit < math.inf:
+            return gate(grouped_widening_linear(x, groups, self._weights, None))
+        return grouped_widening_linear(x, groups, self._weights, gate.activation if gate else None)
 
     @property
     def nbytes(self) -> int:

@@ -95,7 +95,6 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
         ({"is_encoder_decoder": True}, "is_encoder_decoder"),
         ({"is_causal": "false"}, "is_causal must be True or False, not 'false'"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
-        ({"model_type": "gemma4_text", "enable_moe_block": True}, "num_experts must be"),
         (
             {"model_type": "gemma3_text", "rope_parameters": ..., "use_bidirectional_attention": True},
             "use_bidirectional",

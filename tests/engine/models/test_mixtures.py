@@ -186,6 +186,11 @@ def test_bad_settings_are_refused(edited, load, change, message):
         load(edited("granite-moe", **change))
 
 
+def test_experts_with_no_count_are_refused(edited, load):
+    with pytest.raises(ModelError, match="num_experts must be"):
+        load(edited("gemma4", enable_moe_block=True))
+
+
 def test_an_adapter_on_attention_works_and_one_on_experts_is_refused(checkpoint, load, tmp_path):
     folder, model = checkpoint("qwen3-moe")
     llm = load(folder, enable_lora=True)

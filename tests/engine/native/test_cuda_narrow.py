@@ -10,6 +10,7 @@ from engine.layers.formats.narrow_cuda import cuda_matrix
 from engine.layers.formats.quantised import Quantised
 from engine.native import loader
 from engine.native.cuda_narrow import CODES, NarrowWeights, arrange, round_to_fp8, widen_matrix, widening_linear
+from engine.native.experts import Gate, Routing, route
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +59,23 @@ def test_products_are_those_of_the_dense_weights(form, dtype, outputs, inputs, g
         if outputs % 2 == 0:
             gate, up = expected[:rows].chunk(2, 1)
             assert_near(matrix.gated(x[:rows], "silu"), F.silu(gate) * up, 2 * share)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("outputs", "inputs", "group"), [(22, 32, 32), (48, 672, 96), (400, 1280, 128)])
+def test_grouped_products_are_those_of_each_experts_dense_weights(form, dtype, outputs, inputs, group):
+    weights, held = quantised(form, 5 * outputs, inputs, group), range(1, 6)
+    matrix, share = cuda_matrix(weights, dtype), max(2 * torch.finfo(dtype).eps, 1e-5)
+    for rows in (1, 2, 7, 16, 40, 300):
+        x, routes = randn(rows, inputs).to(dtype), route(randn(rows, 6), Routing(6, 3), held)
+        row, choice = (routes.places >= 0).nonzero().unbind(1)
+        places, experts = routes.places[row, choice], routes.choices[row, choice] - held.start
+        expected = (x.double() @ weights.dense().double().T).view(rows, 5, outputs)[row, experts]
+        assert_near(matrix.grouped(x, routes.groups, None)[places], expected, share)
+        gates, others = expected.chunk(2, 1)
+        for gate in (Gate("silu"), Gate("silu", 0.2)):
+            gated = F.silu(gates.clamp(max=gate.limit)) * others.clamp(-gate.limit, gate.limit)
+            assert_near(matrix.grouped(x, routes.groups, gate)[places], gated, 3 * share)
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS)

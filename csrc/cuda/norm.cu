@@ -1,3 +1,4 @@
+#include "cuda/async_copy.cuh"
 #include "cuda/launch.cuh"
 
 namespace pinion::cuda {
@@ -20,6 +21,10 @@ __device__ inline float sum_over_row(float value, float* warp_sums) {
 template <class P, bool kLayerNorm>
 __global__ void __launch_bounds__(1024) norm_kernel(const NormArgs a) {
   __shared__ float warp_sums[2][32];
+  // In a decode step, the weight alone would come from memory.
+  if (sizeof(P) == 16 && a.weight && blockIdx.x + threadIdx.x + threadIdx.y == 0) {
+    prefetch(a.weight, a.size / P::kSize * 16);
+  }
   join_queue();
   const int index = blockIdx.x * blockDim.y + threadIdx.y, token = index / a.heads;
   const int packs = token < a.tokens ? a.size / P::kSize : 0;  // Spare threads stay for the shuffles.

@@ -118,9 +118,13 @@ class NarrowBlock {
     strip_ = warp % Tile::kStrips, slice_ = warp / Tile::kStrips;
     // The shortest products gain from letting the next one fetch its first weights meanwhile.
     if (Tile::kTokens < 8) admit_next_kernel();
+    // Asked for now, or they would queue behind that fetch.
+    const int output = first_output_ + (threadIdx.x & (width_ - 1));
+    const float* row_scales = a_.matrix.row_scales + above_ + min(output, a_.outputs - 1);
+    const float scales[] = {row_scales[0], row_scales[a_.gated ? a_.outputs : 0]};
     add_steps();
     admit_next_kernel();
-    write();
+    write(scales);
   }
 
  private:
@@ -249,15 +253,12 @@ class NarrowBlock {
   }
 
   // The slices' sums meet in the stages' memory.
-  __device__ __forceinline__ void write() {
+  __device__ __forceinline__ void write(const float (&scales)[2]) {
     const int thread = threadIdx.x - kCopiers, r = thread & (width_ - 1), output = first_output_ + r;
     await_previous_kernel();
-    float scales[2] = {}, biases[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (output >= a_.outputs || (half && !a_.gated)) break;
-      scales[half] = a_.matrix.row_scales[above_ + output + half * a_.outputs];
-      if (a_.bias) biases[half] = widen(static_cast<const T*>(a_.bias)[output + half * a_.outputs]);
+    float biases[2] = {};
+    if (const T* bias = static_cast<const T*>(a_.bias); bias && output < a_.outputs) {
+      biases[0] = widen(bias[output]), biases[1] = widen(bias[a_.gated ? output + a_.outputs : output]);
     }
     auto& sums = *reinterpret_cast<typename Tile::Sums*>(memory_);
     sync_barrier(1, kSummers);

@@ -213,7 +213,7 @@ class LLM:
 
 
 def _one_each(given: Given | Sequence[Given], prompts: int, kind: str) -> Sequence[Given]:
-    if not isinstance(given, Sequence):
+    if isinstance(given, str) or not isinstance(given, Sequence):
         return [given] * prompts
     if len(given) != prompts:
         raise RequestError(f"There are {prompts} prompts and {len(given)} {kind}. Give one, or one each.")

@@ -17,7 +17,7 @@ from engine.native import ops
 from engine.native.low_rank import add_low_rank
 from engine.scheduling.adapters import Adapter, AdapterRoom, Target
 
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|decoder)\.)*")
+_WRAPPERS = re.compile(r"^((_orig_mod|base_model|model|language_model|transformer|decoder)\.)*")
 
 
 def target_name(path: str) -> str:

@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +64,7 @@ def read_adapter(folder: Path, room: AdapterRoom, open_base: Callable[[], Checkp
     factors = {target_name(path): _factors(path, pair, config, room, dtype) for path, pair in pairs.items()}
     if len(factors) < len(pairs):
         raise ModelError("Its weights hold one matrix under two names. Save the adapter again.")
+    _check_depth(factors, config, room)
     digest = hashlib.sha256()
     for name, (down, up) in sorted(factors.items()):
         for part in (f"{name} {len(down)} ".encode(), down.data, up.data):
@@ -123,6 +124,20 @@ def _factors(
     return _bytes(down), _bytes(up)
 
 
+def _check_depth(names: Iterable[str], config: AdapterConfig, room: AdapterRoom) -> None:
+    """Every matrix of an adapter for a shallower model of the same width would fit."""
+    last = max(map(_layer, names))
+    for name in room.targets:
+        if _layer(name) > last and name.rpartition(".")[2] in config.in_every_layer:
+            raise ModelError(
+                f"Its target_modules include {name}, but its weights end before that layer. {_OTHER_MODEL}"
+            )
+
+
+def _layer(name: str) -> int:
+    return next((int(level) for level in name.split(".") if level.isdecimal()), -1)
+
+
 def _bytes(matrix: Tensor) -> NDArray[np.uint8]:
     return matrix.flatten().contiguous().view(torch.uint8).view(len(matrix), -1).numpy()
 
@@ -137,6 +152,11 @@ def _check_unchanged(key: str, copy: Tensor, target: Target, base: Checkpoint | 
         )
     if base is None:
         return
+    if (stored := base.describe(target.stored)) is None or stored.dtype not in _FLOATS:
+        raise ModelError(
+            f"{key} is a copy of a matrix that this model stores quantised, so the two cannot be compared. "
+            "If it was not trained, save the adapter with save_embedding_layers=False."
+        )
     step = max(1, _COMPARED_AT_ONCE // shape[1])
     for start in range(0, len(copy), step):
         theirs = copy[start : start + step].float()

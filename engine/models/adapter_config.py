@@ -58,6 +58,9 @@ class AdapterConfig:
         self._ranks = [(pattern, check.integer(name, value, 1)) for name, pattern, value in ranks]
         self._alphas = [(pattern, check.number(name, value, -1e30, 1e30)) for name, pattern, value in alphas]
         self.highest_rank = max(rank for _, rank in self._ranks)
+        some = settings.get("layers_to_transform") not in (None, []) or settings.get("exclude_modules")
+        modules = settings.get("target_modules")
+        self.in_every_layer = modules if isinstance(modules, list) and not some else []
 
     def rank(self, path: str) -> int:
         return next(rank for pattern, rank in self._ranks if pattern.match(path))

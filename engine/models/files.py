@@ -22,7 +22,13 @@ MERGE = "Merge it into its base model with peft's merge_and_unload, and save tha
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # A model loads without these, and answers otherwise.
-_OPTIONAL_SETTINGS = [ADAPTER_CONFIG, "generation_config.json", "quant_config.json", "quantize_config.json"]
+_OPTIONAL_SETTINGS = [
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+]
 _OPTIONAL_TOKENIZER = ["chat_template.jinja", "tokenizer_config.json"]
 _TOKENIZER = [
     "added_tokens.json",

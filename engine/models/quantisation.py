@@ -107,9 +107,8 @@ def read_quantisation(settings: Any) -> Quantisation | None:
     if not (raw := getattr(settings, "quantization_config", None)):
         return None
     left = _Settings("the whole", raw)
-    method = left.text(
-        "quant_method method", "bitsandbytes" if left.keys() & {"load_in_4bit", "load_in_8bit"} else None
-    )
+    unnamed = "bitsandbytes" if left.keys() & {"load_in_4bit", "load_in_8bit"} else None
+    method = left.text("quant_method method", "mlx" if getattr(settings, "quantization", None) == raw else unnamed)
     if method not in _METHODS:
         _refuse(f"the quant_method {method!r}")
     left.refuse_features()

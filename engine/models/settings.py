@@ -106,6 +106,8 @@ def _older_quantisation(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
         if os.path.lexists(folder / name):
             older = read_json(folder / name)
             return {"quantization_config": {"quant_method": "awq" if "w_bit" in older else "gptq"} | older}
+    if os.path.lexists(folder / "hf_quant_config.json"):
+        return {"quantization_config": {"quant_method": "modelopt"}}
     return {}
 
 

@@ -70,6 +70,7 @@ def generate(llm, folder):
         one(TABLE, lambda table: table.bfloat16()),
         one("base_model.model.model.vision_tower.layers.0.q_proj.lora_A.weight", lambda _: torch.ones(4, 4)),
         tensors(lambda held: {n.replace(".model.layers", ".model.language_model.layers"): t for n, t in held.items()}),
+        tensors(lambda held: {f"_orig_mod.{name}": tensor for name, tensor in held.items()}),
     ],
 )
 def test_other_forms_of_the_same_adapter_give_the_same(llm, copy, oracle, change):
@@ -147,6 +148,14 @@ def test_a_rank_over_the_limit_names_the_option(llm, adapters):
         generate(llm, adapters("llama")[1][1][0].lora_path)
 
 
+def test_an_adapter_for_fewer_layers_is_refused_unless_it_says_so(llm, checkpoint, tmp_path):
+    _, oracle = save_adapter(checkpoint("llama")[1], tmp_path, target_modules=["q_proj"], layers_to_transform=0)
+    assert_greedy_match(oracle, generate(llm, tmp_path))
+    settings(layers_to_transform=None)(tmp_path)
+    with pytest.raises(RequestError, match=r"include layers\.1\.self_attn\.q_proj, but its weights end before"):
+        generate(llm, tmp_path)
+
+
 def test_positions_that_peft_would_misread_are_refused(checkpoint, tmp_path):
     folder, model = checkpoint("opt")
     save_adapter(model, tmp_path, target_modules=["embed_positions"])
@@ -161,7 +170,7 @@ def test_mistakes_in_a_call_are_named(llm, checkpoint, copy):
     with pytest.raises(RequestError, match="2 prompts and 1 LoRARequests"):
         llm.generate([prompt(5)] * 2, lora_request=[None])
     with pytest.raises(RequestError, match="lora_request must be a LoRARequest"):
-        llm.generate(prompt(5), lora_request=copy)
+        llm.generate(prompt(5), lora_request=str(copy))
     with pytest.raises(RequestError, match="lora_path must be"):
         LoRARequest("mine", 1, "")
     with pytest.raises(ConfigError, match="max_loras has no use without enable_lora"):

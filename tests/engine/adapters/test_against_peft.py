@@ -10,6 +10,7 @@ from tiny_adapters import save_adapter
 from tiny_models import FAMILIES
 
 from engine import AsyncLLM, GenerationError, LoRARequest, SamplingParams
+from engine.errors import RequestError
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 20}
 QUICK = ("llama", "gpt2", "gemma2", "gemma4")
@@ -52,6 +53,16 @@ def test_adapters_on_a_quantised_base_match_peft(load, tmp_path, monkeypatch, ca
     model = save_quantised(CONFIGS["even"], case, tmp_path)
     pairs = [save_adapter(model, tmp_path / str(seed), seed, target_modules="all-linear") for seed in range(2)]
     check_mixed_batch(load(tmp_path, **LORA, tensor_parallel_size=ranks), [*pairs, (None, model)])
+
+
+def test_a_quantised_head_takes_an_adapter_that_holds_no_copy_of_it(load, tmp_path):
+    model = save_quantised(CONFIGS["even"], "gptq v2 and head", tmp_path)
+    request, oracle = save_adapter(model, tmp_path / "adapter", target_modules=["lm_head"])
+    llm = load(tmp_path, **LORA)
+    with pytest.raises(RequestError, match=r"stores quantised.*save_embedding_layers=False"):
+        llm.generate(prompt(5), SHORT, lora_request=request)
+    oracle.save_pretrained(request.lora_path, save_embedding_layers=False)
+    assert_greedy_match(oracle, llm.generate(prompt(5), SHORT, lora_request=request))
 
 
 def test_one_slot_serves_all_in_turn_through_forks_and_preemption(adapters, load):

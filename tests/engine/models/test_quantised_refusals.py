@@ -26,9 +26,9 @@ def unfetched(tmp_path, monkeypatch):
     """Loads a model that has only its settings, and fails if it gets as far as asking for weights."""
     monkeypatch.delattr(ModelFiles, "fetch_weights")
 
-    def load(settings, **options):
+    def load(settings, others=None, **options):
         EVEN.save_pretrained(tmp_path)
-        edit_config(tmp_path, quantization_config=settings)
+        edit_config(tmp_path, quantization_config=settings, **others or {})
         LLM(tmp_path, device="cpu", **OPTIONS, **options)
 
     return load
@@ -79,6 +79,15 @@ def unfetched(tmp_path, monkeypatch):
 def test_another_scheme_is_refused_by_name_before_the_weights_are_fetched(unfetched, settings, message):
     with pytest.raises(ModelError, match=message):
         unfetched(settings)
+
+
+def test_schemes_that_config_json_does_not_name_are_refused_by_name_too(unfetched, tmp_path):
+    mlx = {"group_size": 64, "bits": 4}
+    with pytest.raises(ModelError, match="'mlx', which is not supported"):
+        unfetched(mlx, {"quantization": mlx})
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(ModelError, match="'modelopt', which is not supported"):
+        unfetched(None)
 
 
 @pytest.mark.parametrize(

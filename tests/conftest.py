@@ -30,3 +30,16 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """A clone at that commit, to be read or copied."""
+    from checkout import FIRST_RELEASE, ROOT
+    from tiny_project import TinyProject
+
+    clone = TinyProject(tmp_path_factory.mktemp("first-release"))
+    clone.git("init", "--quiet", "--template=")
+    clone.git("fetch", "--quiet", ROOT, FIRST_RELEASE)
+    clone.git("checkout", "--quiet", FIRST_RELEASE)
+    return clone

@@ -93,9 +93,16 @@ class Runner:
         replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
         self.limits = Limits(
-            settings.vocab_size, length, config.max_num_seqs, batched, 1, self.cache.windows, 1 + on_gpu
+            vocab_size=settings.vocab_size,
+            max_model_len=length,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=batched,
+            num_blocks=1,  # Until the memory has been measured.
+            windows=self.cache.windows,
+            steps_in_flight=2 if on_gpu else 1,
+            adapters=adapters.room if adapters else None,
+            replay=replay,
         )
-        self.limits = self.limits._replace(adapters=adapters.room if adapters else None, replay=replay)
         blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
         step_bytes = self.model.step_bytes * placement.sharers
         self.limits = self.limits._replace(num_blocks=blocks, step_bytes=step_bytes)

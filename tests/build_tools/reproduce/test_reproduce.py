@@ -1,10 +1,8 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from checkout import FIRST_RELEASE, ROOT
 from prerequisites import missing
 from sample_wheels import RECORD_MEMBER, build_record, make_wheel
 from tiny_project import BUILD_VARIABLES, CPU_ONLY, TinyProject
@@ -69,11 +67,3 @@ def test_planted_time_is_traced_to_its_member_and_section(project, macro):
     result = project.run("reproduce", *CPU_ONLY, status=1)
     assert result.stdout.startswith("engine/lib/libpinion_cpu.so: section .rodata differs")
     assert len(list((project.root / "reports" / "reproduce").glob("*/*.whl"))) == 2
-
-
-@pytest.mark.slow
-def test_wheel_of_the_first_release_is_rebuilt_by_todays_tools(project, tmp_path):
-    project.git("fetch", "--quiet", ROOT, FIRST_RELEASE)
-    project.git("worktree", "add", "--quiet", tmp_path / "release", FIRST_RELEASE)
-    wheel = Path(TinyProject(tmp_path / "release").run("build_wheel", *CPU_ONLY).stdout.strip())
-    assert project.run("reproduce", wheel).stdout.split()[1] == hashlib.sha256(wheel.read_bytes()).hexdigest()

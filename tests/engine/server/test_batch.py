@@ -1,11 +1,15 @@
 """`engine run-batch`."""
 
 import json
+import random
 
 import pytest
+from mutations import mutate_file, mutated_settings, outcomes
 
 from engine.cli import main
+from engine.errors import ConfigError
 from engine.runner.runner import Runner
+from engine.server.batch_files import open_results, read_lines
 
 
 def line(name, url="/v1/completions", **body):
@@ -19,12 +23,12 @@ def batch(tiny_model, template, tmp_path, monkeypatch):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
     def run(*lines):
-        source.write_text("\r\n".join(lines), encoding="utf-8-sig")
+        source.write_text("\r\n".join(lines), encoding="utf-8-sig", errors="surrogateescape")
         options = ["--served-model-name", "m", "--chat-template", template, "--device", "cpu", "--num-kv-blocks", 32]
         status = main(list(map(str, ["run-batch", tiny_model, "-i", source, "-o", target, *options])))
         return status, target.read_text()
 
-    run.target = target
+    run.source, run.target = source, target
     return run
 
 
@@ -76,3 +80,32 @@ def test_a_file_of_something_else_is_not_overwritten(batch, capsys):
     batch.target.write_text("notes")
     assert batch(line("a", prompt="a")) == (2, "notes")
     assert "Move it" in capsys.readouterr().err
+
+
+def test_mutated_lines_are_each_answered(batch):
+    def mutated(number):
+        chance = random.Random(number)
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "stop": ["x"], "logit_bias": {"3": 1}, "n": 1}
+        text = line(str(number), "/v1/chat/completions", **chat) if number % 2 else line(str(number), prompt=[[3, 4]])
+        if number % 3:
+            return json.dumps(mutated_settings(json.loads(text), chance))
+        batch.source.write_text(text)
+        mutate_file(batch.source, chance)
+        return "".join(batch.source.read_text(errors="surrogateescape").split()) or "{"
+
+    status, text = batch(*map(mutated, range(300)))
+    assert (status, len(rows(text))) == (0, 300)
+    assert {row["response"]["status_code"] for row in rows(text)} == {200, 400, 404}
+
+
+def test_a_mutated_file_of_results_is_resumed_or_refused(batch):
+    _, text = batch(line("a", prompt="a"), "{oops")
+    lines = read_lines(batch.source)
+
+    def attempt(chance):
+        batch.target.write_text(text)
+        mutate_file(batch.target, chance)
+        with open_results(batch.target, lines) as results:
+            return len(results.done)
+
+    assert outcomes(range(500), attempt, ConfigError) == {0, 1, "refused"}

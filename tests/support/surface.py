@@ -1,0 +1,61 @@
+"""What a program can use of whichever `engine` and `build_tools` are importable. Run it to get that as JSON."""
+
+import argparse
+import importlib
+import inspect
+import json
+import pkgutil
+
+
+def surface():
+    """A set of facts. A release keeps a program working if it keeps every one of them."""
+    import engine
+    from build_tools import commands
+    from engine import cli, config, errors
+    from engine.native import ops
+    from engine.server.api import bodies
+
+    facts = {f"module {each.name}" for each in pkgutil.walk_packages(engine.__path__, "engine.")}
+    documented = {f"engine.{name}": getattr(engine, name) for name in engine.__all__}
+    documented["engine.config.EngineConfig"] = config.EngineConfig
+    for name, value in {**documented, **_defined_in(errors), **_defined_in(ops)}.items():
+        facts.update(_python(name, value))
+    for name, body in _defined_in(bodies).items():
+        facts.update(f"{name} takes {field}" for field in getattr(body, "model_fields", ()))
+    verbs = [each.name for each in pkgutil.iter_modules(commands.__path__) if not each.name.startswith("_")]
+    for verb in verbs:
+        facts.update(_options(f"nox -s {verb}", importlib.import_module(f"build_tools.commands.{verb}")))
+    for name, module in cli._COMMANDS.items():
+        facts.update(_options(f"engine {name}", module))
+    return facts
+
+
+def _defined_in(module):
+    own = {name: each for name, each in vars(module).items() if getattr(each, "__module__", "") == module.__name__}
+    return {f"{module.__name__}.{name}": each for name, each in own.items() if not name.startswith("_")}
+
+
+def _python(name, value):
+    yield name
+    if inspect.isclass(value):
+        yield from (f"{name} is a {base.__name__}" for base in value.__mro__ if issubclass(base, Exception))
+        for member, each in inspect.getmembers(value):
+            if member == "__init__" or not member.startswith("_"):
+                yield from _python(f"{name}.{member}", each) if inspect.isfunction(each) else [f"{name}.{member}"]
+    elif inspect.isfunction(value):
+        for place, each in enumerate(inspect.signature(value).parameters.values()):
+            yield f"{name} takes {each.name}" + ("" if each.kind >= each.KEYWORD_ONLY else f" in place {place}")
+            if each.default is not each.empty:
+                yield f"{name} has {each.name}={each.default!r}"
+
+
+def _options(command, module):
+    module.add_arguments(parser := argparse.ArgumentParser())
+    for action in parser._actions:
+        for flag in action.option_strings or ["a word"]:
+            yield f"{command} takes {flag}"
+            yield from (f"{command} takes {flag} {choice}" for choice in action.choices or ())
+
+
+if __name__ == "__main__":
+    print(json.dumps(sorted(surface())))

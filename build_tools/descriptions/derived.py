@@ -54,7 +54,7 @@ def sources(pins: Pins) -> dict[str, list[str]]:
         for spec in specs
     ]
     return {
-        **{f"locks/{lock}.txt": [python, *requirements_of(lock, pins)] for lock in LOCK_GROUPS},
+        **{f"locks/{lock}.txt": [python, *requirements_of(lock, pins)] for lock in pins.lock_names},
         INPUTS: [f"torch=={pins['torch']}", *sorted(unpacked)],
         VERSIONS: [f"{name}=={pins[name]}" for name in _variables(pins).values()],
     }
@@ -99,6 +99,8 @@ def drift(root: Path) -> Iterator[str]:
             yield f"{name} was made from {was}, where pyproject.toml now has {now}"
         elif recorded[name]["sha256"] != _sha256(read_text(root / name)):
             yield f"{name} was edited after it was generated"
+    for name in sorted(recorded.keys() - sources(pins).keys()):
+        yield f"{name} was made from a group that pyproject.toml no longer has"
     selector = pins.document["tool"]["cibuildwheel"]["build"]
     if not selector.startswith(f"{python_tag(pins['python'])}-"):
         yield f"[tool.cibuildwheel] builds {selector}, where the pinned Python is {pins['python']}; correct it by hand"

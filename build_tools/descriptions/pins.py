@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from build_tools.descriptions.locks import LOCK_GROUPS
+from build_tools.descriptions.locks import LOCK_GROUPS, PEER_LOCKS
 from build_tools.descriptions.target import ARM, X86, parse_architectures
 from build_tools.support.errors import UsageError
 from build_tools.support.files import parse_toml, read_text
@@ -75,6 +75,11 @@ class Pins:
         }
 
     @property
+    def lock_names(self) -> list[str]:
+        """A peer has a lock only if it has a group, so that a new peer leaves older pins valid."""
+        return [lock for lock, groups in LOCK_GROUPS.items() if lock not in PEER_LOCKS or groups[-1] in self.groups]
+
+    @property
     def processors(self) -> list[str]:
         """Those that files are pinned for."""
         return [X86, ARM] if ARM in self.settings else [X86]
@@ -134,7 +139,7 @@ def _check(pins: Pins) -> None:
     others = (*UNPACKED, "libraries", "library-folder", ARM)
     if unknown := [key for key in pins.settings if f"tool.pinion.{key}" not in _TEXTS and key not in others]:
         raise ValueError(f"[tool.pinion] has the unknown key {unknown[0]!r}.")
-    if missing := sorted({group for groups in LOCK_GROUPS.values() for group in groups} - pins.groups.keys()):
+    if missing := sorted({group for lock in pins.lock_names for group in LOCK_GROUPS[lock]} - pins.groups.keys()):
         raise ValueError(f"[dependency-groups] lacks {missing[0]!r}, which a lock is made from.")
     arm = pins.settings.get(ARM, {})
     if unknown := [key for key in arm if key not in UNPACKED]:

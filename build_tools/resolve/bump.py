@@ -43,7 +43,7 @@ def bumped_text(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[st
     package, _, processor = name.partition(":")
     # conda packages and peers need no wheel, and their solvers give their own reasons.
     wheelless = [*pins.unpacked("conda", processor or X86).values()]
-    wheelless += [pins.groups[groups[-1]] for groups in PEER_LOCKS.values()]
+    wheelless += [pins.groups.get(groups[-1], []) for groups in PEER_LOCKS.values()]
     if not any(Requirement(spec).name == package for specs in wheelless for spec in specs):
         linux_wheels(package, version, processor or X86, store)
     pin = rf"([\"']{re.escape(package)}(\[[^\]]*\])?\s*===?\s*){old}(?![\w.])"

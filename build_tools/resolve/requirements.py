@@ -47,7 +47,7 @@ def resolve_locks(
         return _HEADER + re.sub(r"(?m)^torch==", "torch===", text)
 
     with ThreadPoolExecutor(_RESOLVERS) as pool:
-        return dict(zip(LOCK_GROUPS, pool.map(resolve, LOCK_GROUPS), strict=True))
+        return dict(zip(pins.lock_names, pool.map(resolve, pins.lock_names), strict=True))
 
 
 def resolve_ours(pins: Pins, previous: Mapping[str, str], locks: Locks, scratch: Path) -> str:
@@ -59,7 +59,7 @@ def require_resolvable(pins: Pins, old: Pins, previous: Mapping[str, str], locks
     """Raises UsageError, with uv's reason, unless every lock that differs from those of `old` can be made."""
     if _ours(pins) != _ours(old):
         resolve_ours(pins, previous, locks, scratch)
-    for lock in (lock for lock in PEER_LOCKS if not lock.endswith("-cpu")):
+    for lock in (lock for lock in pins.lock_names if lock in PEER_LOCKS and not lock.endswith("-cpu")):
         if (wanted := requirements_of(lock, pins)) != requirements_of(lock, old):
             _compile(pins, locks, scratch, wanted, previous.get(lock, ""), wheels_only=False)
 

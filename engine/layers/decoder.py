@@ -14,6 +14,9 @@ from engine.layers.embedding import Embedding
 from engine.layers.mlp import FeedForward
 from engine.layers.norm import Norm
 
+State = Sequence[Tensor]
+"""What the trunk hands to the tail, with a row for each token."""
+
 
 class Layer:
     """The usual pre-norm layer. The stream between layers is `hidden + residual`, summed inside the next norm."""
@@ -74,7 +77,7 @@ class Decoder(ABC):
     def whole(self, batch: Batch) -> Tensor:
         return self._from_split(*self._to_split(batch), batch)
 
-    def trunk(self, batch: Batch) -> Sequence[Tensor]:
+    def trunk(self, batch: Batch) -> State:
         """Cache every row up to the split layer's own caches. The results have one row a token."""
         x, residual = self._to_split(batch)
         self.layers[self.split].attention.write_kv(x, batch)

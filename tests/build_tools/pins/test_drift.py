@@ -62,6 +62,13 @@ def test_crlf_and_a_bom_are_no_drift(root):
     require_no_drift(root)
 
 
+def test_a_peers_lock_is_needed_only_with_its_group(root):
+    edit(root / "pyproject.toml", "\nmakers = ", "\nunlocked = ")
+    assert "makers-cpu" not in read_pins(root).lock_names
+    with pytest.raises(ToolError, match=r"makers-cpu\.txt was made from a group that"):
+        require_no_drift(root)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

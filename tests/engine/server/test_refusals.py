@@ -182,7 +182,7 @@ def test_every_model_route_needs_the_key_and_no_probe_does(tiny):
                 guarded.append(path)
             else:
                 assert response.status_code == 200
-    assert len(set(guarded)) == 10
+    assert len(set(guarded)) == 12
 
 
 def test_the_request_id_is_in_the_header_and_the_log_and_the_prompt_is_not(tiny):

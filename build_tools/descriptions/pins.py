@@ -46,6 +46,11 @@ class Pins:
         return dict(self.document["tool"]["pinion"])
 
     @property
+    def without_dependencies(self) -> Any:
+        """The names of packages that are locked as if they needed no others."""
+        return self.settings.get("locks-without-dependencies", [])
+
+    @property
     def cuda_architectures(self) -> str:
         return str(self.settings["cuda-architectures"])
 
@@ -136,7 +141,7 @@ def _check(pins: Pins) -> None:
         value = reduce(lambda table, name: table.get(name, {}), key.split("."), pins.document)
         if not (isinstance(value, str) and re.fullmatch(pattern, value)):
             raise ValueError(f'{key} must be set to a text in quotes, such as "{example}".')
-    others = (*UNPACKED, "libraries", "library-folder", ARM)
+    others = (*UNPACKED, "libraries", "library-folder", "locks-without-dependencies", ARM)
     if unknown := [key for key in pins.settings if f"tool.pinion.{key}" not in _TEXTS and key not in others]:
         raise ValueError(f"[tool.pinion] has the unknown key {unknown[0]!r}.")
     if missing := sorted({group for lock in pins.lock_names for group in LOCK_GROUPS[lock]} - pins.groups.keys()):
@@ -145,7 +150,7 @@ def _check(pins: Pins) -> None:
     if unknown := [key for key in arm if key not in UNPACKED]:
         raise ValueError(f"[tool.pinion.{ARM}] has the unknown key {unknown[0]!r}. Use wheels and conda.")
     unpacked = [entry for kind in UNPACKED for entry in (*pins.settings[kind].items(), *arm.get(kind, {}).items())]
-    for name, specs in (*pins.groups.items(), *unpacked):
+    for name, specs in (*pins.groups.items(), *unpacked, ("locks-without-dependencies", pins.without_dependencies)):
         if not (isinstance(specs, list) and all(isinstance(spec, str) for spec in specs)):
             raise ValueError(f'{name} must be a list of requirements, such as ["name==1.0"].')
     unpinned = (spec for _, specs in unpacked for spec in specs if not pinned_version(Requirement(spec)))

@@ -77,8 +77,11 @@ def _compile(
     excluded: Iterable[str] = (),
     wheels_only: bool = True,
 ) -> str:
+    settings = f'[tool.uv]\nenvironments = ["{" and ".join(_scope(pins))}"]\n'
+    for name in pins.without_dependencies:
+        settings += f'[[tool.uv.dependency-metadata]]\nname = "{name}"\nrequires-dist = []\n'
     files = {
-        "pyproject.toml": f'[tool.uv]\nenvironments = ["{" and ".join(_scope(pins))}"]\n',
+        "pyproject.toml": settings,
         "wanted.txt": "\n".join(requirements),
         # `==` would also admit torch's local builds (+cpu), which only some indexes have.
         "torch.txt": f"torch==={pins['torch']}\n",

@@ -53,8 +53,12 @@ def sources(pins: Pins) -> dict[str, list[str]]:
         for name, specs in pins.unpacked(kind, processor).items()
         for spec in specs
     ]
+
+    def noted(spec: str) -> str:
+        return f"{spec} (without dependencies)" if Requirement(spec).name in pins.without_dependencies else spec
+
     return {
-        **{f"locks/{lock}.txt": [python, *requirements_of(lock, pins)] for lock in pins.lock_names},
+        **{f"locks/{lock}.txt": [python, *map(noted, requirements_of(lock, pins))] for lock in pins.lock_names},
         INPUTS: [f"torch=={pins['torch']}", *sorted(unpacked)],
         VERSIONS: [f"{name}=={pins[name]}" for name in _variables(pins).values()],
     }

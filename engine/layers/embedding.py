@@ -39,7 +39,7 @@ class SplitTable:
         self._adapt = _table_term(weights, vocab_size, size, columns)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return self._adapt(_look_up(self._table, self._rows, self._group, token_ids), token_ids)
+        return self._adapt(look_up(self._table, self._rows, self._group, token_ids), token_ids)
 
 
 class Embedding:
@@ -68,7 +68,7 @@ class Embedding:
             self._head = place.adapters.around(self._head, [ours], range(self._size))
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        embedded = self._adapt(_look_up(self._head.lookup, self._rows, self._group, token_ids), token_ids)
+        embedded = self._adapt(look_up(self._head.lookup, self._rows, self._group, token_ids), token_ids)
         return embedded if self._scale == 1 else embedded * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -112,7 +112,8 @@ def _unadapted(rows: Tensor, indices: Tensor, /) -> Tensor:
     return rows
 
 
-def _look_up(table: Callable[[Tensor], Tensor], rows: range, group: Group, token_ids: Tensor) -> Tensor:
+def look_up(table: Callable[[Tensor], Tensor], rows: range, group: Group, token_ids: Tensor) -> Tensor:
+    """In a table of which this rank holds these `rows`."""
     if group.size == 1:
         return table(token_ids)
     local = token_ids - rows.start

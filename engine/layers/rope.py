@@ -66,6 +66,13 @@ _TYPES: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
 
 def rope_table(rope: Parameters, head_size: int, length: int, device: torch.device) -> Tensor:
     """[length, head_size] in float32: the cosines of a position, then its sines."""
+    frequencies, scale = rope_frequencies(rope, head_size)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies.to(device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(scale)
+
+
+def rope_frequencies(rope: Parameters, head_size: int) -> tuple[Tensor, float]:
+    """How far each pair turns from one position to the next, and the factor on its length."""
     kind = rope["rope_type"]
     if kind not in _TYPES:
         raise ModelError(f"The RoPE type {kind!r} is not supported. These are: {', '.join(_TYPES)}.")
@@ -73,8 +80,6 @@ def rope_table(rope: Parameters, head_size: int, length: int, device: torch.devi
         raise ModelError(f"partial_rotary_factor is supported only with the RoPE type 'proportional', not {kind!r}.")
     try:
         base = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-        frequencies, scale = _TYPES[kind](base, rope)
+        return _TYPES[kind](base, rope)
     except (KeyError, TypeError) as error:
         raise ModelError(f"config.json has incomplete {kind} RoPE settings, {dict(rope)}: {error}.") from None
-    angles = torch.outer(torch.arange(length, dtype=torch.float32, device=device), frequencies.to(device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(scale)

@@ -64,6 +64,8 @@ class Engine:
                 files.folder, settings, tokenizer_end, text=bool(self.tokenizer), source=config.generation_config
             )
             if config.load_format != "dummy":
+                if getattr(settings, "engram_layer_ids", None):  # These layers hash the texts of tokens.
+                    files.fetch_tokenizer()
                 files.fetch_weights()
             self.executor = launch.start(config, files.folder)
             self.limits = self.executor.limits

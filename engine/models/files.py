@@ -101,6 +101,10 @@ class ModelFiles:
             if not any(os.path.lexists(self.folder / held) for held in ADAPTER_WEIGHTS):
                 self._download([name])
 
+    def fetch_tokenizer(self) -> None:
+        if self.repository and not self.has_tokenizer:
+            self._download(_TOKENIZER)
+
     def fetch_weights(self) -> None:
         """Download one format of the weights: repositories often hold several."""
         if self.repository is None or (_format(self.folder) and all(map(Path.exists, weight_files(self.folder)))):

@@ -14,8 +14,8 @@ from engine.models.files import checks_of
 # A smaller group is padded to a kernel's block, and its weights would no longer be narrow.
 _LEAST_GROUP = 16
 _MOST_GROUP = 2**30
-_EMBEDDING = r"(.*\.)?(embed_tokens|wte)$"
-_HEAD = r"(.*\.)?lm_head$"
+_EMBEDDING = r"(.*\.)?(embed_tokens|wte)$|embed$"
+_HEAD = r"(.*\.)?lm_head$|head$"
 # Rounding it would save next to nothing, and change which experts are chosen.
 ROUTER = r".*\.(gate|router|router\.(layer|proj))$"
 _IN_A_LAYER = r".*\.\d+\."

@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.layers.decoder import Decoder
 from engine.layers.weights import Weights
+from engine.models.deepseek import Deepseek
 from engine.models.gemma2 import Gemma2
 from engine.models.gemma3 import Gemma3
 from engine.models.gemma4 import Gemma4, Gemma4Unified
@@ -17,6 +18,8 @@ from engine.models.qwen3_moe import Qwen3Moe
 
 # Each is built from its transformers config, its weights and the longest sequence it must serve.
 ARCHITECTURES: dict[str, Callable[[Any, Weights, int], Decoder]] = {
+    "deepseek_v41": Deepseek,
+    "deepseek_v41_text": Deepseek,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,

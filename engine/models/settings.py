@@ -11,6 +11,7 @@ from typing import Any
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from engine.errors import ConfigError, ModelError
+from engine.models.deepseek_config import CONFIGS
 from engine.models.diagnosis import missing_config
 from engine.models.files import MEND, check_flags, checks_of, read_json
 from engine.models.quantisation import Quantisation, read_quantisation
@@ -88,10 +89,10 @@ def read_whole_config(folder: Path, repository: str | None = None, overrides: Ma
         )
     if kind == "mistral" and "layer_types" in raw:  # As transformers' AutoConfig reads it.
         kind = raw["model_type"] = "ministral"
-    if kind not in CONFIG_MAPPING:
+    if kind not in CONFIGS and kind not in CONFIG_MAPPING:
         raise ModelError(f"The installed transformers is too old to read a {kind} config. Upgrade it.")
     try:
-        return CONFIG_MAPPING[kind].from_dict(raw, name_or_path=repository or str(folder))
+        return (CONFIGS.get(kind) or CONFIG_MAPPING[kind]).from_dict(raw, name_or_path=repository or str(folder))
     except Exception as error:  # transformers has no common base for its validation errors.
         reason = " ".join(str(error).split()).rstrip(".")
         raise ModelError(f"config.json is not a valid {kind} config: {reason}. {MEND}") from None
@@ -155,7 +156,7 @@ def read_config(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any
         _check_features(settings)
     _check_layers(config)
     _check_numbers(config)
-    config.dtype = config.dtype or whole.dtype
+    config.dtype, config.name_or_path = config.dtype or whole.dtype, whole.name_or_path
     config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
     config.quantization_config = vars(whole).get("quantization_config") or vars(config).get("quantization_config")
     if (quantisation := read_quantisation(config)) and warn:

@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--model", help="a hub id or a folder")
     parser.addoption("--variant", help="what to make of the model first; see tests/support/variants.py")
     parser.addoption("--stand-in", type=json.loads, help="the transformers config to use if the hub refuses the model")
+    parser.addoption("--stand-in-only", action="store_true", help="do not ask the hub")
     parser.addoption("--require-weights", action="store_true", help="fail instead of using the stand-in")
     parser.addoption("--require-gpu", action="store_true", help="fail instead of running on the CPU")
 

@@ -1,4 +1,4 @@
-"""Two ranks, one rank and eager transformers agree on one model, in float32."""
+"""Two ranks, one rank and an oracle agree on one model, in float32. It is eager transformers, but for DeepSeek."""
 
 import functools
 import gc
@@ -15,17 +15,20 @@ import psutil
 import pytest
 import torch
 import transformers
+from deepseek_oracle import UNROUNDED, DeepseekOracle, save_deepseek
 from greedy_comparison import TOLERANCE, Completion, check_against_oracle, check_same
 from tiny_models import save_checkpoint
 from variants import VARIANTS
 
 import engine
 from engine import LLM, SamplingParams
+from engine.models.settings import read_config
 
 # Prompt and output lengths, on both sides of a block's edge, of a step's budget and of the stand-ins' window.
 LENGTHS = ((1, 12), (5, 3), (15, 16), (16, 8), (17, 1), (44, 16), (150, 10))
 TOKENS_A_STEP = 64
 TOP_TOKENS = 5
+DEEPSEEK = "deepseek_v41_text"
 
 transformers.logging.disable_progress_bar()
 
@@ -62,6 +65,8 @@ def device(pytestconfig):
 def checkpoint(pytestconfig, tmp_path_factory, add_note):
     model, stand_in = pytestconfig.getoption("model"), pytestconfig.getoption("stand_in")
     try:
+        if pytestconfig.getoption("stand_in_only"):
+            raise hub_weights.UnavailableError("models.toml marks it stand_in_only")
         folder = Path(model) if Path(model).is_absolute() else hub_weights.fetch(model)
     except hub_weights.UnavailableError as error:
         reason = str(error)
@@ -73,6 +78,11 @@ def checkpoint(pytestconfig, tmp_path_factory, add_note):
     if pytestconfig.getoption("require_weights"):
         pytest.fail(f"{model} cannot be had ({reason}), and --require-weights rules out its stand-in", pytrace=False)
     add_note(f"stand-in weights, seeded and random ({reason})")
+    folder = tmp_path_factory.mktemp("stand-in")
+    if stand_in["model_type"] == DEEPSEEK:
+        if not importlib.util.find_spec("nemo_automodel"):
+            pytest.fail(f"the oracle of {model} is missing. Install nemo-automodel and pillow.", pytrace=False)
+        return save_deepseek(stand_in, folder, narrow=True)
     defaults = transformers.AutoConfig.for_model(stand_in["model_type"])
     # transformers would accept a misspelt key, and build the model without that feature.
     if unknown := [key for key in stand_in if not hasattr(defaults, key)]:
@@ -80,19 +90,21 @@ def checkpoint(pytestconfig, tmp_path_factory, add_note):
     config = transformers.AutoConfig.for_model(**stand_in)
     # Keeps activations near 1: smaller weights hide faults in attention, and larger ones amplify rounding.
     config.initializer_range = config.init_std = config.hidden_size**-0.5
-    folder = tmp_path_factory.mktemp("stand-in")
     save_checkpoint(config, folder)
     return folder
 
 
 @pytest.fixture(scope="module")
 def config(checkpoint):
-    return transformers.AutoConfig.from_pretrained(checkpoint).get_text_config()
+    return read_config(checkpoint)
 
 
 @pytest.fixture(scope="module")
-def variant(pytestconfig, checkpoint, tmp_path_factory, add_note):
+def variant(pytestconfig, checkpoint, config, tmp_path_factory, add_note):
     made = VARIANTS[pytestconfig.getoption("variant")](checkpoint, tmp_path_factory.mktemp("variant"))
+    if config.model_type == DEEPSEEK:
+        made.options |= UNROUNDED
+        add_note("against nemo-automodel, with KV rounding off on both sides")
     if made.note:
         add_note(made.note)
     return made
@@ -165,12 +177,15 @@ def _completion(prompt, params, result):
 
 
 @pytest.fixture(scope="module")
-def oracle(checkpoint, variant, device, runs):
-    """Log-probabilities by transformers. It asks for `runs` so that it loads after the engines have gone."""
-    # Only the eager path applies every feature of a model; SDPA drops Gemma 2's attention cap.
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=torch.float32, attn_implementation="eager"
-    ).to(device)
+def oracle(checkpoint, config, variant, device, runs):
+    """Its log-probabilities. It asks for `runs` so that it loads after the engines have gone."""
+    if config.model_type == DEEPSEEK:
+        model = DeepseekOracle(checkpoint)
+    else:
+        # Only the eager path applies every feature of a model; SDPA drops Gemma 2's attention cap.
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=torch.float32, attn_implementation="eager"
+        ).to(device)
     variant.prepare(model)
 
     @functools.cache

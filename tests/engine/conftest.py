@@ -31,6 +31,16 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    """A tiny DeepSeek-V4.1: (folder, its oracle with no KV rounding)."""
+    pytest.importorskip("nemo_automodel", reason="the oracle needs Python 3.11")
+    from deepseek_oracle import TINY, DeepseekOracle, save_deepseek
+
+    folder = save_deepseek(TINY, tmp_path_factory.mktemp("deepseek"))
+    return folder, DeepseekOracle(folder)
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A seeded Llama with a long context, a token for each byte, and no chat template."""
     import tokenizers

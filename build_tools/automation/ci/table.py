@@ -162,9 +162,10 @@ def _expand(step: Step, size: str | None, models: Sequence[Model]) -> Iterator[S
     for model in models:
         if model.large == (size == "large"):
             key = f"{step.key}-{re.sub(r'[^a-z0-9]+', '-', model.id.lower())}"
-            yield replace(
-                step, key=key, label=f"{step.label}: {model.id}", env={**step.env, "TEST_DIST_MODEL": model.id}
-            )
+            ruled_out = "--require-weights" if model.stand_in_only else ""
+            options = {when: kept for when, words in step.options.items() if (kept := words.replace(ruled_out, ""))}
+            env = {**step.env, "TEST_DIST_MODEL": model.id}
+            yield replace(step, key=key, label=f"{step.label}: {model.id}", env=env, options=options)
 
 
 def _check(where: str, fields: object, required: Mapping[str, type], optional: Mapping[str, type]) -> None:

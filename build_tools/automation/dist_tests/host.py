@@ -30,6 +30,8 @@ class Host:
         command += [f"--model={model.source}", *([f"--variant={model.variant}"] if model.variant else [])]
         if model.stand_in:
             command.append(f"--stand-in={json.dumps(model.stand_in)}")
+        if model.stand_in_only:
+            command.append("--stand-in-only")
         if self.require_weights:
             command.append("--require-weights")
         if self.require_gpu or gpu.is_present():

@@ -26,6 +26,7 @@ class Model:
     large: bool = False
     stand_in: dict[str, Any] | None = None
     variant: str | None = None
+    stand_in_only: bool = False
 
     @property
     def source(self) -> str:
@@ -46,14 +47,17 @@ def listed_models(path: Path) -> list[Model]:
 def _parse(model_id: str, table: object, path: Path) -> list[Model]:
     match table:
         case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
-            variants = unknown.pop("variants", [])
+            variants, only = unknown.pop("variants", []), unknown.pop("stand_in_only", False)
             if unknown:
-                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use size, stand_in, variants.")
+                known = "size, stand_in, stand_in_only, variants"
+                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use {known}.")
+            if not isinstance(only, bool):
+                raise UsageError(f"{path}: the stand_in_only of {model_id} must be true or false.")
             if not _HUB_ID.fullmatch(model_id):
                 raise UsageError(f'{path}: {model_id!r} is not a hub id. Write it as ["owner/name"].')
             if not isinstance(variants, list) or any(variant not in VARIANTS for variant in variants):
                 raise UsageError(f"{path}: the variants of {model_id} must be a list of any of {list(VARIANTS)}.")
-            plain = Model(model_id, size == "large", dict(stand_in))
+            plain = Model(model_id, size == "large", dict(stand_in), stand_in_only=only)
             return [plain, *(replace(plain, id=f"{model_id}+{each}", variant=each) for each in dict.fromkeys(variants))]
     raise UsageError(
         f'{path}: {model_id} needs size = "small" or "large", and a stand_in with a model_type. '

@@ -100,11 +100,12 @@ def test_one_wheel_a_processor_is_built_through_cibuildwheel_and_every_later_ste
     assert all(re.search(r"dist/ci/(arm-)?wheel/\*\.whl", step["commands"][-1]) for step in later)
 
 
-def test_each_model_has_a_step_that_requires_its_real_weights(generate):
+def test_each_model_has_a_step_that_requires_its_real_weights_if_they_can_fit(generate):
     steps = [step for step in uploaded(generate("ordinary")).values() if "dist_tests" in str(step["commands"])]
     queues = {model.id: "pinion-gpu" if model.large else "pinion-cpu" for model in listed_models(ROOT / MODEL_LIST)}
     assert {step["env"]["TEST_DIST_MODEL"]: step["agents"]["queue"] for step in steps} == queues
-    assert all(step["commands"][-1].endswith(" --require-weights") for step in steps)
+    excused = [step for step in steps if not step["commands"][-1].endswith(" --require-weights")]
+    assert [step["env"]["TEST_DIST_MODEL"] for step in excused] == ["deepseek-ai/DeepSeek-V4.1-Flash"]
     assert all(step["secrets"] == ["HF_TOKEN"] for step in steps)
 
 

@@ -67,6 +67,7 @@ def test_one_table_adds_a_model(tmp_path, text):
         (ENTRY.replace("model_type", "type"), "model_type"),
         (ENTRY + "timeout = 1\n", "unknown keys"),
         (ENTRY + 'variants = ["dora"]\n', "variants of org/new-1.5b must be"),
+        (ENTRY + 'stand_in_only = "no"\n', "must be true or false"),
         (ENTRY + ENTRY, "twice"),
         ("", "lists no model"),
     ],

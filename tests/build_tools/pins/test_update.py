@@ -21,7 +21,7 @@ from build_tools.resolve.bump import bumped_text
 from build_tools.resolve.outdated import outdated
 from build_tools.resolve.update import regenerate
 from build_tools.support.cache import Cache
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.process import run
 
 PYPROJECT = """\
@@ -135,6 +135,16 @@ def test_new_releases_and_an_index_without_the_cpu_build_change_no_byte(site):
     site.mirror.files = {path: content for path, content in site.mirror.files.items() if "+cpu" not in path}
     assert site.regenerate() == []
     assert not [path for path, _ in site.mirror.requests if path.startswith("/interpreters")]
+
+
+def test_a_package_can_be_locked_without_its_dependencies(site):
+    assert names(site.root / "locks/bot.txt") == ["helper==1.0", "tool==1.0"]
+    setting = '[tool.pinion]\nlocks-without-dependencies = ["tool"]\n'
+    (site.root / "pyproject.toml").write_text(PYPROJECT.replace("[tool.pinion]\n", setting))
+    with pytest.raises(ToolError, match="without dependencies"):
+        require_no_drift(site.root)
+    site.regenerate()
+    assert names(site.root / "locks/bot.txt") == ["tool==1.0"]
 
 
 def test_a_bump_changes_one_line_whatever_the_editor_saved(site, caplog):

@@ -78,7 +78,7 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "supported types are gemma2, .*qwen3"),
+        ({"model_type": "mamba"}, "supported types are .*gemma2, .*qwen3"),
         ({"model_type": ...}, "supported types"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only causal language models"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'.*FP8, W4A16"),

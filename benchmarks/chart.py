@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 OURS = "#1f6feb"
-COLOURS = {"Pinion": OURS, "llama.cpp": "#6e7781", "transformers": "#c4cbd3"}
+COLOURS = {"Pinion": OURS, "llama.cpp": "#6e7781"}
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -28,22 +28,26 @@ STYLE: dict[Any, Any] = {
 
 
 def draw_cpu(axes: Axes, report: Any) -> None:
-    """Each workload has its own scale, on which llama.cpp is 1. The whiskers span the runs."""
-    rows = report["workloads"]
-    for offset, (program, colour) in enumerate(COLOURS.items(), -1):
+    """Each workload and width has its own scale, on which llama.cpp is 1. The whiskers span the runs."""
+    rows = {
+        f"{name.removeprefix('cpu-')}, {width} and {row['llama.cpp type']}": row
+        for name, widths in report["workloads"].items()
+        for width, row in widths.items()
+    }
+    for offset, (program, colour) in enumerate(COLOURS.items()):
         for place, row in enumerate(rows.values()):
             rates, unit = row["rates"][program], row["rates"]["llama.cpp"]["median"]
             low, median, high = (rates[key] / unit for key in ("lowest", "median", "highest"))
-            y, label = place + 0.27 * offset, f"{rates['median']:,.0f}"
+            y, label = place + 0.42 * (offset - 0.5), f"{rates['median']:,.0f}"
             if program == "Pinion":
                 label += f"  ({row['ratios']['llama.cpp']['median']:.2f}x)"
-            axes.barh(y, median, 0.25, color=colour, label=None if place else program)
+            axes.barh(y, median, 0.4, color=colour, label=None if place else program)
             axes.plot([low, high], [y, y], color="black", linewidth=0.8)
-            axes.annotate(label, (high, y), (4, 0), textcoords="offset points", va="center")
-    axes.set_yticks(range(len(rows)), [name.removeprefix("cpu-") for name in rows])
-    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=3, frameon=False, columnspacing=1, handlelength=1)
+            axes.annotate(label, (high, y), (4, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=2, frameon=False, columnspacing=1, handlelength=1)
     model = report["model"].rpartition("/")[2]
-    axes.set_title(f"CPU: tokens a second\n{model}, {report['processor']}, {report['threads']} threads")
+    axes.set_title(f"CPU: tokens a second\n{model}, {report['threads']} threads\n{report['processor']}")
 
 
 def draw_gpu(axes: Axes, rates: Any) -> None:
@@ -63,7 +67,9 @@ def _bars(axes: Axes, values: Mapping[str, float], label: Callable[[float], str]
 
 
 def cpu_figures(report: Any) -> Any:
-    return {key: report[key] for key in ("model", "processor", "threads", "workloads")}
+    if report["format_version"] != 2:
+        raise SystemExit("error: cpu.json is from before widths were compared. Run `nox -s bench -- cpu` again.")
+    return {key: report[key] for key in ("model", "processor", "threads", "workloads", "quality")}
 
 
 def gpu_figures(reports: Any) -> Any:
@@ -103,7 +109,7 @@ def draw(figures: Mapping[str, Any], target: Path) -> None:
     present = {name: panel for name, panel in PANELS.items() if name in figures}
     widths = [panel.width for panel in present.values()]
     with rc_context(STYLE):
-        figure = Figure((3 * sum(widths), 3.3), layout="constrained")
+        figure = Figure((3 * sum(widths), 5.2), layout="constrained")
         (row,) = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)
         for axes, (name, panel) in zip(row, present.items(), strict=True):
             panel.draw(axes, figures[name])

@@ -1,6 +1,7 @@
-"""Measures what the CPU path spends beside its arithmetic: on Python, between ranks, and as jobs grow."""
+"""Measures what the CPU path spends beside its arithmetic: on Python, between ranks and threads, and as jobs grow."""
 
 import argparse
+import itertools
 import multiprocessing
 import re
 import statistics
@@ -14,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.cpu.contestants import MODEL, pinion, rate
+from benchmarks.cpu.contestants import MODEL, WIDTHS, pinion, rate
 from engine import LLM
 from engine.bench.workloads import WORKLOADS, Workload
 from engine.config import BLOCK_SIZE
@@ -25,6 +26,14 @@ from engine.scheduling.block_pool import BlockPool
 
 RANKS_MODEL = "openai-community/gpt2"
 WARM_UP = Workload(1, (16, 16), (8, 8))
+THREADS_MODEL = Path(__file__).parents[1] / "models" / "llama-1b"
+THREADS = (2, 8, 16)
+# Short, so that two threads get through them.
+THREADS_WORKLOADS = {
+    "decode": Workload(1, (1, 1), (16, 16)),
+    "batch": Workload(16, (1, 1), (8, 8)),
+    "prefill": Workload(1, (192, 192), (1, 1)),
+}
 MIB = 2**20
 
 
@@ -65,6 +74,23 @@ def ranks() -> None:
         for seed in (1, 2):
             alone, split = (rate(pinion(llm), WORKLOADS["cpu-batch"], seed) for llm in (one, two))
             print(f"cpu-batch, gpt2: one rank {alone:.1f} tokens a second, two ranks {split:.1f} ({split / alone:.0%})")
+
+
+def threads() -> None:
+    """Each width on a 1B shape with dummy weights, at those of 2, 8 and 16 threads that the machine has."""
+    most, seeds = torch.get_num_threads(), itertools.count()
+    counts = [count for count in THREADS if count <= most] or [most]
+    print(f"tokens a second with {', '.join(map(str, counts))} threads, as the best of a few runs, on {ops.cpu_isa()}")
+    for name, width in WIDTHS.items():
+        torch.set_num_threads(most)
+        with _load(str(THREADS_MODEL), load_format="dummy", num_kv_blocks=256, **width.options) as llm:
+            rate(pinion(llm), WARM_UP, 0)
+            for label, workload in THREADS_WORKLOADS.items():
+                rates = []
+                for count in counts:
+                    torch.set_num_threads(count)
+                    rates.append(max(rate(pinion(llm), workload, next(seeds)) for _ in range(1 + count // 8)))
+                print(f"{name:9}{label:8}", *(f"{value:8.1f}" for value in rates), flush=True)
 
 
 def growth() -> None:
@@ -125,7 +151,7 @@ def _load(model: str, **options: Any) -> LLM:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, ranks, growth)}
+    parts = {part.__name__: part for part in (overhead, ranks, threads, growth)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.budgets", description=__doc__)
     parser.add_argument("part", choices=parts, help=" ".join(f"{name}: {part.__doc__}" for name, part in parts.items()))
     parts[parser.parse_args().part]()

@@ -1,8 +1,8 @@
 """The three programs behind one interface: greedy tokens for a list of jobs."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,20 @@ from engine.bench.workloads import Job, Workload
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Generate = Callable[[Sequence[Job]], list[list[int]]]
+
+
+class Width(NamedTuple):
+    options: Mapping[str, Any]
+    peers: tuple[str, ...]
+    """llama.cpp's file types, of which the faster on a workload counts."""
+
+
+WIDTHS = {
+    "float32": Width({}, ("F16",)),
+    "bfloat16": Width({"dtype": "bfloat16"}, ("BF16", "F16")),
+    "int8": Width({"quantization": "int8"}, ("Q8_0",)),
+    "int4": Width({"quantization": "int4"}, ("Q4_0",)),
+}
 
 
 def pinion(llm: LLM) -> Generate:

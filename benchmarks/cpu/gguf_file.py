@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as an f16 GGUF file, as llama.cpp's own converter would but without a tokenizer."""
+"""Writes a Llama checkpoint as a float32 GGUF file, as llama.cpp's own converter would but without a tokenizer."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from transformers import AutoConfig
 def convert(folder: Path, target: Path) -> None:
     config = AutoConfig.from_pretrained(folder)
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -28,12 +28,17 @@ def convert(folder: Path, target: Path) -> None:
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             tensor = _pair_neighbours(tensor, config.head_dim)
-        stored = tensor.half() if tensor.ndim == 2 else tensor.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored.numpy())
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def matrix_size(path: Path) -> tuple[int, int]:
+    """The weights in a file's matrices, and their bytes."""
+    matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
+    return sum(int(tensor.n_elements) for tensor in matrices), sum(int(tensor.n_bytes) for tensor in matrices)
 
 
 def _pair_neighbours(weight: Tensor, head_size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """llama.cpp through its C interface, with all sequences in one batch as its own batched benchmark has them."""
 
+import ctypes
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.bench.workloads import Job
 
@@ -57,7 +59,10 @@ class LlamaCpp:
         ]
         while entries:
             for start in range(0, len(entries), _BATCH_TOKENS):
-                self._decode(entries[start : start + _BATCH_TOKENS], outputs)
+                batch = entries[start : start + _BATCH_TOKENS]
+                drawing = [entry.sequence for entry in batch if entry.wants_logits]
+                for sequence, token in zip(drawing, self._decode(batch).argmax(axis=1).tolist(), strict=True):
+                    outputs[sequence].append(token)
             entries = [
                 _Entry(sequence, len(job.prompt) + len(output) - 1, output[-1], True)
                 for sequence, (job, output) in enumerate(zip(jobs, outputs, strict=True))
@@ -65,11 +70,16 @@ class LlamaCpp:
             ]
         return outputs
 
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """A row for each token, valid until the next call."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        return self._decode([_Entry(0, position, token, True) for position, token in enumerate(tokens)])
+
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
 
-    def _decode(self, entries: Sequence[_Entry], outputs: list[list[int]]) -> None:
+    def _decode(self, entries: Sequence[_Entry]) -> NDArray[np.float32]:
         batch = self._batch
         batch.n_tokens = len(entries)
         for row, entry in enumerate(entries):
@@ -77,10 +87,20 @@ class LlamaCpp:
             batch.n_seq_id[row] = 1
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}.")
-        if drawing := [entry.sequence for entry in entries if entry.wants_logits]:
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(drawing), self._vocabulary))
-            for sequence, token in zip(drawing, logits.argmax(axis=1).tolist(), strict=True):
-                outputs[sequence].append(token)
+        shape = sum(entry.wants_logits for entry in entries), self._vocabulary
+        if not shape[0]:
+            return np.empty(shape, np.float32)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+
+
+def requantise(source: Path, kind: str) -> Path:
+    """Writes the model in a file type such as Q4_0, with llama.cpp's own choice of type for each tensor."""
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    target, options = source.with_stem(kind), llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not write {source} as {kind}.")
+    return target
 
 
 def load(path: Path) -> Any:

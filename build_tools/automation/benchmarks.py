@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from build_tools.support.files import to_json, write_text
 from build_tools.support.machine import gpu_architectures
 
 # llama.cpp is a fair peer only when it is compiled for this very CPU.
-_LLAMA_CPP_FLAGS = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"
+_LLAMA_CPP_FLAGS = ("-DGGML_NATIVE=ON", "-DLLAVA_BUILD=OFF")
 
 
 def run_benchmarks(project: Project, options: BuildOptions, parts: Sequence[str], reports: Path) -> None:
@@ -44,7 +45,8 @@ def _extension(project: Project, options: BuildOptions, figures: Path) -> None:
 
 
 def _cpu(project: Project, options: BuildOptions, figures: Path) -> None:
-    os.environ["CMAKE_ARGS"] = _LLAMA_CPP_FLAGS
+    settings = project.root / "benchmarks" / "cpu" / "llama.cmake"
+    os.environ["CMAKE_ARGS"] = shlex.join([*_LLAMA_CPP_FLAGS, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={settings}"])
     with _installed(project, "bench", options) as (environment, folder):
         command = [str(environment.python), "-m", "benchmarks.cpu", "--json", str(figures)]
         _check(subprocess.run(command, cwd=folder, env=environment.variables()))

@@ -257,26 +257,28 @@ void attention(const AttentionArgs& a) {
     cost += int64_t{a.query_start[seq + 1] - a.query_start[seq]} * min(a.seq_lens[seq], a.window);
   }
   const int tiles = first_tile(a.seqs);
-  // A decode is bound by memory, where a token's KV heads lie side by side. So one task takes several, as long as the
-  // threads still have enough tasks.
-  const int joined = min<int64_t>(kDecodeRows / group, int64_t{a.seqs} * a.kv_heads / (4 * thread_count()));
-  parallel(int64_t{tiles} * a.kv_heads, min(cost, int64_t{1} << 30) * a.heads * a.head_size, [&](int64_t task) {
-    const int tile = tiles - 1 - task / a.kv_heads, kv_head = task % a.kv_heads;  // The longest rows come first.
+  // A decode is bound by memory, where a token's KV heads lie side by side. So it is cut into as few runs of heads as
+  // keep the threads level, and a KV head is read by two tasks only where there are too few to go round.
+  const int threads = thread_count(), unit = int64_t{a.seqs} * a.kv_heads >= 2 * threads ? group : 1;
+  const int units = a.heads / unit, runs = min(min(units, threads), divide_up(4 * threads, max(1, a.seqs)));
+  const int parts = max(runs, a.kv_heads), step = kDecodeRows - kDecodeRows % min(group, kDecodeRows);
+  parallel(int64_t{tiles} * parts, min(cost, int64_t{1} << 30) * a.heads * a.head_size, [&](int64_t task) {
+    const int tile = tiles - 1 - task / parts, part = task % parts;  // The longest rows come first.
     int seq = 0;
     for (int end = a.seqs; end - seq > 1;) {
       const int middle = (seq + end) / 2;
       (first_tile(middle) <= tile ? seq : end) = middle;
     }
     const int queries = a.query_start[seq + 1] - a.query_start[seq], first = (tile - first_tile(seq)) * kTileRows;
-    int end = min(first + kTileRows, queries * group);
-    const bool decode = queries == 1 && a.seq_lens[seq] > 0;
-    if (decode && joined > 1) {
-      if (first > 0 || kv_head % joined) return;  // Another task has this head.
-      end = min(joined, a.kv_heads - kv_head) * group;
-    }
-    for (int r = first, step = decode ? kDecodeRows : kTileRows; r < end; r += step) {
-      AttentionTile<T> rows(a, seq, kv_head, r, min(step, end - r));
-      a.seq_lens[seq] == 0 ? rows.write_zeros() : decode ? rows.attend_decode() : rows.attend_prefill();
+    if (queries == 1 && a.seq_lens[seq] > 0) {
+      if (first > 0 || part >= runs) return;
+      const int end = cut(units, part + 1, runs) * unit;
+      for (int head = cut(units, part, runs) * unit; head < end; head += step) {
+        AttentionTile<T>(a, seq, head / group, head % group, min(step, end - head)).attend_decode();
+      }
+    } else if (part < a.kv_heads && first < queries * group) {
+      AttentionTile<T> rows(a, seq, part, first, min(kTileRows, queries * group - first));
+      a.seq_lens[seq] == 0 ? rows.write_zeros() : rows.attend_prefill();
     }
   });
 }

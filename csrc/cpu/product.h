@@ -16,9 +16,6 @@ constexpr int kMostPanels = 6, kStreams = kLanes > 4 ? kMostPanels : kRegisters 
 constexpr int kTilePanels = kLanes == 16 ? 3 : 1;
 constexpr int kMostRows = 192;
 
-inline int divide_up(int a, int b) { return (a + b - 1) / b; }
-inline int round_up(int a, int b) { return divide_up(a, b) * b; }
-
 // The bytes that this many inputs take in a panel.
 inline int64_t panel_bytes(const Matrix& m, int64_t inputs) { return inputs * m.bits * (kPanel / 8); }
 
@@ -154,8 +151,6 @@ class Product {
   const Matrix& m_;
 
  private:
-  static int cut(int total, int index, int parts) { return int64_t{total} * index / parts; }
-
   int width(int rows) const { return max(1, tiling_.elements / (rows * tiling_.depth)) * tiling_.depth; }
 
   // Calls `body(total, index in the output, column, count)` for each vector of the first `panels` that holds outputs.

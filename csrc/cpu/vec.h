@@ -51,6 +51,11 @@ T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline int divide_up(int a, int b) { return (a + b - 1) / b; }
+inline int round_up(int a, int b) { return divide_up(a, b) * b; }
+// Where the `index`th of even parts starts.
+inline int cut(int total, int index, int parts) { return int64_t{total} * index / parts; }
+
 inline Vec splat(float x) { return x - Vec{}; }
 
 inline Ints lane_numbers() {

@@ -36,6 +36,18 @@ def test_the_cases_would_catch_a_lost_cap_or_a_window_off_by_one(name):
         assert error_ratio(problem.reference(window=problem.case.window + 1).half(), expected) > 1
 
 
+@pytest.mark.parametrize("decodes", [(900,), (900, 3, 400)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (50, 1)])
+def test_a_decode_has_the_same_bits_however_threads_share_its_heads(isa, decodes, heads, kv_heads):
+    problem = make_problem(Case(decodes=decodes, prefills=(), heads=heads, kv_heads=kv_heads), torch.float32)
+    torch.set_num_threads(1)
+    alone = ops.paged_attention(**problem.arguments("cpu"))
+    assert error_ratio(alone, problem.reference()) <= 1
+    for threads in (2, 5, 16):
+        torch.set_num_threads(threads)
+        assert torch.equal(ops.paged_attention(**problem.arguments("cpu"), out=torch.zeros_like(alone)), alone)
+
+
 def test_attention_allocates_a_dense_output(device):
     problem, expected = solved("group-3", torch.float32)
     out = ops.paged_attention(**problem.arguments(device))

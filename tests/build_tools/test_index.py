@@ -45,7 +45,10 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("tool", "page"), [("uv", "html"), ("uv", "json"), ("pip", "html"), ("pip", "json")])
+@pytest.mark.parametrize(
+    ("tool", "page"),
+    [("uv", "html"), ("uv", "json"), *(pytest.param("pip", page, marks=pytest.mark.slow) for page in ("html", "json"))],
+)
 def test_installers_take_the_newest_or_any_commit_by_its_version(wheel, folder, tmp_path, tool, page):
     assert index(folder, wheel(NEW), wheel(NEW, "'Arm'", tag="py3-none-linux_other")) == index(folder, wheel(OLD)) == 0
     asked = []

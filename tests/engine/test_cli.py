@@ -107,6 +107,7 @@ def test_the_help_states_the_limits_that_an_engine_gets(checkpoint, capsys):
         assert f"tokens in one step (default: {llm.limits.max_num_batched_tokens}," in text
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_gets_no_traceback():
     command = [sys.executable, "-m", "engine", "doctor"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -80,6 +80,7 @@ def test_bad_text_is_refused(llm, call, message):
         call(llm)
 
 
+@pytest.mark.slow
 def test_the_command_is_greedy_and_imports_no_server_library(smollm2):
     script = (
         "import sys; from engine.cli import main; main(sys.argv[1:]);"

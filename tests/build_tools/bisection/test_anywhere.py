@@ -46,6 +46,7 @@ def test_an_environment_is_copied_with_its_commands_and_left_alone(index, tmp_pa
     assert snapshot(own.site_packages) == before
 
 
+@pytest.mark.slow
 def test_an_environment_is_made_from_requirements(index, capsys):
     options = ["-r", "requirements.txt", "--python", sys.executable, "--reports=r"]
     assert main(["bisect", "dep", "--good=1", "--bad=2", *options, "--", "app"]) == 0

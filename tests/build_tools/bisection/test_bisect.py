@@ -153,6 +153,7 @@ def test_two_runs_do_not_share_a_folder(project):
         assert "another bisection" in project.run("dep --good 1 --bad 2", "true")[2]
 
 
+@pytest.mark.slow
 def test_nccl_is_named_by_its_variable_and_leaves_torchs_copy_alone(project):
     for version in ("1", "2"):
         project.index.publish("nvidia-nccl-cu12", version, {"nvidia/nccl/lib/libnccl.so.2": version})

@@ -27,7 +27,11 @@ def build_tools(*arguments, cwd, variables):
 
 
 @pytest.mark.parametrize(
-    ("comment", "keys"), [("/ci run", ["wheel", "audit"]), ("/CI run  all\r\n", ["wheel", "audit", "kernels"])]
+    ("comment", "keys"),
+    [
+        ("/ci run", ["wheel", "audit"]),
+        pytest.param("/CI run  all\r\n", ["wheel", "audit", "kernels"], marks=pytest.mark.slow),
+    ],
 )
 def test_a_comment_runs_the_requested_steps_on_the_reviewed_commit(repository, tmp_path, comment, keys):
     shutil.copytree(ROOT / "build_tools", repository.path / "build_tools")

@@ -37,19 +37,24 @@ def answer(wheel):
     return ctypes.CDLL(str(library)).answer()
 
 
-def test_two_folders_and_compile_caches_give_one_wheel_that_says_what_it_is(extension, tmp_path):
+def test_a_folder_gives_a_wheel_that_says_what_it_is(extension):
+    wheel = built(extension.start_build())
+    assert wheel.name.startswith(f"tiny_op-1.0+torch{TORCH}.cpu-cp3")
+    assert "-manylinux_2_28_" in wheel.name
+    assert f"Requires-Dist: torch>={TORCH.rpartition('.')[0]}\n" in member(wheel, "METADATA").decode()
+    assert (answer(wheel), recipe_of(wheel).torch_version) == (42, f"{TORCH}+cpu")
+    assert sorted(path.name for path in extension.root.iterdir()) == ["answer.cpp", "setup.py", "tiny_op"]
+
+
+@pytest.mark.slow
+def test_two_folders_and_compile_caches_give_one_wheel_that_is_then_kept(extension, tmp_path):
     other = type(extension)(extension.copy(tmp_path / "elsewhere/project").root)
     for name in ("build/lib/tiny_op/stale.py", "wheels/SHA256SUMS", "wheels/tiny_op-1+torch2.cpu-a-b-c.whl"):
         other.write(name, "")
     strays = {"CXXFLAGS": "-DTENS=9", "TENS": "9", "TZ": "NPT-5:45", "TMPDIR": other.root.parent}
     first, second = map(built, [extension.start_build(), other.start_build(**strays)])
     assert first.read_bytes() == second.read_bytes()
-    assert first.name.startswith(f"tiny_op-1.0+torch{TORCH}.cpu-cp3")
-    assert "-manylinux_2_28_" in first.name
-    assert f"Requires-Dist: torch>={TORCH.rpartition('.')[0]}\n" in member(first, "METADATA").decode()
-    assert (answer(first), recipe_of(first).torch_version) == (42, f"{TORCH}+cpu")
     assert not any("stale" in name for name in names(first))
-    assert sorted(path.name for path in extension.root.iterdir()) == ["answer.cpp", "setup.py", "tiny_op"]
     assert "Building" not in finish(extension.start_build()).stderr
 
 

@@ -43,6 +43,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_generation_means_what_it_means_to_torch():
     names = ["Ampere", "Ampere+Tegra", "Ada", "Hopper", "Blackwell", "Blackwell+Tegra"]
     # That module imports setuptools, which fails in a process that has looked for pip.

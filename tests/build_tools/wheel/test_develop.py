@@ -34,6 +34,7 @@ def real_sources(project):
     shutil.copytree(ROOT / "csrc", project.root / "csrc")
 
 
+@pytest.mark.slow
 def test_develop_installs_the_checkout_and_then_compiles_an_edited_file_alone(project, tmp_path):
     python = project.run("develop", *CPU_ONLY).stdout.strip()
     entries = json.loads((project.root / "compile_commands.json").read_text())

@@ -42,12 +42,12 @@ def wait_until(condition, process):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.slow)])
-def test_a_kill_at_any_moment(project, clean_build, tmp_path, kills):
+@pytest.mark.slow
+def test_a_kill_at_any_moment(project, clean_build, tmp_path):
     started = time.monotonic()
     right = clean_build(project)
-    duration, draw, killed = time.monotonic() - started, random.Random(kills), 0
-    for _ in range(kills):
+    duration, draw, killed = time.monotonic() - started, random.Random(40), 0
+    for _ in range(40):
         shutil.rmtree(tmp_path / "outputs", ignore_errors=True)
         shutil.rmtree(project.root / "dist", ignore_errors=True)
         build = project.start("build_wheel", *CPU_ONLY)
@@ -113,8 +113,7 @@ def test_a_corrupted_cache_entry(project, kind):
     ("place", "kilobytes"),
     [
         ("out", 4),
-        ("outputs", 16),
-        *(pytest.param("outputs", size, marks=pytest.mark.slow) for size in range(4, 140, 8)),
+        *(pytest.param("outputs", size, marks=pytest.mark.slow) for size in (16, *range(4, 140, 8))),
     ],
 )
 def test_a_full_disk(project, clean_build, tmp_path, place, kilobytes):

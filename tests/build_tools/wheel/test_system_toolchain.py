@@ -29,6 +29,7 @@ def test_a_missing_compiler_names_the_pinned_one(project, monkeypatch):
         project.build()
 
 
+@pytest.mark.slow
 def test_no_flag_variable_or_outside_header_goes_stale_even_behind_ccache(project, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(pinned_program("ccache").parent), prepend=os.pathsep)
     monkeypatch.setenv("CXX", f"ccache {os.environ.get('CXX', 'c++')}")

@@ -29,7 +29,7 @@ def ask_in_a_fork(llm):
     return ours.recv()
 
 
-@pytest.mark.parametrize(("ranks", "threads"), [(1, 1), (1, 2), (2, 1)])
+@pytest.mark.parametrize(("ranks", "threads"), [(1, 1), (1, 2), pytest.param(2, 1, marks=pytest.mark.slow)])
 def test_only_a_model_on_one_cpu_thread_answers_in_a_fork(checkpoint, load, device, monkeypatch, ranks, threads):
     monkeypatch.setenv("ENGINE_SHARE_GPU", "1")
     llm = load(checkpoint("llama")[0], tensor_parallel_size=ranks)

@@ -13,7 +13,6 @@ import torch
 from process_checks import all_gone
 from server_process import wait_until
 
-from engine import LLM
 from engine.errors import CrashError, ModelError, RankError
 from engine.executor.processes import Ranks
 
@@ -42,7 +41,9 @@ def test_ranks_listen_on_loopback_survive_ctrl_c_and_die_together(checkpoint, de
     folder, model = checkpoint("llama")
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", folder, device]
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "ENGINE_SHARE_GPU": "1"}}
+    (temporary := tmp_path / "what? #1").mkdir()  # The ranks meet there, and its name is no URL.
+    variables = {**os.environ, "ENGINE_SHARE_GPU": "1", "TMPDIR": str(temporary)}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": variables}
     with psutil.Popen(command, text=True, bufsize=1, start_new_session=True, **options) as script:
 
         def ask(prompts, meanwhile=None):
@@ -69,13 +70,6 @@ def test_ranks_listen_on_loopback_survive_ctrl_c_and_die_together(checkpoint, de
         wait_until(lambda: all_gone(ranks))
         assert "was killed by SIGKILL" in ask(1)
     assert script.returncode == 0
-
-
-def test_ranks_meet_in_a_folder_whose_name_is_no_url(checkpoint, tmp_path, monkeypatch):
-    (temporary := tmp_path / "what? #1").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(temporary))
-    with LLM(checkpoint("llama")[0], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True) as llm:
-        assert llm.generate([[5, 6, 7]])[0].finished
 
 
 PROBE = """
@@ -138,9 +132,11 @@ def test_busy_ranks_die_with_a_killed_parent(probe, tmp_path, forks):
         wait_until(lambda: all_gone([rank]))
 
 
-def test_importing_the_engine_imports_no_torch_and_leaves_cuda_alone():
-    script = (
-        "import sys, engine; assert 'torch' not in sys.modules;"
-        "from engine import LLM; import torch; assert not torch.cuda.is_initialized()"
-    )
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+def test_importing_the_engine_imports_no_torch():
+    subprocess.run([sys.executable, "-c", "import sys, engine; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.gpu
+def test_importing_llm_leaves_cuda_alone():
+    script = "from engine import LLM; import torch; assert not torch.cuda.is_initialized()"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -136,6 +136,7 @@ def test_a_backend_that_reads_unused_rows_finds_them_cleared(checkpoint, start, 
 
 
 @pytest.mark.parametrize("start", [2], indirect=True)
+@pytest.mark.slow
 def test_two_ranks_fail_the_same_request(checkpoint, start, monkeypatch):
     monkeypatch.setenv("ENGINE_SHARE_GPU", "1")
     llm = start(tensor_parallel_size=2)

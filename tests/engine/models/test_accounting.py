@@ -24,8 +24,14 @@ def add_tensors(folder, tensors):
     return folder
 
 
-@pytest.mark.parametrize("stored", ["a trained head", "two copies", "only the head"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "stored"),
+    [
+        pytest.param(family, stored, marks=() if stored == "only the head" or family == "llama" else pytest.mark.slow)
+        for family in FAMILIES
+        for stored in ("a trained head", "two copies", "only the head")
+    ],
+)
 def test_a_tied_pair_loads_as_in_transformers(checkpoint, edited, load, warned, monkeypatch, family, stored):
     monkeypatch.setattr(checkpoint_module, "_LEAST_WINDOW_BYTES", 1)
     folder, model = edited(family, tie_word_embeddings=True), checkpoint(family)[1]

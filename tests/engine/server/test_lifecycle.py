@@ -94,6 +94,7 @@ def test_a_dead_rank_fails_open_requests_and_readiness_and_leaves_no_process(tin
         assert all_gone(ranks)
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_meets_the_step_timeout_shows_its_stack_and_is_ended(tiny_model):
     with Server(tiny_model, "--tensor-parallel-size", 2, "--step-timeout", 1) as server:
         ranks = server.descendants()

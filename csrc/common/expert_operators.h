@@ -14,9 +14,8 @@ inline ExpertTile* expert_tiles(const Checker& check, const Tensor& tiles) {
 
 template <class Device>
 void route(const Tensor& logits, const OptionalTensor& bias, const OptionalTensor& scales, int64_t scores,
-           bool normalise, double multiplier, int64_t first, int64_t tile_rows, const Tensor& choices,
-           const Tensor& weights, const Tensor& places, const Tensor& sources, const Tensor& ends,
-           const Tensor& tiles) {
+           bool normalise, double multiplier, int64_t first, int64_t held, int64_t tile_rows, const Tensor& choices,
+           const Tensor& weights, const Tensor& places, const Tensor& sources, const Tensor& tiles) {
   const Checker check("route", logits);
   const auto floats = [&](const char* name, const Tensor& tensor, Shape shape) {
     return static_cast<float*>(check.data(name, tensor, shape, ScalarType::Float, 0));
@@ -38,9 +37,9 @@ void route(const Tensor& logits, const OptionalTensor& bias, const OptionalTenso
   a.weights = floats("weights", weights, {a.rows, a.top});
   a.places = ints("places", places, {a.rows, a.top});
   a.sources = ints("sources", sources, {choices.numel()});
-  a.ends = ints("ends", ends, {kAny});
-  a.held = ends.size(0);
-  check.require(first >= 0 && first <= a.experts - a.held, "there are no ", a.held, " experts from number ", first);
+  check.require(first >= 0 && held >= 0 && first <= a.experts - held, "there are no ", held, " experts from number ",
+                first);
+  a.held = held;
   check.require(tile_rows > 0 && tile_rows <= INT_MAX / 2, "a tile cannot have ", tile_rows, " rows");
   a.tiles = expert_tiles(check, tiles);
   a.tile_count = tiles.size(0);

@@ -23,7 +23,7 @@ struct RouteArgs {
   Rows logits;
   const float *bias, *scales;
   float* weights;
-  int32_t *choices, *places, *sources, *ends;
+  int32_t *choices, *places, *sources;
   ExpertTile* tiles;
   int rows, experts, top, first, held, tile_count, tile_rows;
   float multiplier;

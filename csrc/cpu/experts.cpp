@@ -107,18 +107,18 @@ void execute(const RouteArgs& a) {
   for_rows(a.rows, 16 * a.experts, [&](int64_t row) { choose(a, row); });
   const int pairs = a.rows * a.top;
   const auto held = [&](int pair) { return a.choices[pair] >= a.first && a.choices[pair] < a.first + a.held; };
-  int counts[kMaxExperts] = {};
+  int counts[kMaxExperts] = {}, next[kMaxExperts];
   for (int pair = 0; pair < pairs; ++pair) ++counts[a.choices[pair]];
   std::fill_n(a.tiles, a.tile_count, ExpertTile{});
   std::fill_n(a.sources, pairs, 0);
   for (int e = 0, start = 0, tile = 0; e < a.held; start += counts[a.first + e++]) {
-    a.ends[e] = start;  // Until its places are handed out.
+    next[e] = start;
     for (int done = 0, count = counts[a.first + e]; done < count; done += a.tile_rows) {
       a.tiles[tile++] = {e, start + done, std::min(a.tile_rows, count - done)};
     }
   }
   for (int pair = 0; pair < pairs; ++pair) {
-    a.places[pair] = held(pair) ? a.ends[a.choices[pair] - a.first]++ : -1;
+    a.places[pair] = held(pair) ? next[a.choices[pair] - a.first]++ : -1;
     if (held(pair)) a.sources[a.places[pair]] = pair / a.top;
   }
 }
@@ -185,8 +185,8 @@ void execute(const ExpertSumArgs& a) {
 STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
   library.def(
       "route(Tensor logits, Tensor? bias, Tensor? scales, int scores, bool normalise, float multiplier, int first, "
-      "int tile_rows, Tensor(a!) choices, Tensor(b!) weights, Tensor(c!) places, Tensor(d!) sources, Tensor(e!) ends, "
-      "Tensor(f!) tiles) -> ()");
+      "int held, int tile_rows, Tensor(a!) choices, Tensor(b!) weights, Tensor(c!) places, Tensor(d!) sources, "
+      "Tensor(e!) tiles) -> ()");
   library.def("sum_experts(Tensor results, Tensor places, Tensor weights, Tensor? onto) -> Tensor");
   library.def(
       "grouped_packed_linear(Tensor x, Tensor? sources, Tensor tiles, int experts, Tensor panels, Tensor(a!) out) -> "

@@ -45,6 +45,7 @@ __device__ uint64_t descriptor(const Tile& tile, int offset) {
 #define PINION_32_COLUMNS(MODE, g) PINION_16_COLUMNS(MODE, g), PINION_16_COLUMNS(MODE, g + 2)
 #define PINION_64_COLUMNS(MODE, g) PINION_32_COLUMNS(MODE, g), PINION_32_COLUMNS(MODE, g + 4)
 #define PINION_128_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0), PINION_64_COLUMNS(MODE, 8)
+#define PINION_256_COLUMNS(MODE) PINION_128_COLUMNS(MODE), PINION_64_COLUMNS(MODE, 16), PINION_64_COLUMNS(MODE, 24)
 #define PINION_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PINION_FIRST_16 PINION_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PINION_FIRST_32 PINION_FIRST_16 ", "                                                                        \
@@ -52,6 +53,12 @@ __device__ uint64_t descriptor(const Tile& tile, int offset) {
 #define PINION_FIRST_64 PINION_FIRST_32 ", "                                                                        \
                         "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "          \
                         "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PINION_FIRST_128 PINION_FIRST_64 ", "                                                                       \
+                        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "          \
+                        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "          \
+                        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, "          \
+                        "%110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, "      \
+                        "%124, %125, %126, %127"
 #define PINION_WGMMA(SHAPE, OPERANDS, ...)                                                                          \
   if constexpr (std::is_same_v<T, Half>) {                                                                        \
     asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " OPERANDS ";" : __VA_ARGS__);                 \
@@ -68,6 +75,20 @@ __device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, b
   } else {
     PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0",
                  PINION_128_COLUMNS("=f") : "l"(a), "l"(b))
+  }
+}
+
+// The same with b[256, 16].
+template <class T>
+__device__ void multiply_transposed(float (&d)[32][4], uint64_t a, uint64_t b, bool accumulate) {
+#define PINION_WIDE_WGMMA(TYPE)                                                                                     \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.u32 add, %130, 0;\n"                                                    \
+               "wgmma.mma_async.sync.aligned.m64n256k16.f32." TYPE "." TYPE " {" PINION_FIRST_128 "}, "             \
+               "%128, %129, add, 1, 1, 0, 0;\n}" : PINION_256_COLUMNS("+f") : "l"(a), "l"(b), "r"(uint32_t{accumulate}))
+  if constexpr (std::is_same_v<T, Half>) {
+    PINION_WIDE_WGMMA("f16");
+  } else {
+    PINION_WIDE_WGMMA("bf16");
   }
 }
 

@@ -45,8 +45,9 @@ def widening_linear(x: Tensor, weights: NarrowWeights, bias: Tensor | None, gate
 
 def grouped_widening_linear(x: Tensor, groups: Groups, weights: NarrowWeights, gated: Activation | None) -> Tensor:
     """Its grouped form. Each expert, or each gated half of one, has a multiple of SCALE_ROWS outputs."""
-    tiling, activation = (groups.tiles, len(groups.ends), groups.tile_rows), ACTIVATIONS.index(gated) if gated else -1
-    out: Tensor = _native.grouped_widening_linear(groups.gather(x), *tiling, *weights, activation)
+    sources, *tiling = groups
+    x = x if sources is None else x.index_select(0, sources)
+    out: Tensor = _native.grouped_widening_linear(x, *tiling, *weights, ACTIVATIONS.index(gated) if gated else -1)
     return out
 
 

@@ -20,7 +20,9 @@ SCORES: tuple[Scores, ...] = ("softmax", "sqrt_softplus")
 MAX_EXPERTS, MAX_TOP = 512, 32
 
 # `kShortTile` and `kTallTile` in csrc/cuda/experts/kernels.h.
-_SHORT_TILE, _TALL_TILE = 32, 64
+_SHORT_TILE, _TALL_TILE = 32, 128
+# Past this mean number of places, too many experts would need a second short tile.
+_FEW_PLACES = 24
 
 
 class Routing(NamedTuple):
@@ -36,22 +38,16 @@ class Routing(NamedTuple):
 class Groups(NamedTuple):
     sources: Tensor | None
     """The row of `x` for each place. Without it, `x` has a row for each place."""
-    ends: Tensor
-    """Where each expert's places end."""
     tiles: Tensor
-    """The same in pieces of at most `tile_rows`: an expert, a start, a count and a spare field."""
+    """Each expert's places in pieces: an expert, a start, a count and a spare field. Those with no places come last."""
+    experts: int
+    """How many this rank holds."""
     tile_rows: int
-
-    def places(self, x: Tensor) -> int:
-        return len(x if self.sources is None else self.sources)
-
-    def gather(self, x: Tensor) -> Tensor:
-        """A row for each place."""
-        return x if self.sources is None else x.index_select(0, self.sources)
+    """The most places in a tile."""
 
     def empty(self, x: Tensor, outputs: int) -> Tensor:
         """For the product of `x` with a tall matrix of that many outputs."""
-        return x.new_empty((self.places(x), outputs // len(self.ends)))
+        return x.new_empty((len(x if self.sources is None else self.sources), outputs // self.experts))
 
 
 class Routes(NamedTuple):
@@ -85,18 +81,18 @@ def route(
     `scales` multiply the weights. Both are float32, one for each expert. A row with NaN gets valid choices too.
     """
     rows, pairs = len(logits), len(logits) * routing.top
-    tallest = rows if logits.is_cpu else _SHORT_TILE if pairs < _SHORT_TILE * routing.experts else _TALL_TILE
+    tallest = rows if logits.is_cpu else _SHORT_TILE if pairs <= _FEW_PLACES * routing.experts else _TALL_TILE
     tile_rows = max(1, min(rows, tallest))
     used = min(len(held), pairs)
     tile_count = used + (pairs - used) // tile_rows * (tile_rows < rows)  # A row chooses an expert at most once.
-    shapes = (rows, routing.top), (rows, routing.top), (pairs,), (len(held),), (tile_count, 4)
-    choices, places, sources, ends, tiles = (logits.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    shapes = (rows, routing.top), (rows, routing.top), (pairs,), (tile_count, 4)
+    choices, places, sources, tiles = (logits.new_empty(shape, dtype=torch.int32) for shape in shapes)
     weights = torch.empty_like(choices, dtype=torch.float32)
     _native.route(
         logits, bias, scales, SCORES.index(routing.scores), routing.normalise, routing.multiplier,
-        held.start, tile_rows, choices, weights, places, sources, ends, tiles,
+        held.start, len(held), tile_rows, choices, weights, places, sources, tiles,
     )  # fmt: skip
-    return Routes(choices, weights, places, Groups(sources, ends, tiles, tile_rows))
+    return Routes(choices, weights, places, Groups(sources, tiles, len(held), tile_rows))
 
 
 def sum_experts(results: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
@@ -109,15 +105,14 @@ def grouped_linear(x: Tensor, groups: Groups, weight: Tensor, gate: Gate | None)
     """The grouped product with a plain matrix, on a GPU."""
     out = groups.empty(x, len(weight) // (2 if gate else 1))
     activation, limit = (ops.ACTIVATIONS.index(gate.activation), gate.limit) if gate else (-1, math.inf)
-    tiling = groups.tiles, len(groups.ends), groups.tile_rows
-    _native.grouped_linear(x, groups.sources, *tiling, weight, activation, limit, out)
+    _native.grouped_linear(x, *groups, weight, activation, limit, out)
     return out
 
 
 def grouped_packed_linear(x: Tensor, groups: Groups, panels: Tensor, outputs: int) -> Tensor:
     """The grouped form of `ops.packed_linear`. `outputs` counts those of all experts."""
     out = groups.empty(x, outputs)
-    _native.grouped_packed_linear(x, groups.sources, groups.tiles, len(groups.ends), panels, out)
+    _native.grouped_packed_linear(x, groups.sources, groups.tiles, groups.experts, panels, out)
     return out
 
 
@@ -127,5 +122,5 @@ def grouped_narrow_linear(
     """Likewise, of `ops.narrow_linear`."""
     out, (words, coding, scales, zeros) = groups.empty(x, outputs), matrix
     tables = words, ops.CODINGS.index(coding), scales, zeros
-    _native.grouped_narrow_linear(x, groups.sources, groups.tiles, len(groups.ends), *tables, rounds_inputs, out)
+    _native.grouped_narrow_linear(x, groups.sources, groups.tiles, groups.experts, *tables, rounds_inputs, out)
     return out

@@ -109,7 +109,6 @@ __device__ inline void place(const RouteArgs& a, const int32_t* choices) {
   const auto [start, first_tile] = sum_before({count, divide_up(count, a.tile_rows)}, used);
   earlier[e] += start;
   if (blockIdx.x == 0) {
-    if (e < a.held) a.ends[e] = start + count;
     for (int done = 0, tile = first_tile; done < count; done += a.tile_rows) {
       a.tiles[tile++] = {e, start + done, min(a.tile_rows, count - done)};
     }

@@ -53,7 +53,7 @@ class NarrowCudaMatrix(Matrix):
         return super().gated(x, kind)
 
     def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
-        each = len(self.weight) // len(groups.ends)
+        each = len(self.weight) // groups.experts
         if not self._narrow_rows or each % (SCALE_ROWS * (2 if gate else 1)):
             return DenseMatrix(widen_matrix(self._weights)).grouped(x, groups, gate)
         if gate and gate.limit < math.inf:

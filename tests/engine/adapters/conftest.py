@@ -11,8 +11,9 @@ def adapters(checkpoint, tmp_path_factory):
     @functools.cache
     def make(family):
         folder, model = checkpoint(family)
+        up = "" if family == "qwen3-moe" else "|up_proj"  # PEFT would take it for that of the experts.
         some = {
-            "target_modules": r".*\.(c_attn|k_proj|v_proj|up_proj|fc2|c_fc)|lm_head",
+            "target_modules": rf".*\.(c_attn|k_proj|v_proj{up}|fc2|c_fc)|lm_head",
             "r": 3,
             "use_rslora": True,
             "rank_pattern": {r"(layers|h)\.1\..*": 20, "v_proj": 1},

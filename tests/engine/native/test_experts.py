@@ -14,6 +14,7 @@ from engine.native.ops import PANEL
 
 ERRORS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+MANY_TILES = pytest.param(2500, 584, 264, marks=pytest.mark.slow)  # More than an H100 runs at once.
 
 
 def assert_close(actual, expected):
@@ -22,14 +23,9 @@ def assert_close(actual, expected):
 
 def assert_sorted(routes, held):
     """Each choice of a held expert has a place of its own, in that expert's span and in one of its tiles."""
-    choices, places, (sources, ends, tiles) = (
-        routes.choices.cpu(),
-        routes.places.cpu(),
-        (t.cpu() for t in routes.groups[:3]),
-    )
+    choices, places, sources, tiles = (t.cpu() for t in (routes.choices, routes.places, *routes.groups[:2]))
     ours = (choices >= held.start) & (choices < held.stop)
     owners = (choices[ours] - held.start).sort().values
-    assert ends.tolist() == owners.bincount(minlength=len(held)).cumsum(0).tolist()
     assert (places[~ours] == -1).all()
     assert places[ours].sort().values.tolist() == list(range(len(owners)))
     assert torch.equal(owners[places[ours]], choices[ours] - held.start)
@@ -37,6 +33,7 @@ def assert_sorted(routes, held):
     assert not sources[len(owners) :].any()
     tiled = [(start + i, expert) for expert, start, count, _ in tiles.tolist() for i in range(count)]
     assert tiled == list(enumerate(owners.tolist()))
+    assert (tiles[:, 2].sign().diff() <= 0).all()
     assert tiles[:, 2].max() <= routes.groups.tile_rows if len(tiles) else not held
 
 
@@ -99,7 +96,8 @@ def expected_products(x, weights, choices, gate):
 
 @pytest.mark.parametrize("gate", [Gate("silu"), Gate("gelu_tanh", 1.0)], ids=["silu", "limited gelu"])
 @pytest.mark.parametrize(
-    ("rows", "size", "inner"), [(1, 1024, 96), (7, 45, 43), (40, 200, 72), (70, 328, 136), (600, 136, 200)]
+    ("rows", "size", "inner"),
+    [(1, 1024, 96), (7, 45, 43), (40, 200, 72), (70, 328, 136), (600, 136, 200), MANY_TILES],
 )
 def test_a_mixture_matches_its_experts_one_by_one(device_type, dtype, gate, rows, size, inner):
     routing, held = Routing(6, 3), range(1, 6)

@@ -18,7 +18,8 @@ ENGINE_OPTIONS: Settled = {
     "disable_sliding_window": (False,),
     "distributed_executor_backend": ("mp",),
     "enable_chunked_prefill": (True,),
-    "enable_expert_parallel": (False,),
+    # Ranks always hold whole experts, and the results are the same either way.
+    "enable_expert_parallel": (True, False),
     "enable_sleep_mode": (False,),
     "fully_sharded_loras": (False,),
     "guided_decoding_backend": ("auto", "guidance"),

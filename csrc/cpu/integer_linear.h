@@ -25,18 +25,9 @@ constexpr bool kSignedCodes = true;
 constexpr bool kSignedCodes = false;
 #endif
 
-#ifndef TUNE_R
-#define TUNE_R (kLanes == 16 ? 6 : kLanes == 8 ? 4 : kRegisters == 32 ? 5 : 2)
-#endif
-#ifndef TUNE_D
-#define TUNE_D 256
-#endif
-#ifndef TUNE_S
-#define TUNE_S (kLanes == 8 ? 4 : kStreams)
-#endif
-#ifndef TUNE_F
-#define TUNE_F 1
-#endif
+// The rows of a tile, and the panels of one row: what the registers hold beside their operands.
+constexpr int kIntegerRows = kLanes == 16 ? 6 : kLanes == 8 ? 4 : kRegisters == 32 ? 5 : 2;
+constexpr int kIntegerStreams = kLanes == 8 ? 4 : kStreams;
 
 template <int kBits, int kMostHeight, int kPanels>
 class IntegerProduct final : public Product {
@@ -45,7 +36,7 @@ class IntegerProduct final : public Product {
       : Product(a, {kPanels, kDepth, kMostRows, 1 << 18}), x_(a, 1, kFlips ? 0 : 1 << (kBits - 1)) {}
 
  private:
-  static constexpr int kVectors = kPanels * kPanelVectors, kDepth = TUNE_D;
+  static constexpr int kVectors = kPanels * kPanelVectors, kDepth = 256;
   static constexpr bool kFlips = kSignedCodes && kBits == 8;
   // A whole block's products with 4 bits fit in 16.
   static constexpr bool kShortSums = !kHasDots && kBits == 4;
@@ -84,7 +75,7 @@ class IntegerProduct final : public Product {
       const int64_t end = step + x_.block / 8;
       do {
         PINION_UNROLL for (int half = 0; half < 2; ++half, ++x) {
-          if ((TUNE_F || kMostHeight > 1) && (kBits == 8 || half == 0)) fetcher.line();
+          if (kBits == 8 || half == 0) fetcher.line();
           Words codes[kVectors];
           PINION_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = load_codes(piece.weights, step, half, v);
           PINION_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -113,7 +104,8 @@ class IntegerProduct final : public Product {
 
 template <int kBits>
 void multiply_integers(const LinearArgs& a) {
-  a.rows == 1 ? IntegerProduct<kBits, 1, TUNE_S>(a).run() : IntegerProduct<kBits, TUNE_R, kTilePanels>(a).run();
+  a.rows == 1 ? IntegerProduct<kBits, 1, kIntegerStreams>(a).run()
+              : IntegerProduct<kBits, kIntegerRows, kTilePanels>(a).run();
 }
 
 void integer_linear(const LinearArgs& a) { a.matrix.bits == 4 ? multiply_integers<4>(a) : multiply_integers<8>(a); }

@@ -9,28 +9,39 @@ namespace pinion::cpu::amx {
 
 constexpr int kTileRows = 16;
 
-// Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights. Torch may shape them otherwise between our tasks.
+// Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights. Other libraries share our threads, and some shape a
+// thread's tiles only once, so theirs are put back. If there were none, that releases the tiles.
 class Tiles {
  public:
   Tiles(int rows, int input_bytes) {
-    struct alignas(64) {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t bytes[16] = {};
-      uint8_t rows[16] = {};
-    } shapes;
+    Shapes shapes;
     for (int tile = 0; tile < 8; ++tile) {
       shapes.bytes[tile] = tile == 4 || tile == 5 ? input_bytes : kCacheLine;
       shapes.rows[tile] = tile < 6 ? rows : input_bytes / 4;
     }
+    asm volatile("sttilecfg %0" : "=m"(before_));
     asm volatile("ldtilecfg %0" ::"m"(shapes));
   }
 
-  ~Tiles() { asm volatile("tilerelease"); }
+  ~Tiles() { asm volatile("ldtilecfg %0" ::"m"(before_)); }
+
+ private:
+  struct alignas(64) Shapes {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t bytes[16] = {};
+    uint8_t rows[16] = {};
+  } before_;
 };
 
 template <int kTile>
 void load_tile(const void* from, int64_t stride = kCacheLine) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+}
+
+// For inputs, which pass through L1 and should not push the weights out.
+template <int kTile>
+void stream_tile(const void* from) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(int64_t{kCacheLine}), "i"(kTile) : "memory");
 }
 
 template <int kTile>
@@ -51,11 +62,11 @@ void set_integer_dots() {
 template <int kPanels, int kDepth>
 class BFloatTiles final : public BFloatProduct<kPanels, kDepth> {
  public:
-  explicit BFloatTiles(const LinearArgs& a) : BFloatProduct<kPanels, kDepth>(a, 1 << 18, min(a.rows, kTileRows)) {}
+  explicit BFloatTiles(const LinearArgs& a) : BFloatProduct<kPanels, kDepth>(a, 1 << 19, min(a.rows, kTileRows)) {}
 
  private:
   void run_task(const Product::Task& task) const override {
-    const Tiles tiles(min(this->a_.rows, kTileRows), kCacheLine);
+    Tiles tiles(min(this->a_.rows, kTileRows), kCacheLine);
     Product::run_task(task);
   }
 
@@ -78,12 +89,12 @@ class BFloatTiles final : public BFloatProduct<kPanels, kDepth> {
     load_tile<0>(upper, kPitch), load_tile<1>(upper + 1, kPitch);
     if (kTwo) load_tile<2>(lower, kPitch), load_tile<3>(lower + 1, kPitch);
     for (int k = 0; k < piece.depth; k += kBlock) {
-      load_tile<4>(this->x(r, piece.input + k)), load_tile<6>(panels[0] + k / 2 * kCacheLine);
+      stream_tile<4>(this->x(r, piece.input + k)), load_tile<6>(panels[0] + k / 2 * kCacheLine);
       add_bfloat_dots<0, 4, 6>();
       load_tile<7>(panels[1] + k / 2 * kCacheLine);
       add_bfloat_dots<1, 4, 7>();
       if (kTwo) {
-        load_tile<5>(this->x(r + kTileRows, piece.input + k));
+        stream_tile<5>(this->x(r + kTileRows, piece.input + k));
         add_bfloat_dots<2, 5, 6>(), add_bfloat_dots<3, 5, 7>();
       }
       fetcher.lines();
@@ -93,24 +104,8 @@ class BFloatTiles final : public BFloatProduct<kPanels, kDepth> {
   }
 };
 
-#ifndef TUNE_FEW
-#define TUNE_FEW 6, 128
-#endif
-#ifndef TUNE_MANY
-#define TUNE_MANY 2, 512
-#endif
-#ifndef TUNE_INT
-#define TUNE_INT 2
-#endif
-#ifndef TUNE_LAG
-#define TUNE_LAG 2
-#endif
-#ifndef TUNE_FROM
-#define TUNE_FROM 8
-#endif
-
 void bfloat_linear(const LinearArgs& a) {
-  a.rows <= kTileRows ? BFloatTiles<TUNE_FEW>(a).run() : BFloatTiles<TUNE_MANY>(a).run();
+  a.rows <= kTileRows ? BFloatTiles<6, 128>(a).run() : BFloatTiles<2, 512>(a).run();
 }
 
 // The tiles sum each block, and vectors scale those sums just as integer_linear.h does, so the bits are the same.
@@ -120,13 +115,14 @@ class IntegerTiles final : public Product {
       : Product(a, {kPanels, kDepth, kMostRows, 1 << 19, kTileRows}), x_(a, kTileRows, 0) {}
 
  private:
-  static constexpr int kPanels = TUNE_INT, kDepth = 576;
-  // How many blocks the vectors stay behind the tiles, which take long to deliver.
-  static constexpr int kLag = TUNE_LAG, kRing = 2 * kLag;
+  static constexpr int kPanels = 2, kDepth = 576;
+  // Tiles and vectors take turns at this many blocks, whose sums stay in L1.
+  static constexpr int kTurn = 3;
   using Codes = int8_t __attribute__((vector_size(kCacheLine)));
+  using Dots = Ints[kTileRows];
 
   void run_task(const Task& task) const override {
-    const Tiles tiles(kTileRows, x_.block);
+    Tiles tiles(kTileRows, x_.block);
     Product::run_task(task);
   }
 
@@ -134,8 +130,7 @@ class IntegerTiles final : public Product {
     Vec scales[kDepth / kBlock][kPanels];
     load_scales<kPanels>(m_, piece, x_.block, scales);
     const int block = x_.block, blocks = piece.depth / block;
-    // Unpacking counts as one more tile of rows.
-    Fetcher<kPanels> fetcher(m_, piece, (divide_up(piece.rows, kTileRows) + 1) * kPanels * blocks);
+    Fetcher<kPanels> fetcher(m_, piece, (divide_up(piece.rows, 2 * kTileRows) + kPanels) * blocks);
     Codes codes[kPanels][kDepth / 4];
     for (int p = 0; p < kPanels; ++p) {
       for (int i = 0; i < piece.depth / 4;) {
@@ -143,27 +138,28 @@ class IntegerTiles final : public Product {
         fetcher.lines();
       }
     }
-    for (int r = 0; r < piece.rows; r += kTileRows) {
-      for (int p = 0; p < kPanels; ++p) {
-        Vec sums[kTileRows];
-        Ints dots[kRing][kTileRows];
-        PINION_UNROLL for (int i = 0; i < kTileRows; ++i) sums[i] = totals[(r + i) * kPanels + p];
-        for (int b = 0; b < blocks + kLag; ++b) {
-          if (b < blocks) {
-            const char* const x = x_.codes(piece.first_row + r, piece.input + b * block);
-            const Codes* const weights = codes[p] + b * block / 4;
-            b % 2 ? multiply<1>(x, weights, dots[b % kRing]) : multiply<0>(x, weights, dots[b % kRing]);
-            fetcher.lines();
-          }
-          if (const int done = b - kLag; done >= 0) {
-            const IntegerInputs::Block* const inputs = x_.blocks(piece.first_row + r, piece.input + done * block);
+    for (int r = 0; r < piece.rows; r += 2 * kTileRows) {
+      const int row = piece.first_row + r, tiles = piece.rows - r > kTileRows ? 4 : 2;
+      for (int first = 0; first < blocks; first += kTurn) {
+        const int count = min(kTurn, blocks - first), input = piece.input + first * block;
+        Dots dots[kTurn][4];
+        for (int b = 0; b < count; ++b) {
+          multiply(row, input + b * block, codes[0] + (first + b) * block / 4, tiles, dots[b]);
+          fetcher.lines();
+        }
+        for (int tile = 0; tile < tiles; ++tile) {
+          const int down = tile / kPanels * kTileRows, p = tile % kPanels;
+          Vec sums[kTileRows], *const to = totals + (r + down) * kPanels + p;
+          PINION_UNROLL for (int i = 0; i < kTileRows; ++i) sums[i] = to[i * kPanels];
+          PINION_ROLLED for (int b = 0; b < count; ++b) {
+            const IntegerInputs::Block* const inputs = x_.blocks(row + down, input + b * block);
             PINION_UNROLL for (int i = 0; i < kTileRows; ++i) {
-              const Vec dot = __builtin_convertvector(dots[done % kRing][i], Vec);
-              sums[i] = fma(dot, scales[done][p] * inputs[i].scale, sums[i]);
+              const Vec dot = __builtin_convertvector(dots[b][tile][i], Vec);
+              sums[i] = fma(dot, scales[first + b][p] * inputs[i].scale, sums[i]);
             }
           }
+          PINION_UNROLL for (int i = 0; i < kTileRows; ++i) to[i * kPanels] = sums[i];
         }
-        PINION_UNROLL for (int i = 0; i < kTileRows; ++i) totals[(r + i) * kPanels + p] = sums[i];
       }
     }
   }
@@ -178,19 +174,24 @@ class IntegerTiles final : public Product {
     }
   }
 
-  // Tiles are not renamed as registers are, so two sets take turns.
-  template <int kSet>
-  __attribute__((always_inline)) static void multiply(const char* x, const Codes* codes, Ints* dots) {
-    load_tile<4 + kSet>(x), load_tile<6 + kSet>(codes);
-    set_integer_dots<kSet, 4 + kSet, 6 + kSet>();
-    store_tile<kSet>(dots);
+  // One block of both panels, by one tile of rows or two. The stores come last, since a load waits for those before it.
+  __attribute__((always_inline)) void multiply(int row, int input, const Codes* codes, int tiles, Dots* dots) const {
+    stream_tile<4>(x_.codes(row, input)), load_tile<6>(codes), load_tile<7>(codes + kDepth / 4);
+    set_integer_dots<0, 4, 6>(), set_integer_dots<1, 4, 7>();
+    if (tiles == 4) {
+      stream_tile<5>(x_.codes(row + kTileRows, input));
+      set_integer_dots<2, 5, 6>(), set_integer_dots<3, 5, 7>();
+    }
+    store_tile<0>(dots[0]), store_tile<1>(dots[1]);
+    if (tiles == 4) store_tile<2>(dots[2]), store_tile<3>(dots[3]);
   }
 
   const IntegerInputs x_;
 };
 
+// One tile of rows does not repay unpacking the weights.
 void integer_linear(const LinearArgs& a) {
-  a.rows < TUNE_FROM ? avx512_vnni::integer_linear(a) : IntegerTiles(a).run();
+  a.rows <= kTileRows ? avx512_vnni::integer_linear(a) : IntegerTiles(a).run();
 }
 
 }  // namespace pinion::cpu::amx

@@ -11,7 +11,7 @@ import quantised_models
 import torch
 import torch.nn.functional as F
 import transformers
-from oracle import GREEDY, assert_greedy_match, logprobs, prompt, rounding_error, worst_error
+from oracle import GREEDY, TOLERANCE, assert_greedy_match, logprobs, prompt, rounding_error, worst_error
 from quantised_models import AWQ, CASES, EVEN, GPTQ, edit_config, weights_of, with_wide_inputs
 from tiny_models import FAMILIES
 from torchrun_job import torchrun
@@ -120,7 +120,8 @@ def test_several_ranks_hold_the_same_weights_as_one(quantised, checkpoint, devic
     job = torchrun(quantised_models.__file__, device, tmp_path / "results", *arguments, ranks=ranks)
     assert job.returncode == 0, job.stderr
     for (_, model, _), results in zip(jobs, pickle.loads((tmp_path / "results").read_bytes()), strict=True):
-        assert_greedy_match(model, results)
+        # Random codes make Gemma 4 amplify rounding: transformers' own float32 is 7e-5 from its float64.
+        assert_greedy_match(model, results, tolerance=3e-4 if model.config.model_type == "gemma4_text" else TOLERANCE)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 7, 64])

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from build import BuildBackendException, BuildException, BuildSystemTableValidationError, ProjectBuilder
+
 from build_tools.products.extension import shim
 from build_tools.products.extension.diagnosis import explain
 from build_tools.products.extension.workspace import SOURCE, Workspace

@@ -64,14 +64,15 @@ class Attention:
     ) -> None:
         """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's."""
         weights = projections.out
+        backend, group = weights.runtime.backend, weights.runtime.group
         if spec.heads % spec.kv_heads:
             raise ModelError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide.")
-        if feature := weights.backend.lacks(spec, weights.dtype):
-            cure = "" if weights.backend.name == "native" else ' Use attention_backend="native".'
-            raise ConfigError(f"This model needs {feature}, which the {weights.backend.name} backend lacks.{cure}")
-        self._spec, self._rope, self._norms, self._backend = spec, rope, norms, weights.backend
+        if feature := backend.lacks(spec, weights.dtype):
+            cure = "" if backend.name == "native" else ' Use attention_backend="native".'
+            raise ConfigError(f"This model needs {feature}, which the {backend.name} backend lacks.{cure}")
+        self._spec, self._rope, self._norms, self._backend = spec, rope, norms, backend
 
-        heads = share_heads(spec.heads, spec.kv_heads, weights.group.rank, weights.group.size)
+        heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
         query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
         parts = [Projection(projections.query, spec.heads * spec.head_size, query)]
         if kv_from is None:

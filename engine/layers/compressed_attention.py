@@ -10,7 +10,6 @@ from torch import Tensor
 from engine.attention.batch import Batch
 from engine.attention.entries import EntryCache
 from engine.attention.indexing import Search
-from engine.distributed.sharding import share
 from engine.layers.formats.loading import load_matrix
 from engine.layers.formats.matrix import Matrix
 from engine.layers.linear import Linear, Projection
@@ -47,7 +46,7 @@ class Compressor:
     def __init__(self, config: Any, weights: Weights, ratio: int, rotary: Rotary) -> None:
         size, eps = config.head_dim, config.rms_norm_eps
         own, indexer = weights / "compressor", weights / "indexer"
-        self._ratio, self._rotary, self._backend, self._size = ratio, rotary, weights.backend, size
+        self._ratio, self._rotary, self._backend, self._size = ratio, rotary, weights.runtime.backend, size
         self._norm = RMSNorm(own / "norm", size, eps)
         self._key = Linear.whole(indexer / "wk", size, config.index_head_dim)
         self._key_norm = RMSNorm(indexer / "k_norm", config.index_head_dim, eps)
@@ -78,7 +77,7 @@ class Indexer:
         # The architecture scales these by a constant, which cannot change a ranking.
         self._weights = Linear.whole(weights / "weights_proj", config.hidden_size, self._heads)
         self.matrices = [self._query, self._weights]
-        self._rotary, self._backend = rotary, weights.backend
+        self._rotary, self._backend = rotary, weights.runtime.backend
         source = config.candidate_source_layer_id
         self._candidates = config.candidate_topk_blocks if 0 <= source <= index else 0
         self._search = (
@@ -100,8 +99,8 @@ class CompressedAttention:
     def __init__(self, config: Any, weights: Weights, index: int, rotary: Rotary, earlier: Compressor | None) -> None:
         """`earlier` is the compressor of the last layer that has one."""
         size, rank, heads = config.head_dim, config.q_lora_rank, config.num_attention_heads
-        self._size, self._rank, self._rotary, self._backend = size, rank, rotary, weights.backend
-        ours = share(heads, weights.group.rank, weights.group.size)
+        self._size, self._rank, self._rotary, self._backend = size, rank, rotary, weights.runtime.backend
+        ours = weights.runtime.share(heads)
         parts = [Projection(weights / "wq_a", rank, range(rank)), Projection(weights / "wkv", size, range(size))]
         self._both = Linear.split_by_output(parts, config.hidden_size, bias=False)
         self._latent, self._kv = self._both.outputs(slice(rank)), self._both.outputs(slice(rank, None))

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.distributed.group import Group
-from engine.distributed.sharding import share
 from engine.layers.linear import Linear, Projection
 from engine.layers.weights import Weights
 
@@ -33,8 +32,8 @@ class SplitTable:
     """Some columns of a table that is too large to repeat, so it is split over ranks by token."""
 
     def __init__(self, weights: Weights, vocab_size: int, size: int, columns: range) -> None:
-        self._group = weights.group
-        self._rows = share(vocab_size, self._group.rank, self._group.size)
+        self._group = weights.runtime.group
+        self._rows = weights.runtime.share(vocab_size)
         self._table = Table(replace(weights, adapters=None), vocab_size, size, rows=self._rows, columns=columns)
         self._adapt = _table_term(weights, vocab_size, size, columns)
 
@@ -47,7 +46,7 @@ class Embedding:
 
     def __init__(self, weights: Weights, vocab_size: int, size: int, *, scale: float = 1.0) -> None:
         self.vocab_size = vocab_size
-        self._group = weights.group
+        self._group = weights.runtime.group
         # Ranks hold equally many rows, as a gather needs; the last are padding.
         count = -(-vocab_size // self._group.size)
         self._rows = range(vocab_size)[self._group.rank * count : (self._group.rank + 1) * count]
@@ -90,7 +89,7 @@ def embedding_and_head(
             checkpoint.skip(head_name)
         else:
             tied = False
-            if head.group.rank == 0:
+            if head.runtime.group.rank == 0:
                 logger.warning("config.json sets tie_word_embeddings, but lm_head has weights of its own. Using those.")
     embedding = Embedding(stored, vocab_size, size, scale=scale)
     output = embedding if tied else Embedding(head, vocab_size, size)

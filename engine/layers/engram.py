@@ -13,7 +13,6 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.attention.entries import EntryCache
-from engine.distributed.sharding import share
 from engine.errors import ModelError
 from engine.layers.embedding import Table, look_up
 from engine.layers.formats.quantised import BLOCK
@@ -32,7 +31,7 @@ class History:
     def __init__(self, config: Any, weights: Weights, classes: Sequence[int]) -> None:
         """Tokens of one class hash alike."""
         self._classes = torch.tensor(classes, dtype=torch.float32, device=weights.device)
-        self._padding, self._backend = classes[config.engram_pad_token_id], weights.backend
+        self._padding, self._backend = classes[config.engram_pad_token_id], weights.runtime.backend
         self.cache = EntryCache(1, config.engram_max_ngram_size, dtype=torch.float32)
 
     def write(self, batch: Batch) -> None:
@@ -61,8 +60,8 @@ class Engram:
         halves = np.random.default_rng(_SEED * index).integers(bound, size=longest, dtype=np.int64)
         self._multipliers = torch.tensor(2 * halves + 1, device=device)
 
-        self._history, self._group, self._eps = history, weights.group, config.rms_norm_eps
-        self._rows = share(entries, self._group.rank, self._group.size)
+        self._history, self._group, self._eps = history, weights.runtime.group, config.rms_norm_eps
+        self._rows = weights.runtime.share(entries)
         self._table = _table(replace(weights / "embed", adapters=None), entries, config.engram_head_dim, self._rows)
         shape, wide = (config.hc_mult, config.hidden_size), replace(weights, dtype=torch.float32)
         self._kv = Linear.whole(weights / "wkv", heads * config.engram_head_dim, (shape[0] + 1) * shape[1])

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from engine.distributed.sharding import share
 from engine.errors import ModelError
 from engine.layers.expert_places import ExpertPlaces, separate_experts
 from engine.layers.formats.composite import Joined
@@ -57,8 +56,8 @@ class Experts:
     """A rank's share of some gated MLPs, each whole."""
 
     def __init__(self, places: Sequence[ExpertPlaces], size: int, inner: int, act: str, *, limit: float = 0) -> None:
-        self._group, self._gate = places[0].down.group, gate_named(act, limit)
-        self.held = share(len(places), self._group.rank, self._group.size)
+        runtime = places[0].down.runtime
+        self._group, self._gate, self.held = runtime.group, gate_named(act, limit), runtime.share(len(places))
         ours = places[self.held.start : self.held.stop]
         everyone, own = ({part.prefix for expert in some for part in expert} for some in (places, ours))
         for prefix in everyone - own:

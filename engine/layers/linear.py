@@ -33,8 +33,8 @@ class Linear(DenseMatrix):
     def split_by_input(weights: Weights, inputs: int, outputs: int, share: range, *, bias: bool) -> Matrix:
         """Each rank multiplies its share of the inputs, and the ranks' results are summed."""
         parts = [Projection(weights, outputs, range(outputs))]
-        matrix = load_matrix(parts, inputs, share, bias=bias and weights.group.rank == 0)
-        matrix.summed_over = weights.group
+        matrix = load_matrix(parts, inputs, share, bias=bias and weights.runtime.group.rank == 0)
+        matrix.summed_over = weights.runtime.group
         return _adaptable(matrix, parts, inputs, share)
 
 

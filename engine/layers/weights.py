@@ -1,25 +1,22 @@
 """How layers read their weights."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from engine.attention.backend import Backend
-from engine.distributed.group import Group
 from engine.layers.adapters import Adapters, Share, target_name
-from engine.layers.arena import Arena
 from engine.layers.checkpoint import Checkpoint
+from engine.layers.runtime import Runtime
 from engine.scheduling.adapters import Kind, Target
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A place in a checkpoint, and the rank that is reading it. `weights / "mlp"` goes one level down."""
+    """A place in a checkpoint, and how to read it. `weights / "mlp"` goes one level down."""
 
     checkpoint: Checkpoint
-    group: Group
-    backend: Backend
+    runtime: Runtime
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
@@ -27,7 +24,6 @@ class Weights:
     """Matrices are stored as [inputs, outputs]."""
     part: tuple[int, int] = (0, 1)
     """This projection is part `i` of `n` equal ones that are stored as one."""
-    arena: Arena = field(default_factory=Arena)
     adapters: Adapters | None = None
 
     def __truediv__(self, name: str) -> "Weights":

@@ -67,7 +67,7 @@ class Deepseek(Decoder):
     cpu_replays = False
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
-        if (backend := weights.backend.name) != "native":
+        if (backend := weights.runtime.backend.name) != "native":
             raise ConfigError(
                 f'This model needs sparse attention, which the {backend} backend lacks. Use attention_backend="native".'
             )

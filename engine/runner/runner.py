@@ -16,6 +16,7 @@ from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
 from engine.errors import ConfigError
 from engine.layers.adapters import Adapters
+from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
 from engine.models.checkpoint import open_checkpoint
 from engine.models.registry import ARCHITECTURES
@@ -71,7 +72,7 @@ class Runner:
         checkpoint = open_checkpoint(config, settings, folder)
         adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
         self._adapters = adapters
-        weights = Weights(checkpoint, self.group, self._graphs, device, dtype, adapters=adapters)
+        weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
         if self.group.rank == 0:
             checkpoint.warn_of_unused()

@@ -230,6 +230,7 @@ def weights_of(folder, device, option=None):
     """A checkpoint, for loading single matrices on one rank."""
     from engine.config import EngineConfig
     from engine.distributed.group import Group
+    from engine.layers.runtime import Runtime
     from engine.layers.weights import Weights
     from engine.models.checkpoint import open_checkpoint
     from engine.models.settings import read_config
@@ -237,7 +238,7 @@ def weights_of(folder, device, option=None):
 
     loader.load(device)
     checkpoint = open_checkpoint(EngineConfig(folder, quantization=option), read_config(folder), folder)
-    return Weights(checkpoint, Group(), None, torch.device(device), torch.float32)
+    return Weights(checkpoint, Runtime(Group(), None), torch.device(device), torch.float32)
 
 
 def with_wide_inputs():

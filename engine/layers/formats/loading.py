@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.distributed.sharding import share
 from engine.layers.formats.arranging import Arrangement, gather
 from engine.layers.formats.composite import Gathered, Joined
 from engine.layers.formats.dense import DenseMatrix
@@ -58,9 +57,9 @@ def load_matrix(
 
 def input_share(weights: Weights, outputs: int, inputs: int) -> range:
     """A rank's inputs, where it is free to choose: whole groups or whole blocks, if there are enough to go round."""
-    source, ranks = open_source(weights, outputs, inputs), weights.group.size
+    source, ranks = open_source(weights, outputs, inputs), weights.runtime.group.size
     unit = next((unit for unit in (source.group, BLOCK) if unit * ranks <= inputs), 1) if source else 1
-    units = share(-(-inputs // unit), weights.group.rank, ranks)
+    units = weights.runtime.share(-(-inputs // unit))
     return range(inputs)[units.start * unit : units.stop * unit]
 
 
@@ -73,7 +72,7 @@ def _form(source: Source | None, columns: range) -> tuple[str, bool, Arrangement
 
 def _narrow(quantised: Quantised, weights: Weights, *, transient: bool) -> Matrix:
     if weights.device.type == "cpu":
-        return cpu_matrix(quantised, weights.dtype, weights.arena, transient=transient)
+        return cpu_matrix(quantised, weights.dtype, weights.runtime.arena, transient=transient)
     return cuda_matrix(quantised, weights.dtype)
 
 
@@ -82,7 +81,7 @@ def _load_dense(parts: Sequence[Projection], inputs: int, columns: range, paddin
     outputs, packed = sum(sizes) + padding, weights.device.type == "cpu"
     if packed:
         dtype = reduce(torch.promote_types, (part.weights.matrix_dtype for part in parts))
-        matrix = weights.arena.empty(outputs + -outputs % PANEL, len(columns), dtype)
+        matrix = weights.runtime.arena.empty(outputs + -outputs % PANEL, len(columns), dtype)
     else:
         matrix = weights.empty(outputs, len(columns))
     *shares, spare = matrix.split([*sizes, len(matrix) - sum(sizes)])
@@ -90,7 +89,7 @@ def _load_dense(parts: Sequence[Projection], inputs: int, columns: range, paddin
     for part, out in zip(parts, shares, strict=True):
         part.weights.read("weight", part.outputs, inputs, rows=part.share, columns=columns, out=out)
     if packed:
-        return packed_matrix(matrix, outputs, weights.dtype, weights.arena if transient else None)
+        return packed_matrix(matrix, outputs, weights.dtype, weights.runtime.arena if transient else None)
     return DenseMatrix(matrix)
 
 

@@ -78,7 +78,7 @@ def test_one_slot_serves_all_in_turn_through_forks_and_preemption(adapters, load
 def test_a_recorded_step_follows_its_row_from_adapter_to_adapter(adapters, load):
     folder, pairs = adapters("llama")
     llm = load(folder, **LORA)
-    for request, oracle in [*pairs, pairs[0]]:
+    for request, oracle in [pairs[-1], *pairs]:
         assert_greedy_match(oracle, llm.generate(prompt(5), SHORT, lora_request=request))
 
 

@@ -5,7 +5,7 @@ The pipeline runs this. The command is the shell text in CI_INDEX_UPLOAD, and ge
 
 import argparse
 
-from build_tools.automation.ci.shipping import ship
+from build_tools.automation.ci.index_upload import upload_to_index
 from build_tools.commands._options import wheel_file
 
 
@@ -14,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    ship(args.wheels)
+    upload_to_index(args.wheels)
     return 0

@@ -21,12 +21,12 @@ _GRACE_SECONDS = 60
 @dataclass(frozen=True)
 class Machine:
     gpu: bool
-    engine: bool
+    container: bool  # whether Docker or podman can be used
 
 
 def run_steps(root: Path, steps: Sequence[Step], conditions: Collection[str], machine: Machine) -> int:
     """Run the steps in the working tree, print a table of the results, and return the exit status."""
-    conditions = {*conditions, "engine"} if machine.engine else conditions
+    conditions = {*conditions, "container"} if machine.container else conditions
     results: dict[str, Result] = {}
     (root / ARTIFACTS).mkdir(parents=True, exist_ok=True)
     try:
@@ -51,7 +51,7 @@ def _obstacle(step: Step, machine: Machine, results: Mapping[str, Result]) -> st
         return "runs only on Buildkite"
     if step.queue.gpu and not machine.gpu:
         return "needs a GPU"
-    if step.needs_engine and not machine.engine:
+    if step.needs_container and not machine.container:
         return "needs Docker or podman"
     if missing := [key for key in step.inputs if results[key].status is not Status.PASSED]:
         return f"needs the artifacts of {missing[0]}, which did not pass"
@@ -59,7 +59,7 @@ def _obstacle(step: Step, machine: Machine, results: Mapping[str, Result]) -> st
 
 
 def _job(root: Path, step: Step, conditions: Collection[str]) -> Job:
-    on_host = "engine" in step.options and "engine" not in conditions
+    on_host = "container" in step.options and "container" not in conditions
     return Job(
         step.key,
         # Buildkite's own default shell.
@@ -69,5 +69,5 @@ def _job(root: Path, step: Step, conditions: Collection[str]) -> Job:
         cwd=root,
         uses_gpu=step.queue.gpu or "TEST_DIST_MODEL" in step.env,
         grace=_GRACE_SECONDS,
-        notes=("on the host, as there is no container engine",) if on_host else (),
+        notes=("on the host, as there is no Docker or podman",) if on_host else (),
     )

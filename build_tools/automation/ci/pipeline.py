@@ -28,7 +28,7 @@ def render(steps: Sequence[Step], conditions: Collection[str], *, attest: bool =
             # By default a build that waits at a block shows as passed.
             entries.append({"block": step.approval, "key": gate, "depends_on": earlier, "blocked_state": "running"})
             depends_on = [*depends_on, gate]
-        entries.append(_command_step(step, depends_on, {"buildkite", "engine", *conditions}, attest))
+        entries.append(_command_step(step, depends_on, {"buildkite", "container", *conditions}, attest))
     if len(entries) > MAX_STEPS:
         raise UsageError(f"{len(entries)} steps were chosen, and Buildkite takes {MAX_STEPS}. List fewer models.")
     # The agent reads it as YAML, where the pair of escapes that JSON has for an emoji is an error.

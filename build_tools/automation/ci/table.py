@@ -26,14 +26,16 @@ _OPTIONAL_FIELDS = {
     "models": str,
     "env": dict,
     "secrets": list,
-    "needs_engine": bool,
+    "needs_container": bool,
     "approval": str,
 }
 _CHOICES = {
     "when": ("change", "always", "main", "nightly", "release"),
     "models": ("small", "large"),
-    "options": ("buildkite", "engine", "release"),
+    "options": ("buildkite", "container", "release"),
 }
+# The names in a table of the first release, and what each is called now.
+_RENAMED = {"needs_engine": "needs_container", "options.engine": "options.container"}
 _KINDS = {str: "a string", int: "a positive number", bool: "true or false", list: "a list of strings", dict: "a table"}
 
 
@@ -59,7 +61,7 @@ class Step:
     options: Mapping[str, str]
     env: Mapping[str, str]
     secrets: Sequence[str]
-    needs_engine: bool
+    needs_container: bool
     approval: str | None
 
     @property
@@ -122,6 +124,7 @@ def _table(data: dict[str, Any], models: Sequence[Model]) -> Table:
 
 def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
     where = f"step {key}"
+    fields = _with_new_names(where, fields)
     _check(where, fields, {"run": str, "minutes": int}, _OPTIONAL_FIELDS)
     if not fields["run"].strip():
         raise ValueError(f"{where}: run is empty, so the step could never fail.")
@@ -150,9 +153,22 @@ def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
         options=fields.get("options", {}),
         env=fields.get("env", {}),
         secrets=fields.get("secrets", []),
-        needs_engine=fields.get("needs_engine", False),
+        needs_container=fields.get("needs_container", False),
         approval=fields.get("approval"),
     )
+
+
+def _with_new_names(where: str, fields: object, prefix: str = "") -> object:
+    """In their own order, which is that of the options in the command."""
+    if not isinstance(fields, dict):
+        return fields
+    renamed = {}
+    for name, value in fields.items():
+        new = _RENAMED.get(prefix + name, prefix + name).removeprefix(prefix)
+        if new != name and new in fields:
+            raise ValueError(f"{where} has both {prefix}{new} and its old name, {prefix}{name}. Remove the old one.")
+        renamed[new] = _with_new_names(where, value, f"{prefix}{name}.")
+    return renamed
 
 
 def _expand(step: Step, size: str | None, models: Sequence[Model]) -> Iterator[Step]:

@@ -60,7 +60,7 @@ def test_the_local_table_names_failed_and_flaky_tests_and_other_errors(suite, ta
         "other": "echo error: why; false",
     }
     table = table_of("".join(f'[steps.{key}]\nminutes = 1\nrun = "{run}"\n' for key, run in steps.items()))
-    assert run_steps(tmp_path, table.steps, [], Machine(gpu=False, engine=False)) == 1
+    assert run_steps(tmp_path, table.steps, [], Machine(gpu=False, container=False)) == 1
     red, amber, other = capsys.readouterr().out.splitlines()[2:]
     assert red.endswith("FAILED test_a.py::test_broken: ValueError: <b>no</b> good")
     assert amber.split()[1] == "flaky"

@@ -10,7 +10,7 @@ from build_tools.automation.ci.local import Machine, run_steps
 from build_tools.automation.dist_tests.models import Model
 from build_tools.support.errors import UsageError
 
-BARE = Machine(gpu=False, engine=False)
+BARE = Machine(gpu=False, container=False)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_failure_stops_only_the_steps_that_need_it(run):
 def test_what_this_machine_cannot_do_is_not_run_and_never_passed(run, tmp_path, capsys):
     status, report = run(
         gpu="run = 'touch ran'\nqueue = 'gpu'",
-        image="run = 'touch ran'\nneeds_engine = true",
+        image="run = 'touch ran'\nneeds_container = true",
         publish="run = 'touch ran'\napproval = 'Sure?'",
     )
     assert (status, (tmp_path / "ran").exists()) == (0, False)
@@ -60,12 +60,12 @@ def test_what_this_machine_cannot_do_is_not_run_and_never_passed(run, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("engine", "words", "note"),
-    [(True, "build --container\n", ""), (False, "build\n", "on the host, as there is no container engine")],
+    ("container", "words", "note"),
+    [(True, "build --container\n", ""), (False, "build\n", "on the host, as there is no Docker or podman")],
 )
-def test_without_an_engine_the_wheel_is_built_on_the_host(run, tmp_path, engine, words, note):
-    step = "run = 'echo > words build'\noptions = { engine = '--container', buildkite = '--require-weights' }"
-    _, report = run(Machine(gpu=False, engine=engine), wheel=step)
+def test_without_docker_the_wheel_is_built_on_the_host(run, tmp_path, container, words, note):
+    step = "run = 'echo > words build'\noptions = { container = '--container', buildkite = '--require-weights' }"
+    _, report = run(Machine(gpu=False, container=container), wheel=step)
     assert ((tmp_path / "words").read_text(), report["wheel"]) == (words, ("passed", note))
 
 

@@ -37,6 +37,14 @@ def test_a_table_saved_on_windows_reads_the_same(table, tmp_path):
     assert read_table(tmp_path / "steps.toml", listed_models(ROOT / MODEL_LIST)) == table
 
 
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the whole checkout")
+def test_the_first_releases_table_reads_the_same_under_its_old_names(first_release):
+    steps = {step.key: step for step in read_table(first_release.root / TABLE, []).steps}
+    assert [key for key, step in steps.items() if step.needs_container] == ["image", "slow-tests"]
+    assert steps["wheel"].command([]).endswith("--out dist/ci/wheel")
+    assert steps["wheel"].command(["release", "container"]).endswith("/wheel --container --release --nccl pruned")
+
+
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
@@ -53,6 +61,8 @@ def test_a_table_saved_on_windows_reads_the_same(table, tmp_path):
         (STEP + 'queue = "tpu"', "queue cannot be 'tpu'. Use one of default, gpu"),
         (STEP + 'when = "weekly"', "when cannot be 'weekly'"),
         (STEP + 'options.docker = "-x"', "options cannot be 'docker'"),
+        (STEP + "needs_engine = true\nneeds_container = true", "both needs_container and its old name, needs_engine"),
+        (STEP + 'options = { container = "-x", engine = "-x" }', "both options.container and its old name"),
         (STEP + "env.JOBS = 2", "JOBS must be a string"),
         (STEP + 'when = "always"\npaths = ["a"]', "paths have no effect"),
         (STEP.replace("steps.a", 'steps."a b"'), "'a b' cannot be a key"),

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 UPLOAD_VARIABLE = "CI_INDEX_UPLOAD"
 
 
-def ship(wheels: Sequence[Path]) -> None:
+def upload_to_index(wheels: Sequence[Path]) -> None:
     if not buildkite.is_default_branch():
         raise UsageError(
             f"only a Buildkite build of {buildkite.default_branch()} is shipped, and never a pull request's. "

@@ -22,6 +22,7 @@ _TENSORS = [
     lambda tensor: torch.zeros(tensor.shape or 1, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
     *(lambda tensor, dtype=dtype: tensor.to(dtype) for dtype in _TYPES),
 ]
+_WHOLE_FIELDS = [b"\xff" * 8, b"\xff\xff\xff\x7f", b"\0" * 4]
 _MORE_MEMORY = 2**29
 
 
@@ -63,13 +64,19 @@ def mutated_tensors(tensors, chance):
     return tensors
 
 
+def mutated_bytes(content, chance, tables=()):
+    """Most of the damage falls on the start, where a format describes the rest, or else all on the ranges `tables`."""
+    content = bytearray(content)
+    for _ in range(chance.randint(1, 4 if tables else 3)):
+        at = chance.choice(chance.choice(tables)) if tables else int(len(content) * chance.random() ** 4)
+        patches = [bytes([byte]) for byte in (content[at] ^ 1 << chance.randrange(8), *b"\0\xff9")]
+        patch = chance.choice(patches + (_WHOLE_FIELDS if tables else []))[: len(content) - at]
+        content[at : at + len(patch)] = patch
+    return bytes(content[: chance.randrange(len(content))] if chance.random() < 0.1 else content)
+
+
 def mutate_file(path, chance):
-    """Most of the damage falls on the start, where a format describes the rest."""
-    content = bytearray(path.read_bytes())
-    for _ in range(chance.randint(1, 3)):
-        at = int(len(content) * chance.random() ** 4)
-        content[at] = chance.choice([content[at] ^ 1 << chance.randrange(8), *b"\0\xff9"])
-    path.write_bytes(content[: chance.randrange(len(content))] if chance.random() < 0.1 else content)
+    path.write_bytes(mutated_bytes(path.read_bytes(), chance))
 
 
 def _places(value):

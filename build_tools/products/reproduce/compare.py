@@ -71,7 +71,8 @@ def _members(one: Archive, other: Archive) -> Iterator[Difference]:
     ours, theirs = _by_key(one), _by_key(other)
     for side, own, others in zip(_SIDES, (ours, theirs), (theirs, ours), strict=True):
         for entry in (entry for key, entry in own.items() if key not in others):
-            yield Difference("packing" if entry.is_dir() else "member", entry.filename, f"only in the {side}")
+            kind = "packing" if entry.filename.endswith("/") else "member"  # is_dir() fails on an empty name
+            yield Difference(kind, entry.filename, f"only in the {side}")
     for key in sorted(ours.keys() & theirs.keys(), key=lambda key: (".dist-info/" in key[0], key)):
         name, other_name = ours[key].filename, theirs[key].filename
         if _VERSIONED_FOLDER.sub("", name) != _VERSIONED_FOLDER.sub("", other_name):

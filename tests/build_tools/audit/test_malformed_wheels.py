@@ -1,15 +1,16 @@
 import io
-import random
 import struct
 import zipfile
 
 import pytest
+from mutations import mutated_bytes, outcomes
 from sample_wheels import make_wheel
 
 from build_tools.__main__ import main
 from build_tools.audit import archive, fatbin
 from build_tools.audit.check import check_wheel
 from build_tools.audit.elf import DamagedLibraryError, Elf
+from build_tools.products.reproduce.compare import compare
 from build_tools.support.errors import UsageError
 
 
@@ -18,15 +19,6 @@ def patch_directory(wheel, offset, layout, value):
     content = bytearray(wheel.read_bytes())
     struct.pack_into(layout, content, content.index(b"PK\1\2") + offset, value)
     wheel.write_bytes(content)
-
-
-def mutated(content, ranges, rng):
-    content = bytearray(content)
-    for _ in range(rng.randint(1, 4)):
-        position = rng.choice(rng.choice(ranges))
-        patch = rng.choice([b"\xff" * 8, b"\0" * 4, rng.randbytes(1)])[: len(content) - position]
-        content[position : position + len(patch)] = patch
-    return bytes(content)
 
 
 @pytest.mark.parametrize("name", ["../up.py", "/etc/x", "C:/x", "a/../../x", "a\\b", "a//b", "./a", "a\x1b[2J\npassed"])
@@ -95,34 +87,42 @@ def test_truncated_library_fails(tmp_path, library, length):
 
 
 def test_mutated_libraries_end_in_a_report(tmp_path, library):
-    rng = random.Random(0)
     tables = [range(4, 64), range(len(library) - 2000, len(library))]
     kinds = {"SHT_DYNAMIC", "SHT_DYNSYM", "SHT_GNU_verneed", "SHT_STRTAB"}
     tables += [range(s.offset, s.offset + s.size) for s in Elf(io.BytesIO(library)).sections if s.kind in kinds]
-    report = check_wheel(make_wheel(tmp_path, {f"{index}.so": mutated(library, tables, rng) for index in range(300)}))
-    assert 30 < sum(finding.check == "damage" for finding in report.findings) < 300
-    assert report.to_text().endswith("warnings")
+    sound, damaged = make_wheel(tmp_path / "sound", {"lib.so": library}), []
+
+    def attempt(chance):
+        wheel = make_wheel(tmp_path, {"lib.so": mutated_bytes(library, chance, tables)})
+        compare(sound, wheel)  # which reads the tables that the audit of a wheel by itself does not
+        report = check_wheel(wheel)
+        damaged.extend(finding for finding in report.findings if finding.check == "damage")
+        return report.to_text().splitlines()[-1].partition(":")[0]
+
+    assert outcomes(range(300), attempt, ()) == {"passed", "FAILED"}
+    assert 30 < len(damaged) < 300
 
 
 def test_mutated_gpu_code_is_read_or_called_damaged(cuda_library):
-    rng, content, damaged = random.Random(0), cuda_library.read_bytes(), 0
+    content, read = cuda_library.read_bytes(), []
     parts = [part for each in fatbin.fatbins(Elf(io.BytesIO(content))) for part in (each, *each.images)]
     headers = [range(part.offset, part.offset + 48) for part in parts]
-    for _ in range(100):
-        try:
-            fatbin.embedded(Elf(io.BytesIO(mutated(content, headers, rng))))
-        except DamagedLibraryError:
-            damaged += 1
-    assert 10 < damaged < 100
+
+    def attempt(chance):
+        read.append(fatbin.embedded(Elf(io.BytesIO(mutated_bytes(content, chance, headers)))))
+        return "read"
+
+    assert outcomes(range(100), attempt, DamagedLibraryError) == {"read", "refused"}
+    assert len(read) < 90
 
 
 def test_mutated_archives_end_in_a_verdict(tmp_path):
-    rng, wheel = random.Random(0), make_wheel(tmp_path, {"a.py": b"print(1)\n" * 20, "note.json": b"{}"})
-    content, verdicts = wheel.read_bytes(), set()
-    for _ in range(1000):
-        wheel.write_bytes(mutated(content, [range(len(content))], rng))
-        try:
-            verdicts.add(check_wheel(wheel).passed)
-        except UsageError:
-            verdicts.add(None)
-    assert verdicts == {True, False, None}
+    wheel = make_wheel(tmp_path, {"a.py": b"print(1)\n" * 20, "note.json": b"{}"})
+    content, sound = wheel.read_bytes(), make_wheel(tmp_path / "sound", {})
+
+    def attempt(chance):
+        wheel.write_bytes(mutated_bytes(content, chance, [range(len(content))]))
+        compare(sound, wheel)
+        return check_wheel(wheel).passed
+
+    assert outcomes(range(1000), attempt, UsageError) == {True, False, "refused"}

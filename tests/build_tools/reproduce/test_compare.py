@@ -43,6 +43,12 @@ def test_added_and_removed_members_are_named(wheel, tmp_path):
     assert lines[:2] == ["a.py: only in the first", "b.py: only in the second"]
 
 
+def test_a_member_with_no_name_is_a_difference_like_any_other(wheel, tmp_path):
+    nameless = tmp_path / "nameless.whl"
+    nameless.write_bytes(wheel.read_bytes().replace(b"a.py", b"\0.py"))
+    assert differences(wheel, nameless) == ["a.py: only in the first", ": only in the second"]
+
+
 @pytest.mark.parametrize(
     ("change", "expected"),
     [

@@ -82,33 +82,41 @@ def _record(document: dict[str, Any]) -> BuildRecord:
     def get(name: str, default: T) -> T:
         return _typed(document.get(name, default), type(default))
 
-    commit, cuda, nccl = document.get("commit"), document["cuda"], document["nccl"]
+    def texts(name: str) -> dict[str, str]:
+        return {key: _typed(value, str) for key, value in document.get(name, {}).items()}
+
+    cuda, nccl = document["cuda"], document["nccl"]
     source = Source(
         version=_typed(document["version"], str),
-        commit=None if commit is None else _typed(commit, str),
+        commit=_text_or_none(document.get("commit")),
         dirty=get("dirty", False),
         timestamp=_typed(document["source_date_epoch"], int),
     )
     target = Target(get("processor", X86))
     if cuda is not None:
-        target = Target(target.processor, cuda.get("version"), tuple(map(Architecture.parse, cuda["architectures"])))
+        architectures = tuple(map(Architecture.parse, cuda["architectures"]))
+        target = Target(target.processor, _text_or_none(cuda.get("version")), architectures)
     if nccl is not None:
-        texts = {name: _typed(nccl[name], str) for name in ("mode", "file", "sha256")}
-        texts["version"] = _typed(nccl.get("version", ""), str)
-        nccl = NcclRecord(**texts, architectures=[_typed(name, str) for name in nccl["architectures"]])
+        named = {name: _typed(nccl[name], str) for name in ("mode", "file", "sha256")}
+        named["version"] = _typed(nccl.get("version", ""), str)
+        nccl = NcclRecord(**named, architectures=[_typed(name, str) for name in nccl["architectures"]])
     return BuildRecord(
         source=source,
         target=target,
         reproducible=get("reproducible", False),
         debug=get("debug", False),
-        toolchain=get("toolchain", {}),
-        pins=get("pins", {}),
+        toolchain=texts("toolchain"),
+        pins=texts("pins"),
         torch_minimum=get("torch_minimum", ""),
         torch_headers_sha256=get("torch_headers_sha256", ""),
         nccl=nccl,
-        native_inputs=get("native_inputs", {}),
+        native_inputs=texts("native_inputs"),
         sources=get("sources", {}),
     )
+
+
+def _text_or_none(value: object) -> str | None:
+    return None if value is None else _typed(value, str)
 
 
 def _typed(value: object, kind: type[T]) -> T:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from mutations import mutated_settings, outcomes
 from release_index import write_wheel
 
 from build_tools.__main__ import main
@@ -109,6 +110,20 @@ def test_a_run_that_died_before_its_pages_is_completed_by_the_next(wheel, folder
     (left := folder / "simple/my-lib/my_lib-2-py3-none-any.whl.metadata").write_text("of other bytes")
     assert (index(folder, wheel("1", "other")), index(folder, wheel("2")), len(listed(folder))) == (1, 0, 2)
     assert "Version: 2" in left.read_text()
+
+
+def test_a_damaged_page_is_read_or_named_before_anything_is_added(wheel, folder, capsys):
+    index(folder, wheel("1"), wheel("2"), "--max-age", "0")
+    page, new = folder / "simple/my-lib/index.json", wheel("3")
+    document = json.loads(page.read_text())
+
+    def attempt(chance):
+        (page.parent / new.name).unlink(missing_ok=True)
+        page.write_text(json.dumps(mutated_settings(document, chance)))
+        status = index(folder, new)
+        return status == 0, (page.parent / new.name).exists(), str(page) in capsys.readouterr().err
+
+    assert outcomes(range(150), attempt, ()) == {(True, True, False), (False, False, True)}
 
 
 def test_what_no_installer_would_take_is_refused(wheel, folder, tmp_path):

@@ -79,8 +79,13 @@ class Listing:
             if (version := document["meta"]["_format_version"]) > FORMAT_VERSION:
                 raise UsageError(f"{page} has format {version}, and these tools read {FORMAT_VERSION}. Use newer ones.")
             entries = {file["filename"]: Entry.from_json(file) for file in document["files"]}
-            return cls(folder, entries, dict(document["_pruned"]))
-        except (ValueError, LookupError, TypeError) as error:
+            pruned = dict(document["_pruned"])
+            # What could not be written again must be refused now, before any wheel is added.
+            for name in (*entries, *pruned):
+                parse_wheel_filename(name)
+            "".join(map(Entry.to_html, entries.values())).encode()
+            return cls(folder, entries, pruned)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ToolError(
                 f"{page} is damaged, or another tool's ({error!r}). Remove it, and the wheels there are listed anew."
             ) from None

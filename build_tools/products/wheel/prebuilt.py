@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from build_tools.audit.archive import open_wheel
+from build_tools.audit.archive import DamagedMemberError, open_wheel
 from build_tools.audit.declared import record_of
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import BuildRecord
@@ -49,13 +50,16 @@ def unpack_prebuilt(project: Project, wheel: Path) -> None:
 
     names = [library.file for library in inputs.plan.libraries]
     names += [f"libnccl.so.{inputs.locked.nccl.version}"] if record.nccl else []
-    with open_wheel(wheel) as archive:
+    # No library is replaced until all have been read, or the old record would describe a mixture.
+    with open_wheel(wheel) as archive, ExitStack() as stack:
         members = {member.filename: member for member in archive.members}
         for name in (f"{project.library_folder}/{name}" for name in names):
             if name not in members:
                 raise ToolError(f"{wheel.name} lacks {name}. {_COMPILE}")
-            with atomic_write(project.root / name) as file:
-                file.writelines(archive.chunks(members[name]))
+            try:
+                stack.enter_context(atomic_write(project.root / name)).writelines(archive.chunks(members[name]))
+            except DamagedMemberError as error:
+                raise ToolError(f"{name} in {wheel.name}: {error}. Get the wheel again.") from None
     finish_in_place(project, names, replace(record, source=inputs.source))
 
 

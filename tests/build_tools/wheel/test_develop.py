@@ -68,6 +68,18 @@ def test_prebuilt_needs_no_compiler_and_names_what_differs(project, tmp_path, mo
         unpack_prebuilt(project.load(), wheel)
 
 
+def test_a_damaged_prebuilt_wheel_is_named_with_the_cure(project, tmp_path):
+    wheel = project.build(out=tmp_path / "out")
+    with zipfile.ZipFile(wheel) as archive:
+        library = archive.getinfo("engine/lib/libpinion_cpu.so")
+    with wheel.open("r+b") as file:
+        file.seek(library.header_offset + library.compress_size // 2)
+        file.write(b"damage")
+    with pytest.raises(ToolError, match=r"libpinion_cpu\.so in .*\.whl: it cannot be unpacked .* Get the wheel again"):
+        unpack_prebuilt(project.load(), wheel)
+    assert not list(project.root.glob("engine/lib/*"))
+
+
 @pytest.mark.slow
 def test_develop_takes_cuda_kernels_and_nccl_from_a_prebuilt_wheel(project, tmp_path):
     wheel = project.build("pruned", "9.0", out=tmp_path / "out")

@@ -1,10 +1,10 @@
 """An Arm Python with the wheel installed, which runs on this machine under qemu."""
 
-import re
 import shlex
 import sys
 from pathlib import Path
 
+from build_tools.descriptions.locks import replace_entry
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.target import ARM
 from build_tools.fetch.conda import conda_prefix, conda_tool
@@ -24,7 +24,7 @@ def emulated_python(project: Project, wheel: Path, folder: Path) -> Path:
     python = conda_prefix(store, f"python-{ARM}", locked.conda("python"))
     version = ".".join(project.pins[f"python:{ARM}"].split(".")[:2])
     # The rest of that lock suits any processor.
-    lock = re.sub(r"(?m)^torch==.*\n(?: .*\n)*", "", project.locks.text("test-cpu"))
+    lock = replace_entry(project.locks.text("test-cpu"), "torch")
 
     def install(target: Path, *what: str | Path) -> None:
         platform = (

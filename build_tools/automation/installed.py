@@ -25,7 +25,8 @@ def check_extras(project: Project, wheel: Path) -> int:
         cure="The lock does not satisfy the wheel's extras. Regenerate it with `nox -s pins`.",
     )
     with installed(project, wheel, "extras") as environment:
-        return _python(environment, project.root / "tests" / "support" / "extras_probe.py")
+        probe = [environment.python, project.root / "tests" / "support" / "extras_probe.py"]
+        return int(subprocess.run(probe, cwd=environment.path.parent, env=environment.variables()).returncode != 0)
 
 
 def run_tests(project: Project, wheel: Path, marker: str, arm_wheel: Path | None) -> int:
@@ -54,8 +55,3 @@ def installed(project: Project, wheel: Path, lock: str, torch_build: str | None 
         environment = overlay(base, Path(folder, "env"))
         environment.install("--no-deps", wheel)
         yield environment
-
-
-def _python(environment: Environment, *arguments: str | Path) -> int:
-    done = subprocess.run([environment.python, *arguments], cwd=environment.path.parent, env=environment.variables())
-    return int(done.returncode != 0)

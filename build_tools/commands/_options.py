@@ -5,8 +5,11 @@ import contextlib
 import os
 import shutil
 import zipfile
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from packaging.version import InvalidVersion, Version
 
 from build_tools.commands._checkout import ROOT, checkout
 from build_tools.descriptions.record import NCCL_MODES
@@ -22,6 +25,7 @@ WHEEL_HELP = "the wheel to test (default: the one in dist/, built first if it is
 
 _CONTENT = ("nccl", "cuda_archs", "cuda", "arch", "debug")
 _LONGEST_TIMEOUT = 7 * 24 * 3600
+_LONGEST_DAYS = 36_500  # No file is older, and far more would overflow a date.
 
 
 def add_content_options(parser: argparse.ArgumentParser, *, cross: bool = True) -> None:
@@ -121,6 +125,20 @@ def output_file(text: str) -> Path:
     if file.is_dir():
         raise argparse.ArgumentTypeError(f"{file} is a folder. Name a file")
     return file
+
+
+def version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version. Write one release, such as 2.11.0") from None
+
+
+def days(text: str) -> timedelta:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return timedelta(days=min(float(text), _LONGEST_DAYS))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, 0 or more")
 
 
 def _timeout(text: str) -> float:

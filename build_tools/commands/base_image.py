@@ -13,7 +13,6 @@ from build_tools.support.containers.runtime import connect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
     parser.add_argument("--mirror", metavar="URL", help="a Debian mirror (default: debootstrap's own)")
 
 

@@ -13,7 +13,6 @@ import zipfile
 from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from build_tools.commands._checkout import IN_CHECKOUT, checkout
 from build_tools.commands._options import (
@@ -24,6 +23,7 @@ from build_tools.commands._options import (
     chosen_wheel,
     given_content_options,
     interpreter,
+    version,
     wheel_file,
 )
 from build_tools.fetch.environments import choose_lock
@@ -79,7 +79,7 @@ def _first_release(args: argparse.Namespace) -> str:
     if IN_CHECKOUT and (given := given_content_options(args)):
         args.refuse(f"{given[0]} goes with --commits. Build a wheel with it, and pass that as --wheel")
     try:
-        name, good, bad = _project_name(args.name), _version(args.good), _version(args.bad)
+        name, good, bad = _project_name(args.name), version(args.good), version(args.bad)
         own = _own(args)
         given_wheel = wheel_file(str(args.wheel)) if args.wheel and not own else None
     except argparse.ArgumentTypeError as error:
@@ -132,10 +132,3 @@ def _project_name(text: str) -> str:
         return canonicalize_name(text, validate=True)
     except InvalidName:
         raise argparse.ArgumentTypeError(f"{text!r} is not a package name. Give the name alone, as in torch") from None
-
-
-def _version(text: str) -> Version:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version such as 2.18.3") from None

@@ -9,9 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
-
-from build_tools.commands._options import output_folder
+from build_tools.commands._options import output_folder, version
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.target import named_architectures
@@ -23,9 +21,7 @@ from build_tools.support.errors import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("spec", metavar="SPEC", help="a requirement, an sdist, a folder, or git+URL@REVISION")
-    add(
-        "--torch", required=True, type=_version, metavar="VERSION", help="such as 2.11.0, or 2.11.0+cu128 for one build"
-    )
+    add("--torch", required=True, type=version, metavar="VERSION", help="such as 2.11.0, or 2.11.0+cu128 for one build")
     add(
         "--python",
         type=_python,
@@ -80,15 +76,8 @@ def run(args: argparse.Namespace) -> int:
         variables=dict(args.env),
         config_settings=settings,
     )
-    print(build_extension(args.spec, args.torch, choices, args.requires, args.out.absolute()))
+    print(build_extension(args.spec, str(args.torch), choices, args.requires, args.out.absolute()))
     return 0
-
-
-def _version(text: str) -> str:
-    try:
-        return str(Version(text))
-    except InvalidVersion:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version. Write one release, such as 2.11.0") from None
 
 
 def _python(text: str) -> str:

@@ -5,12 +5,7 @@ import resource
 from dataclasses import asdict
 
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import (
-    add_content_options,
-    build_options,
-    output_file,
-    output_folder,
-)
+from build_tools.commands._options import add_content_options, build_options, output_file, output_folder
 from build_tools.products.wheel.build import build_wheel, deliver, start_build
 from build_tools.support.files import to_json, write_text
 from build_tools.support.timing import Timings

@@ -6,10 +6,7 @@ import sys
 import time
 
 from build_tools.commands._checkout import checkout
-from build_tools.commands._options import (
-    add_content_options,
-    build_options,
-)
+from build_tools.commands._options import add_content_options, build_options, days
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
@@ -39,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     prune = actions.add_parser("prune", help="remove the entries that have not been used lately")
     prune.set_defaults(action=_prune)
-    prune.add_argument("--days", type=_days, default=30, help="how long unused; 0 removes everything (default: 30)")
+    prune.add_argument("--days", type=days, default="30", help="how long unused; 0 removes everything (default: 30)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,16 +44,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _days(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, 0 or more")
-    return float(text)
-
-
 def _fill(args: argparse.Namespace, cache: Cache) -> None:
     project, store = checkout(), Store(cache)
     gather_inputs(project, build_options(args)).fill_cache()
-    wheelhouse(store, project.locks, "build", checkout().pins["python"])  # for --container
+    wheelhouse(store, project.locks, "build", project.pins["python"])  # for --container
     wheelhouse(store, project.locks, "tools", args.python)
     log.info("Copy downloads/ and wheelhouses/ of this folder into ENGINE_BUILD_CACHE on the other machine.")
     print(cache.root)
@@ -67,7 +58,7 @@ def _show(_: argparse.Namespace, cache: Cache) -> None:
 
 
 def _prune(args: argparse.Namespace, cache: Cache) -> None:
-    _print(cache.prune(args.days * _DAY_S), f"removed from {cache.root}")
+    _print(cache.prune(args.days.total_seconds()), f"removed from {cache.root}")
 
 
 def _print(items: list[Item], summary: str) -> None:

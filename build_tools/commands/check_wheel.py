@@ -18,7 +18,6 @@ from build_tools.support.files import expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
     parser.add_argument("wheels", nargs="+", type=expanded, metavar="FILE")
     parser.add_argument(
         "--against",

@@ -13,11 +13,7 @@ from packaging.version import InvalidVersion, Version
 from build_tools.automation.compat.matrix import NEWEST_PYTHON, choose_pairs, require_possible, run_pair
 from build_tools.automation.dist_tests.models import MODEL_LIST, listed_models, select_models
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import (
-    add_reports_option,
-    add_wheel_option,
-    chosen_wheel,
-)
+from build_tools.commands._options import add_reports_option, add_wheel_option, chosen_wheel
 from build_tools.support.isolation import Suite
 
 

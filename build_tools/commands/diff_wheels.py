@@ -29,8 +29,9 @@ def run(args: argparse.Namespace) -> int:
         document = {"format_version": FORMAT_VERSION, "first": args.first.name, "second": args.second.name}
         print(json.dumps(document | {"same": not found, "differences": list(map(asdict, found))}, indent=2))
         return int(bool(found))
-    for kind, (*differences,) in groupby(found, key=lambda each: each.kind):
+    for kind, group in groupby(found, key=lambda each: each.kind):
         print(f"{kind}:")
+        differences = list(group)
         shown = _SHOWN_OF_PACKING if kind == "packing" else _SHOWN_OF_A_KIND
         for each in differences[:shown]:
             print(printable(f"  {each.subject}: {each.text}"))

@@ -15,13 +15,7 @@ from pathlib import Path
 from build_tools.automation.dist_tests.host import Host
 from build_tools.automation.dist_tests.models import MODEL_LIST, Model, listed_models, select_models
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import (
-    WHEEL_HELP,
-    add_reports_option,
-    add_timeout_option,
-    chosen_wheel,
-    wheel_file,
-)
+from build_tools.commands._options import WHEEL_HELP, add_reports_option, add_timeout_option, chosen_wheel, wheel_file
 from build_tools.support.errors import UsageError
 from build_tools.support.isolation import DEFAULT_TIMEOUT, Result, Suite
 

@@ -7,10 +7,7 @@ import argparse
 
 from build_tools.automation.installed import check_extras
 from build_tools.commands._checkout import checkout
-from build_tools.commands._options import (
-    add_wheel_option,
-    chosen_wheel,
-)
+from build_tools.commands._options import add_wheel_option, chosen_wheel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

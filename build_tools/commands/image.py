@@ -6,10 +6,7 @@ import re
 
 from build_tools.automation.images import stages
 from build_tools.commands._checkout import checkout
-from build_tools.commands._options import (
-    add_wheel_option,
-    chosen_wheel,
-)
+from build_tools.commands._options import add_wheel_option, chosen_wheel
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock
 from build_tools.support.containers.runtime import connect
@@ -18,7 +15,6 @@ _IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
     add_wheel_option(parser)
     parser.add_argument("--target", choices=["runtime", "test"], default="runtime", help="(default: runtime)")
     parser.add_argument("--tag", type=_image_name, help="(default: pinion-TARGET)")

@@ -9,11 +9,7 @@ from pathlib import Path
 
 from build_tools.audit.report import printable
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import (
-    add_content_options,
-    build_options,
-    given_content_options,
-)
+from build_tools.commands._options import add_content_options, build_options, given_content_options
 from build_tools.products.extension.recipe import recipe_of
 from build_tools.products.reproduce.verify import build_twice, rebuild_extension_wheel, rebuild_wheel
 from build_tools.support.errors import ToolError, UsageError
@@ -22,7 +18,6 @@ _DIFFERENCES_SHOWN = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
     parser.add_argument("wheel", nargs="?", type=Path, metavar="FILE", help="a wheel to rebuild")
     parser.add_argument("--source", metavar="SPEC", help="for a wheel of build_extension: where its source is now")
     add_content_options(parser)

@@ -4,11 +4,7 @@ import argparse
 
 from build_tools.automation.installed import run_tests
 from build_tools.commands._checkout import checkout
-from build_tools.commands._options import (
-    add_wheel_option,
-    chosen_wheel,
-    wheel_file,
-)
+from build_tools.commands._options import add_wheel_option, chosen_wheel, wheel_file
 from build_tools.descriptions.target import ARM
 from build_tools.support.errors import UsageError
 from build_tools.support.machine import gpu_architectures

@@ -145,3 +145,8 @@ def parse_lock(text: str) -> list[LockedRequirement]:
         for line in lines
         if line
     ]
+
+
+def replace_entry(text: str, name: str, entry: str = "") -> str:
+    """The lock with `entry` in place of a package's line and its hashes."""
+    return re.sub(rf"(?m)^{re.escape(name)}==.*\n(?: .*\n)*", lambda _: entry, text)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from build_tools.support.errors import UsageError
-from build_tools.support.files import read_text
+from build_tools.support.files import expanded, read_text
 from build_tools.support.process import run
 
 _CHANNEL = "conda-forge"
@@ -81,7 +81,7 @@ def _for_uv(link: str) -> str | None:
     """Unlike pip, uv expands no `~` and stops at a folder that is missing. It may also run in another folder."""
     if "://" in link:
         return link
-    path = Path(os.path.expanduser(link)).absolute()  # noqa: PTH111
+    path = expanded(link)
     return str(path) if path.exists() else None
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from build_tools.descriptions.derived import requirements_of
-from build_tools.descriptions.locks import LOCK_GROUPS, PEER_LOCKS, LockedInputs, Locks, parse_lock
+from build_tools.descriptions.locks import LOCK_GROUPS, PEER_LOCKS, LockedInputs, Locks, parse_lock, replace_entry
 from build_tools.descriptions.pins import Pins
 from build_tools.fetch.environments import run_uv
 from build_tools.support.errors import ToolError, UsageError
@@ -43,7 +43,7 @@ def resolve_locks(
         )
         log.info("Resolved locks/%s.txt", lock)
         if cpu:
-            return _HEADER + re.sub(r"(?m)^torch==.*\n(?: .*\n)*", lambda _: _cpu_torch(inputs), text)
+            return _HEADER + replace_entry(text, "torch", _cpu_torch(inputs))
         return _HEADER + re.sub(r"(?m)^torch==", "torch===", text)
 
     with ThreadPoolExecutor(_RESOLVERS) as pool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from build_tools.descriptions import derived
-from build_tools.descriptions.locks import INPUTS, Locks
+from build_tools.descriptions.locks import INPUTS, Locks, replace_entry
 from build_tools.descriptions.pins import parse_pins, read_pins
 from build_tools.fetch.store import Store
 from build_tools.resolve.bump import bumped_text, pin_named
@@ -55,7 +55,7 @@ def _forgetting(name: str, locks: dict[str, str]) -> dict[str, str]:
     """A package that has no pin moves to the newest release that fits, once no lock prefers another."""
     if name not in locked_versions(locks.values()):
         raise UsageError(f"{name!r} is not pinned, and no lock holds it. `nox -s pins -- --outdated` gives the names.")
-    return {lock: re.sub(rf"(?m)^{re.escape(name)}==.*\n(?: .*\n)*", "", text) for lock, text in locks.items()}
+    return {lock: replace_entry(text, name) for lock, text in locks.items()}
 
 
 def _holds(path: Path, text: str) -> bool:

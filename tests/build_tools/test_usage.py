@@ -21,6 +21,8 @@ from build_tools.__main__ import main
         ("dist_tests --wheel .", "missing or damaged"),
         ("dist_tests --wheel other-1-py3-none-any.whl", "not named as a wheel of pinion-engine"),
         ("dist_tests --current-env --image test", "not allowed with"),
+        ("cache prune --days nan", "not a number of days"),
+        ("index here --max-age=-1", "not a number of days"),
         ("compat --python 3.x", "not a Python version"),
         ("compat --torch latest", "oldest or newest"),
         ("bisect torch==2 --good 1 --bad 2 -- true", "not a package name"),

@@ -16,6 +16,7 @@ from packageurl import PackageURL
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import BuildRecord
 from build_tools.products.wheel import third_party
+from build_tools.support.files import to_json
 
 
 def render(project: Project, record: BuildRecord) -> bytes:
@@ -37,8 +38,7 @@ def render(project: Project, record: BuildRecord) -> bytes:
         components=contents,
     )
     bom.register_dependency(wheel, contents)
-    document = json.loads(JsonV1Dot6(bom).output_as_string())
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    return to_json(json.loads(JsonV1Dot6(bom).output_as_string())).encode()
 
 
 def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:

@@ -1,6 +1,7 @@
 """The static index, behind a real web server and read by the real pip and uv."""
 
 import functools
+import hashlib
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from mutations import mutated_settings, outcomes
 from release_index import write_wheel
 
 from build_tools.__main__ import main
+from build_tools.products.index import update
 
 OLD, NEW = "0.0.0.dev20260101000000+gffff", "0.0.0.dev20260102000000+g0000"
 
@@ -73,6 +75,27 @@ def test_installers_take_the_newest_or_any_commit_by_its_version(wheel, folder, 
             assert (tmp_path / version / "my_lib.py").read_text() == repr(version)
         server.shutdown()
     assert any(path.endswith(".whl.metadata") for path in asked)
+
+
+def test_both_pages_give_the_hashes_of_the_wheel_and_of_its_metadata(wheel, folder):
+    index(folder, added := wheel("1"))
+    project = folder / "simple/my-lib"
+    whole, metadata = (
+        hashlib.sha256(path.read_bytes()).hexdigest() for path in (added, project / f"{added.name}.metadata")
+    )
+    (file,) = json.loads((project / "index.json").read_text())["files"]
+    assert (file["hashes"], file["core-metadata"]) == ({"sha256": whole}, {"sha256": metadata})
+    link = f'href="{added.name}#sha256={whole}" data-core-metadata="sha256={metadata}"'
+    assert link in (project / "index.html").read_text()
+
+
+def test_a_wheel_that_changes_while_it_is_added_is_left_out(wheel, folder, monkeypatch, capsys):
+    first, copy = wheel("1"), update.copy
+    index(folder, first)
+    monkeypatch.setattr(update, "copy", lambda _, target: copy(wheel("2", "rebuilt"), target))
+    assert index(folder, wheel("2")) == 1
+    assert "changed while it was being added" in capsys.readouterr().err
+    assert listed(folder) == [first.name]
 
 
 def test_the_same_bytes_change_nothing_and_other_bytes_add_nothing(wheel, folder, capsys):

@@ -14,6 +14,7 @@ from sample_wheels import RECORD_MEMBER, build_record, make_wheel
 from signing import write_key
 
 from build_tools.__main__ import main
+from build_tools.products.provenance.keys import read_private_key, sign
 
 COMMIT = "c" * 40
 
@@ -87,6 +88,16 @@ def test_a_changed_wheel_statement_or_signer_fails(wheel, bundle, keys, tmp_path
     for text in ("", "[]", "{}", "[" * 100_000, json.dumps(document | {"dsseEnvelope": None})):
         bundle.write_text(text)
         assert refused("not a Sigstore bundle")
+
+
+@pytest.mark.parametrize("claim", [{"commit": "d" * 40}, {"dirty": True}])
+def test_a_trusted_signer_cannot_name_another_source_than_the_wheels_record(wheel, bundle, keys, capsys, claim):
+    run("attest", wheel, keys[0])
+    statement = statement_in(bundle)
+    statement["predicate"]["buildDefinition"]["externalParameters"] |= claim
+    bundle.write_text(sign(json.dumps(statement).encode(), read_private_key(keys[0])))
+    assert run("verify", wheel, keys[1]) == 1
+    assert "names another source than its build record" in capsys.readouterr().err
 
 
 def test_a_key_may_be_encrypted_or_saved_on_windows(wheel, tmp_path, monkeypatch, capsys):

@@ -76,6 +76,22 @@ def test_a_container_takes_what_the_host_compiled(project, redis, compiled_on, t
     assert next(project.root.glob("dist/*.whl")).read_bytes() == compiled_on.wheel
 
 
+@pytest.mark.parametrize(
+    ("setting", "pull_request", "options", "storage"),
+    [
+        ("file:///cache", "false", {}, "file:///cache"),
+        ("file:///cache", "7", {}, "file:///cache read-only"),
+        ("file:///cache read-only", "false", {}, "file:///cache read-only"),
+        ("file:///cache", "false", {"release": True}, None),
+        ("file:///cache", "false", {"offline": True}, None),
+    ],
+)
+def test_who_may_write_to_the_cache_and_who_may_read_it(project, monkeypatch, setting, pull_request, options, storage):
+    monkeypatch.setenv("ENGINE_REMOTE_CACHE", setting)
+    monkeypatch.setenv("BUILDKITE_PULL_REQUEST", pull_request)
+    assert BuildOptions.resolve(project.load(), **options).remote_storage == storage
+
+
 @pytest.mark.parametrize("value", ["https://me:secret@example.invalid", "redis://a redis://b", "cache"])
 def test_a_setting_that_ccache_could_misread_is_refused_and_not_shown(project, monkeypatch, value):
     monkeypatch.setenv("ENGINE_REMOTE_CACHE", value)

@@ -64,13 +64,13 @@ class _Background:
         self.failure: BaseException | None = None
         self.pid = os.getpid()
         # Apart from asyncio's own threads, where slow grammars would hold up every other request.
+        # It is not shut down, since a call may still be on its way to it. Its threads end when it is collected.
         self.grammars = ThreadPoolExecutor(4, "engine-grammars")
         self._thread = threading.Thread(target=self._run, name="engine-driver", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self.driver.stop()
-        self.grammars.shutdown(wait=False)
         if self._thread is not threading.current_thread():
             self._thread.join()
 

@@ -36,8 +36,6 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 Given = TypeVar("Given")
 
-_CLOSED = "This LLM is closed. Create a new one."
-
 
 class LLM:
     """A loaded model. The options are the fields of `engine.config.EngineConfig`. Calls from threads share a batch."""
@@ -134,6 +132,10 @@ class LLM:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise EngineError("This LLM is closed. Create a new one.")
+
     def _completions(
         self, prompts: Prompts, params: Params, adapters: Adapters, tokenization: Mapping[str, Any] | None
     ) -> list[Request]:
@@ -151,8 +153,7 @@ class LLM:
     def _prepare(
         self, prompts: Sequence[object], params: Params, adapters: Adapters, prepare: Callable[..., Request]
     ) -> list[Request]:
-        if not self._close.alive:
-            raise EngineError(_CLOSED)
+        self._require_open()
         if not isinstance(prompts, Sequence):
             check.refuse("prompts", "a prompt or a list of prompts", prompts)
         params = self.get_default_sampling_params() if params is None else params
@@ -176,6 +177,7 @@ class LLM:
             return sorted(progress, key=lambda result: result.index)
 
     def _results(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
+        self._require_open()
         if failure := self._engine.executor.failure:
             raise failure
         if not self._engine.executor.ranks_agree(_checksum(requests)):
@@ -198,8 +200,7 @@ class LLM:
         try:
             self._driver.add(requests, lambda advanced: ended.extend(each for each in advanced if each.finished))
             while len(results) < len(requests):
-                if not self._close.alive:
-                    raise EngineError(_CLOSED)
+                self._require_open()
                 with self._alone:
                     self._driver.work_until(lambda: bool(ended))
                 yield from take()

@@ -9,7 +9,7 @@ import pytest
 from oracle import OPTIONS, prompt
 from server_process import wait_until
 
-from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind, SamplingParams
+from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine.runner.runner import Runner
 
 
@@ -105,6 +105,13 @@ def test_leaving_a_stream_aborts_the_rest(llm, monkeypatch):
     assert (len(plans) < 9, llm._engine.busy) == (True, False)
 
 
+def test_a_stream_that_is_first_read_after_closing_says_so(llm):
+    results = llm.stream(prompt(5), greedy(1))
+    llm.close()
+    with pytest.raises(EngineError, match="closed"):
+        next(results)
+
+
 def run_async(tiny_model, device, main):
     async def around():
         options = OPTIONS | {"skip_tokenizer_init": False, "num_kv_blocks": 2048}
@@ -158,5 +165,17 @@ def test_cancelling_aborting_and_closing_end_an_async_request(tiny_model, device
         for call in (orphan, anext(llm.generate("Hi"))):
             with pytest.raises(EngineError, match="closed"):
                 await call
+
+    run_async(tiny_model, device, main)
+
+
+def test_closing_ends_an_async_request_whose_grammar_is_still_to_be_compiled(tiny_model, device):
+    async def main(llm):
+        params = greedy(1, structured_outputs=StructuredOutputsParams(regex="a"))
+        call = asyncio.ensure_future(anext(llm.generate("Hi", params)))
+        await asyncio.sleep(0)  # The call runs until it waits for its prompt's tokens.
+        llm.close()
+        with pytest.raises(EngineError, match="closed"):
+            await call
 
     run_async(tiny_model, device, main)

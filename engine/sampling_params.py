@@ -55,7 +55,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
-    def __new__(cls, *_: object, **given: object) -> "SamplingParams":
+    def __new__(cls, /, *_: object, **given: object) -> "SamplingParams":
         if given:  # Unpickling gives none, and the ranks do that in every step.
             check.names("SamplingParams", given, [field.name for field in fields(cls)])
         return super().__new__(cls)

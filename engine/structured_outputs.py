@@ -28,7 +28,7 @@ class StructuredOutputsParams:
     """In Lark's syntax or GBNF."""
     json_object: bool | None = None
 
-    def __new__(cls, **given: object) -> "StructuredOutputsParams":
+    def __new__(cls, /, **given: object) -> "StructuredOutputsParams":
         check.names("structured_outputs", given, [field.name for field in fields(cls)])
         return super().__new__(cls)
 

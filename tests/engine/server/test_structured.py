@@ -46,6 +46,12 @@ def test_a_completion_takes_structured_outputs_and_json_mode(tiny):
     assert tiny.chat(response_format={"type": "json_object"}, max_tokens=2).choices[0].message.content[0] == "{"
 
 
+@pytest.mark.parametrize("name", ["regexp", "cls"])
+def test_an_unknown_kind_of_structured_output_is_refused_by_name(tiny, name):
+    with pytest.raises(openai.BadRequestError, match=f"has no option {name}"):
+        tiny.complete(extra_body={"structured_outputs": {name: "a"}})
+
+
 def test_a_named_call_is_typed_and_can_be_sent_back(tiny):
     choice = {"type": "function", "function": {"name": "Forecast"}}
     ask = ASK | {"tools": [strict(WEATHER), openai.pydantic_function_tool(Forecast)], "tool_choice": choice}

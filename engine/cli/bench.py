@@ -14,7 +14,7 @@ import psutil
 import engine
 from engine.bench.workloads import GREEDY, SCHEMA, WORKLOADS, Rates, Workload
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
-from engine.cli.sampling_options import add_sampling_arguments, filters, sampling_options
+from engine.cli.sampling_options import add_sampling_arguments, has_filter, sampling_options
 from engine.config import MAX_LORAS, check
 from engine.errors import ConfigError
 from engine.sampling_params import SamplingParams
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     extra = {"seed": args.request_seed, "logprobs": args.logprobs}
     given = sampling_options(args) | {name: value for name, value in extra.items() if value is not None}
     asked = SamplingParams(**given)  # A bad value is refused before the model loads.
-    sampling = {"temperature": float(filters(asked) or "seed" in given), **given}
+    sampling = {"temperature": float(has_filter(asked) or "seed" in given), **given}
     schema = SCHEMA if args.json_schema else None
     workloads = {name: replace(workload, sampling=sampling, schema=schema) for name, workload in WORKLOADS.items()}
     report = (_offline if args.base_url is None else _served)(args, workloads) | {"sampling": sampling}

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from engine.loop.core import Engine
     from engine.loop.driver import Driver
 
-    given = sampling_options(args) | ({} if args.max_tokens is None else {"max_tokens": args.max_tokens})
+    given = sampling_options(args, "max_tokens")
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import engine
 from engine.cli.engine_options import add_engine_arguments, engine_options
-from engine.cli.sampling_options import add_sampling_arguments, filters, sampling_options
+from engine.cli.sampling_options import add_sampling_arguments, has_filter, sampling_options
 from engine.sampling_params import SamplingParams
-
-_SAMPLING = ("max_tokens", "stop", "ignore_eos")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {name: getattr(args, name) for name in _SAMPLING if getattr(args, name) is not None} | sampling_options(
-        args
-    )
+    given = sampling_options(args, "max_tokens", "stop", "ignore_eos")
     asked = SamplingParams(**given)  # A bad value is refused before the model loads.
-    samples = filters(asked) or "seed" in args
+    samples = has_filter(asked) or "seed" in args
     with engine.LLM(**engine_options(args)) as llm:
         defaults = llm.get_default_sampling_params()
         given.setdefault("temperature", (defaults.temperature or 1) if samples else 0)

@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from engine.cli.command_line import json_value
 from engine.errors import ConfigError, InstallationError
 from engine.loop.response_forms import CALL_FORMS, REASONING_FORMS
 from engine.loop.tokenizer import is_jinja
-from engine.server.config import LoraModule
+from engine.server.config import LoraModule, ServerConfig
 
 _LIBRARIES = ("fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn")
 
@@ -32,9 +34,13 @@ def _module(text: str) -> LoraModule:
     return LoraModule(**given)
 
 
-def check_lora_modules(args: argparse.Namespace) -> None:
+def server_config(args: argparse.Namespace, **others: Any) -> ServerConfig:
+    """From the flags that the command has, and `others` for the fields that no flag gives as it is."""
     if args.lora_modules and not getattr(args, "enable_lora", False):
         raise ConfigError("--lora-modules needs --enable-lora. Give both.")
+    options = {field.name: getattr(args, field.name) for field in fields(ServerConfig) if field.name in args}
+    options |= {"names": args.served_model_name or [args.model], "chat_template": read_template(args.chat_template)}
+    return ServerConfig(**options, **others)
 
 
 def read_template(given: str | None) -> str | None:

@@ -5,9 +5,8 @@ import signal
 from pathlib import Path
 
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
-from engine.cli.reply_options import add_reply_arguments, check_lora_modules, importing_the_server, read_template
+from engine.cli.reply_options import add_reply_arguments, importing_the_server, server_config
 from engine.config import EngineConfig
-from engine.server.config import ServerConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    check_lora_modules(args)
-    config = ServerConfig(
-        args.served_model_name or [args.model],
-        chat_template=read_template(args.chat_template),
-        tool_call_parser=args.tool_call_parser,
-        reasoning_parser=args.reasoning_parser,
-        lora_modules=args.lora_modules,
-    )
-    engine_config = EngineConfig(**engine_options(args))
+    engine_config, config = EngineConfig(**engine_options(args)), server_config(args)
     with importing_the_server():
         from engine.server.batch import run_batch
     run_batch(engine_config, config, args.input_file, args.output_file)

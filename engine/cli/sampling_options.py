@@ -23,10 +23,10 @@ def add_sampling_arguments(group: argparse._ArgumentGroup, *, greedy: bool = Tru
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
 
 
-def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of SamplingParams that were given."""
-    return {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
+def sampling_options(args: argparse.Namespace, *others: str) -> dict[str, Any]:
+    """The fields of SamplingParams that were given. `others` are those for which the command has flags of its own."""
+    return {name: getattr(args, name) for name in (*_FLAGS, *others) if getattr(args, name) is not None}
 
 
-def filters(params: SamplingParams) -> bool:
+def has_filter(params: SamplingParams) -> bool:
     return params.top_k > 0 or params.top_p < 1 or params.min_p > 0

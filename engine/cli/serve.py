@@ -3,11 +3,10 @@
 import argparse
 import signal
 from collections.abc import Callable
-from dataclasses import fields
 
 from engine.cli.command_line import json_value, size
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, add_settled_arguments, engine_options
-from engine.cli.reply_options import add_reply_arguments, check_lora_modules, importing_the_server, read_template
+from engine.cli.reply_options import add_reply_arguments, importing_the_server, server_config
 from engine.config import EngineConfig
 from engine.server.config import (
     DEFAULT_CONNECTIONS,
@@ -63,16 +62,8 @@ def run(args: argparse.Namespace) -> int:
     # As a container's first process, it would ignore SIGTERM for as long as the model loads.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     without_settled(vars(args), SERVER_OPTIONS)
-    check_lora_modules(args)
     engine_config = EngineConfig(**engine_options(args))
-    options = {field.name: getattr(args, field.name) for field in fields(ServerConfig) if field.name in args}
-    options |= {
-        "names": args.served_model_name or [args.model],
-        "api_keys": args.api_key or keys_from_environment(),
-        "chat_template": read_template(args.chat_template),
-        "updates_adapters": updates_allowed(),
-    }
-    config = ServerConfig(**options)
+    config = server_config(args, api_keys=args.api_key or keys_from_environment(), updates_adapters=updates_allowed())
     with importing_the_server():
         from engine.server.lifecycle import serve
     serve(engine_config, config)

@@ -122,7 +122,7 @@ class AsyncLLM:
             if background.pid != os.getpid():
                 raise RankError(FORKED)
             request = stream.request = await asyncio.to_thread(self._prepare, prompt, sampling_params, lora_request)
-            if request.constraint and not request.constraint.compiled:
+            if not request.compiled:
                 await asyncio.wrap_future(background.grammars.submit(request.compile))
             request.id = request.id if request_id is None else request_id
             background.driver.add([request], stream.hear)

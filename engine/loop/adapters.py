@@ -34,7 +34,8 @@ class AdapterStore:
         self._lock = threading.Lock()
         # Those that a request still holds are found too, however many they are.
         self._known: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
-        self._keep = lru_cache(config.max_cpu_loras or config.max_loras)(lambda adapter: adapter)
+        # The cache's references are all that keeps the most recently used ones alive between requests.
+        self._keep_alive = lru_cache(config.max_cpu_loras or config.max_loras)(lambda adapter: adapter)
 
     def get(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:
@@ -56,7 +57,7 @@ class AdapterStore:
         with self._lock:
             version = _version(folder)
             adapter = self._known[version] = self._known.get(version) or read_adapter(folder, self._room, self._base)
-            self._keep(adapter)
+            self._keep_alive(adapter)
         return adapter
 
     def _find(self, source: str) -> Path:

@@ -38,7 +38,7 @@ class Chat:
     ) -> None:
         self._intake, self._tokenizer, self._template = intake, tokenizer, template
         source = str(template or tokenizer.wrapped.chat_template)
-        self.words = set(re.findall(r"\w+", source))
+        self.template_words = set(re.findall(r"\w+", source))
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", source))
         shipped = getattr(tokenizer.wrapped, "response_template", None)
         if shipped and self._knows_tools and not (template or call_form or reasoning_form) and _is_usable(shipped):
@@ -61,7 +61,7 @@ class Chat:
         check_messages(messages)
         history = [_with_reasoning(tools.with_decoded_calls(dict(message))) for message in messages]
         # Some templates show past calls and their results, and know nothing of an offer.
-        if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self.words):
+        if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self.template_words):
             history = tools.in_plain_text(history, offer, as_list=as_list)
         offered = offer.tools if self._knows_tools else ()
         return self._tokenizer.render_chat(history, self._template, variables, tools=offered, **options)
@@ -78,14 +78,14 @@ class Chat:
         adapter: Adapter | None = None,
         **options: bool,
     ) -> Request:
-        held = offer.forced or bool(offer.callable and params.structured_outputs)
-        text, tokens = self.render(messages, offer, variables, as_list=held, **options)
+        constrained = offer.forced or bool(offer.callable and params.structured_outputs)
+        text, tokens = self.render(messages, offer, variables, as_list=constrained, **options)
         if add_special_tokens:
             tokens = self._tokenizer.encode(text)
         new_message = not options.get("continue_final_message")
         parser: Callable[[], ReplyParser] | None = None
-        if held:
-            params, parser = replace(params, structured_outputs=_calls(offer, params)), CallListParser
+        if constrained:
+            params, parser = replace(params, structured_outputs=_call_structure(offer, params)), CallListParser
         elif not params.structured_outputs and self._parses(offer):
             hidden = self._tokenizer.special_tokens if params.skip_special_tokens else None
             parser = functools.partial(
@@ -95,7 +95,7 @@ class Chat:
         prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": cache_salt}
         request = self._intake.prepare(prompt, params, new_message=new_message, adapter=adapter)
         request.parser = parser
-        if held and request.constraint:
+        if constrained and request.constraint:
             request.constraint.parameter = "tools"
         return request
 
@@ -113,7 +113,7 @@ class Chat:
         return True
 
 
-def _calls(offer: Offer, params: SamplingParams) -> StructuredOutputsParams:
+def _call_structure(offer: Offer, params: SamplingParams) -> StructuredOutputsParams:
     kind, answer = params.structured_outputs.source if params.structured_outputs else ("json", None)
     if kind != "json":
         raise RequestError(f"tools cannot be combined with a {kind}. Leave out one of the two.", "tools")

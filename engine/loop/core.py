@@ -40,8 +40,8 @@ class Engine:
         logs.configure()
         config = replace(config, device=launch.resolve_device(config.device))
         hub = partial(ModelFiles, cache=config.download_dir, token=config.hf_token)
-        apart = config.tokenizer not in (None, config.model)
-        with_tokenizer = not (config.skip_tokenizer_init or apart)
+        other_tokenizer = config.tokenizer not in (None, config.model)
+        with_tokenizer = not (config.skip_tokenizer_init or other_tokenizer)
         given = files = hub(config.model, config.revision, tokenizer=with_tokenizer)
         if given.is_adapter:
             files, config = base_of(given, config, hub, tokenizer=with_tokenizer)
@@ -54,7 +54,7 @@ class Engine:
             choose_quantisation(settings, config.quantization)
             check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
             self.tokenizer: Tokenizer | None = None
-            if config.tokenizer and apart:
+            if config.tokenizer and other_tokenizer:
                 self.tokenizer = Tokenizer(hub(config.tokenizer).folder)
             elif not config.skip_tokenizer_init:
                 whole = read_whole_config(files.folder, files.repository, config.hf_overrides)

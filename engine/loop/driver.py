@@ -29,7 +29,7 @@ class Driver:
         self._stopped = False
         self._turn = threading.Condition()
         self._stepper: tuple[int, int] | None = None
-        self._torn = False
+        self._recovering = False
 
     def add(self, requests: Sequence[Request], listener: Listener) -> None:
         self._inbox.put(partial(self._add, requests, listener))
@@ -60,7 +60,7 @@ class Driver:
                 if ready():
                     return
                 self._stepper = me
-            if self._torn:  # A second Ctrl-C cut the last recovery short.
+            if self._recovering:  # A second Ctrl-C cut the last recovery short.
                 self._recover()
             # A spare step may be in flight when the last request ends.
             while not ready() or (self._engine.busy and not self._listeners):
@@ -107,10 +107,10 @@ class Driver:
 
     def _recover(self) -> None:
         """An exception in mid-step leaves anything half done. What has finished is kept, and the rest starts again."""
-        self._torn = True
+        self._recovering = True
         self._tell([request for request in self._listeners if request.finished])
         self._engine.reset()
         for request in self._listeners:
             self._engine.intake.rewind(request)
             self._engine.add(request)
-        self._torn = False
+        self._recovering = False

@@ -41,7 +41,8 @@ class Constraint:
             self._last_tokens.setdefault(tuple(start), []).append(last)
         self._lengths = {len(start) for start in self._last_tokens}
         if self.grammar:
-            self.matcher = self.grammar[0].find(self.grammar[1])
+            grammars, source = self.grammar
+            self.matcher = grammars.find(source)
 
     @property
     def compiled(self) -> bool:
@@ -50,8 +51,9 @@ class Constraint:
     def compile(self) -> None:
         """This can take seconds, and must come before the engine gets the request."""
         if self.grammar and not self.matcher:
+            grammars, source = self.grammar
             try:
-                self.matcher = self.grammar[0].compile(self.grammar[1])
+                self.matcher = grammars.compile(source)
             except RequestError as error:
                 raise RequestError(str(error), self.parameter) from None
 

@@ -106,6 +106,10 @@ class Request:
     """Makes what tells a reply's text from its reasoning and tool calls."""
     adapter: Adapter | None = None
 
+    @property
+    def compiled(self) -> bool:
+        return self.constraint is None or self.constraint.compiled
+
     def compile(self) -> None:
         if self.constraint:
             self.constraint.compile()

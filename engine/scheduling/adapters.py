@@ -54,9 +54,9 @@ class AdapterSlots:
             return self._held[adapter.digest]
         if len(self._held) < self._count:
             return len(self._held)
-        return (
-            next((slot for slot in self._held.values() if slot not in busy), None) if len(busy) < self._count else None
-        )
+        if len(busy) == self._count:
+            return None
+        return next(slot for slot in self._held.values() if slot not in busy)
 
     def take(self, adapter: Adapter, slot: int) -> None:
         if self._held.pop(adapter.digest, None) is None:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
@@ -16,7 +15,7 @@ from engine.server.api.errors import ApiError
 from engine.server.api.replies import Progress, Reply, event
 from engine.server.driver import Job
 from engine.server.gateway import Record, record_of
-from engine.server.service import Service
+from engine.server.service import Reader, Service
 
 _PART_BYTES = 64 * 1024
 _JSON = [(b"content-type", b"application/json")]
@@ -32,9 +31,7 @@ logger = logging.getLogger(__name__)
 class Exchange(Response):
     """It speaks ASGI itself. FastAPI would parse on the event loop, and miss a disconnect unless streaming."""
 
-    def __init__(
-        self, service: Service, reader: Callable[[bytes], Reply | bytes], threads: Executor | None = None
-    ) -> None:
+    def __init__(self, service: Service, reader: Reader, threads: Executor | None = None) -> None:
         super().__init__()
         self._service, self._reader, self._threads = service, reader, threads
         self._arrived = time.monotonic()

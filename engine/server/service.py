@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import TypeVar
 
 from engine.loop.core import Engine
 from engine.server.admission import Admission
@@ -17,8 +16,8 @@ from engine.server.metrics import Metrics
 _LARGE_BODY_BYTES = 32 * 1024
 _LARGE_REPLY_SCORES = 512
 
-Reader = Callable[[bytes], Reply]
-Read = TypeVar("Read")
+Reader = Callable[[bytes], Reply | bytes]
+"""From a body to a reply that is still to be generated, or to a finished one's JSON."""
 
 
 class Service:
@@ -32,7 +31,7 @@ class Service:
         self.driver = Driver(engine, self.metrics, loop)
         self.readers = Readers(engine, config, min(MAX_CHOICES, self.admission.capacity))
         self.read_completion, self.read_chat = self.readers.completion, self.readers.chat
-        self.require_model = self.readers.require_model
+        self.require_model = self.readers.models.require
         if engine.intake.grammars:
             engine.intake.grammars.warm_up()
         # Each kind of heavy work has a thread of its own, so that it delays only its like.
@@ -42,7 +41,7 @@ class Service:
         self._grammars = ThreadPoolExecutor(4, "server-grammars")
         self.adapter_updates = ThreadPoolExecutor(1, "server-adapters")
 
-    async def read(self, reader: Callable[[bytes], Read], raw: bytes, threads: Executor | None = None) -> Read:
+    async def read(self, reader: Reader, raw: bytes, threads: Executor | None = None) -> Reply | bytes:
         """Parse and tokenise a body, off the event loop."""
         threads = threads or (self._large_bodies if len(raw) > _LARGE_BODY_BYTES else self._small_bodies)
         return await asyncio.wrap_future(threads.submit(reader, raw))
@@ -50,7 +49,7 @@ class Service:
     async def compile(self, reply: Reply) -> None:
         """Only a request with a grammar that is new to the server waits here."""
         for request in reply.requests:
-            if request.constraint and not request.constraint.compiled:
+            if not request.compiled:
                 await asyncio.wrap_future(self._grammars.submit(request.compile))
 
     async def render(self, reply: Reply, news: Mapping[int, Progress]) -> bytes:

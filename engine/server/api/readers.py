@@ -14,7 +14,6 @@ from engine.server.config import ServerConfig
 class Readers:
     def __init__(self, engine: Engine, config: ServerConfig, max_choices: int) -> None:
         self.models = Models(engine, config)
-        self.require_model = self.models.require
         self._translator = Translator(
             engine, config.chat_template, max_choices, config.tool_call_parser, config.reasoning_parser
         )
@@ -22,20 +21,20 @@ class Readers:
 
     def completion(self, raw: bytes) -> Reply:
         body = bodies.parse(bodies.CompletionBody, raw)
-        adapter = self.require_model(body.model)
+        adapter = self.models.require(body.model)
         return CompletionReply(body, self._translator.completion(body, adapter), self._vocabulary)
 
     def chat(self, raw: bytes) -> Reply:
         body = bodies.parse(bodies.ChatBody, raw)
-        adapter = self.require_model(body.model)
+        adapter = self.models.require(body.model)
         return ChatReply(body, self._translator.chat(body, adapter), self._vocabulary)
 
     def tokenize(self, raw: bytes) -> bytes:
         body = bodies.parse(bodies.TokenizeBody, raw)
-        self.require_model(body.model)
+        self.models.require(body.model)
         return json.dumps(self._translator.tokenize(body)).encode()
 
     def detokenize(self, raw: bytes) -> bytes:
         body = bodies.parse(bodies.DetokenizeBody, raw)
-        self.require_model(body.model)
+        self.models.require(body.model)
         return json.dumps(self._translator.detokenize(body)).encode()

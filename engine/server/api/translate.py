@@ -12,6 +12,7 @@ from engine.loop.chat import Chat
 from engine.loop.core import Engine
 from engine.loop.intake import MAX_CHARACTERS_A_TOKEN
 from engine.loop.request import Request
+from engine.loop.tokenizer import text_of
 from engine.loop.tools import Offer
 from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
@@ -49,7 +50,6 @@ class Translator:
         self._template = chat_template
         self._vocab_size = engine.limits.vocab_size
         self._chat = Chat(engine.intake, self.tokenizer, chat_template, call_form, reasoning_form)
-        self._template_words = self._chat.words
         if chat_template is not None:
             self._check_template()
 
@@ -70,10 +70,10 @@ class Translator:
                 request = self._intake.prepare(
                     fields, params, add_special_tokens=body.add_special_tokens, adapter=adapter
                 )
-                requests.append(self._finished(request, body, body.max_tokens))
+                requests.append(self._checked(request, body, body.max_tokens))
             except RequestError as error:
                 raise error.about(f"Prompt {index}") if several else error from None
-        return _of_bounded_reply(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+        return _within_score_limit(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
     def chat(self, body: ChatBody, adapter: Adapter | None = None) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
@@ -96,7 +96,7 @@ class Translator:
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
             )
-            return _of_bounded_reply([self._finished(request, body, asked)], "prompt_logprobs")
+            return _within_score_limit([self._checked(request, body, asked)], "prompt_logprobs")
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if body.messages is not None and body.prompt is None:
@@ -141,10 +141,12 @@ class Translator:
         given["structured_outputs"] = _structure(body)
         return SamplingParams(**{"max_tokens": max_tokens, **self._defaults, **given, **options})
 
-    def _finished(self, request: Request, body: Body, asked: int | None) -> Request:
-        """The engine would cut the output short at the end of the context, where OpenAI refuses."""
+    def _checked(self, request: Request, body: Body, asked: int | None) -> Request:
+        """`asked` is the client's own limit of output tokens."""
+        # A grammar is refused only when it is compiled, and then under the name of the field that brought it.
         if request.constraint and request.constraint.parameter != "tools" and not body.structured_outputs:
             request.constraint.parameter = "response_format"
+        # The engine would cut the output short at the end of the context, where OpenAI refuses.
         if (length := len(request.prompt_token_ids)) + (asked or 0) > self._context:
             raise ContextLengthError(
                 f"The model's maximum context length is {self._context} tokens, and the prompt has {length}. "
@@ -161,7 +163,7 @@ class Translator:
         return messages
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
-        given, effort, words = body.chat_template_kwargs, body.reasoning_effort, self._template_words
+        given, effort, words = body.chat_template_kwargs, body.reasoning_effort, self._chat.template_words
         if effort is None:
             return given
         if "reasoning_effort" not in words:
@@ -179,9 +181,10 @@ class Translator:
         return given | implied
 
     def _message(self, message: Message) -> dict[str, Any]:
-        role = "system" if message.role == "developer" and "developer" not in self._template_words else message.role
-        content = "\n".join(p.text for p in message.content) if isinstance(message.content, list) else message.content
-        return message.model_dump(exclude_none=True, exclude={"content"}) | {"role": role, "content": content or ""}
+        fields = message.model_dump(exclude_none=True)
+        if message.role == "developer" and "developer" not in self._chat.template_words:
+            fields["role"] = "system"
+        return fields | {"content": text_of(fields.get("content"))}
 
     def _check_template(self) -> None:
         """It is free to refuse this conversation, but it must compile."""
@@ -209,7 +212,7 @@ def _structure(body: Body) -> StructuredOutputsParams | None:
         return StructuredOutputsParams(json=form.json_schema.definition if form.json_schema else {"type": "object"})
 
 
-def _of_bounded_reply(requests: list[Request], parameter: str) -> list[Request]:
+def _within_score_limit(requests: list[Request], parameter: str) -> list[Request]:
     """Every choice repeats its prompt's scores, so a little work could otherwise ask for gigabytes."""
     params = requests[0].params
     each = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)

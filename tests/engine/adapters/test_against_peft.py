@@ -104,6 +104,13 @@ def test_the_prefix_cache_follows_an_adapters_content_and_not_its_name(adapters,
     assert [cached(changing, second_oracle), cached(first, first_oracle), cached(None, base)] == [0, 32, 32]
 
 
+def test_a_cache_salt_also_parts_requests_for_one_adapter(adapters, load):
+    folder, ((request, _), *_) = adapters("llama")
+    llm = load(folder, **LORA)
+    results = [llm.generate(prompt(40) | {"cache_salt": salt}, SHORT, lora_request=request)[0] for salt in "aba"]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 32]
+
+
 def test_requests_outlive_their_adapters_files(adapters, load, tmp_path):
     folder, ((request, oracle), *_) = adapters("llama")
     copy = LoRARequest("copy", 1, shutil.copytree(request.lora_path, tmp_path / "adapter"))

@@ -169,6 +169,17 @@ def test_cancelling_aborting_and_closing_end_an_async_request(tiny_model, device
     run_async(tiny_model, device, main)
 
 
+def test_an_abort_that_comes_before_the_prompt_is_tokenised_still_counts(tiny_model, device):
+    async def main(llm):
+        params = greedy(2000, output_kind=RequestOutputKind.FINAL_ONLY)
+        call = asyncio.ensure_future(anext(llm.generate("Hi", params, "a")))
+        await asyncio.sleep(0)  # The call runs until it waits for its prompt's tokens.
+        await llm.abort("a")
+        assert (await call).outputs[0].finish_reason == "abort"
+
+    run_async(tiny_model, device, main)
+
+
 def test_closing_ends_an_async_request_whose_grammar_is_still_to_be_compiled(tiny_model, device):
     async def main(llm):
         params = greedy(1, structured_outputs=StructuredOutputsParams(regex="a"))

@@ -98,3 +98,11 @@ def test_a_list_of_held_calls_is_read_in_any_pieces():
     assert gather(CallListParser(), [text, "</s>"]) == ("", "", BOTH)
     assert gather(CallListParser(), [text[:40]]) == (text[:40], "", [])
     assert gather(CallListParser(), '{"answer": 1}') == ('{"answer": 1}', "", [])
+
+
+@pytest.mark.parametrize(("end", "reason"), [(40, "stop"), (None, "tool_calls")])
+def test_a_streamed_call_that_a_stop_string_cut_off_is_not_offered_to_be_run(end, reason):
+    parser = CallListParser()
+    assert [call.name for call in parser.read(f"[{F}]"[:end], last=False).calls] == ["f"]
+    parser.read("", last=True)
+    assert parser.finish_reason("stop") == reason

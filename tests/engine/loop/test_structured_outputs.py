@@ -84,6 +84,13 @@ def test_json_mode_gives_an_object(start):
     assert [type(json.loads(output.text)) for output in outputs] == [dict] * 4
 
 
+def test_each_of_several_end_tokens_may_come_only_once_the_form_is_complete(start, tmp_path):
+    x, y = start().get_tokenizer().convert_tokens_to_ids(["x", "y"])
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": x}))
+    params = held({"regex": "[xy]{3}"}, temperature=0, logit_bias={x: 100})
+    assert start(generation_config=tmp_path).generate("a", params)[0].outputs[0].token_ids == [y, y, y, x]
+
+
 def test_the_next_step_is_under_way_while_masks_are_made(start):
     engine = start()._engine
     request = engine.intake.prepare("a", held({"regex": "a{9}"}))

@@ -89,6 +89,11 @@ def test_without_the_opt_in_nothing_is_loaded(tiny):
         assert (response.status_code, "ENGINE_ALLOW_RUNTIME_LORA_UPDATING" in response.text) == (404, True)
 
 
+@pytest.mark.parametrize("route", [LOAD, UNLOAD])
+def test_loading_and_unloading_need_the_key(tiny, route):
+    assert tiny.post(route, json={"lora_name": "sql"}, headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_batch_names_adapters_also_under_torchrun(tiny_model, pairs, tmp_path, monkeypatch, ranks):
     monkeypatch.setattr("signal.signal", lambda *_: None)

@@ -79,9 +79,9 @@ __device__ inline int2 sum_before(int2 own, int2& whole) {
   if (lane == 31) of_warp[warp] = sum;
   __syncthreads();
   const int2 other = lane < kRouteWarps ? of_warp[lane] : int2{};
-  whole = {__reduce_add_sync(kWholeWarp, other.x), __reduce_add_sync(kWholeWarp, other.y)};
-  return {sum.x - own.x + __reduce_add_sync(kWholeWarp, lane < warp ? other.x : 0),
-          sum.y - own.y + __reduce_add_sync(kWholeWarp, lane < warp ? other.y : 0)};
+  const auto over_warp = [](int value) -> int { return __reduce_add_sync(kWholeWarp, value); };
+  whole = {over_warp(other.x), over_warp(other.y)};
+  return {sum.x - own.x + over_warp(lane < warp ? other.x : 0), sum.y - own.y + over_warp(lane < warp ? other.y : 0)};
 }
 
 // Every block counts all the choices, so none waits for another, and then places its own part of them. The order of an

@@ -152,7 +152,8 @@ def test_any_share_of_rows_or_columns_holds_those_weights(quantised, checkpoint,
 )
 def test_the_mlp_is_shared_out_in_whole_groups_or_blocks(quantised, case, ranks, stops):
     down = weights_of(quantised(case)[0], "cpu") / "model.layers.0.mlp.down_proj"
-    shares = [input_share(replace(down, group=Group(rank, ranks)), 128, 320) for rank in range(ranks)]
+    runtimes = [replace(down.runtime, group=Group(rank, ranks)) for rank in range(ranks)]
+    shares = [input_share(replace(down, runtime=runtime), 128, 320) for runtime in runtimes]
     assert shares == list(map(range, [0, *stops], stops))
 
 

@@ -1,6 +1,7 @@
 """A pytest plugin that names failed and flaky tests: in the summary, in JUnit XML, and to the job that runs pytest."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,10 @@ class OutcomeNotes:
         return None
 
     def pytest_terminal_summary(self, terminalreporter):
+        # pytest's own summary has a line for each place, and without a GPU those are hundreds.
+        skipped = terminalreporter.stats.get("skipped", [])
+        for reason, count in Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped).most_common():
+            terminalreporter.write_line(f"SKIPPED [{count}] {reason}")
         for name, error in self._flaky.items():
             terminalreporter.write_line(f"FLAKY {name}: {error}", yellow=True)
 

@@ -1,5 +1,6 @@
 """Unpacking archives without letting a member land outside the target folder."""
 
+import importlib
 import shutil
 import stat
 import tarfile
@@ -43,14 +44,14 @@ def unzip(
 
 def untar(archive: Path, target: Path) -> None:
     """Unpack files, folders, and links that stay inside."""
-    if not hasattr(tarfile, "data_filter"):
-        raise ToolError("this Python cannot unpack a tar file safely. Use 3.10.12, 3.11.4 or later.")
+    # Debian 12's Python has no filters. Where Python has them, its own have had more fixes than the backport's.
+    tar = tarfile if hasattr(tarfile, "data_filter") else importlib.import_module("backports.tarfile")
     try:
-        with tarfile.open(archive) as opened:
+        with tar.open(archive) as opened:
             if sum(member.size for member in opened) > _LARGEST_UNPACKED:
                 raise ToolError(f"{archive.name} unpacks to more than {_LARGEST_UNPACKED >> 30} GiB. {_CURE}")
             opened.extractall(target, filter="data")
-    except (tarfile.TarError, zlib.error, EOFError) as error:
+    except (tar.TarError, zlib.error, EOFError) as error:
         raise ToolError(f"{archive.name} is not a sound tar file ({error}). {_CURE}") from None
 
 

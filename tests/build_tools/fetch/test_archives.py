@@ -1,12 +1,13 @@
 import io
 import stat
+import sys
 import tarfile
 import zipfile
 from contextlib import suppress
 
 import pytest
 
-from build_tools.fetch.archives import unpack_conda, unzip
+from build_tools.fetch.archives import unpack_conda, untar, unzip
 from build_tools.support.errors import ToolError
 
 
@@ -59,3 +60,18 @@ def test_conda_links_may_point_inside_only(tmp_path):
     assert sorted(path.name for path in prefix.iterdir()) == ["bin", "lib"]
     with pytest.raises(ToolError, match=r"bad-1-0"):
         unpack_conda(conda_package(tmp_path / "bad-1-0.tar.bz2", ("bin/b", "../../outside")), prefix)
+
+
+OLD_PYTHON = pytest.mark.skipif(sys.version_info >= (3, 12), reason="every release of this Python has filters")
+
+
+@pytest.mark.parametrize("filters", [True, pytest.param(False, marks=OLD_PYTHON)])
+def test_a_tar_file_stays_inside_also_where_python_has_no_filters(tmp_path, monkeypatch, filters):
+    if not filters:
+        monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    untar(conda_package(tmp_path / "good.tar", "a/file", ("link", "a/file")), tmp_path / "out")
+    assert (tmp_path / "out/link").is_file()
+    for member in ("../escaped", ("up", "../escaped")):
+        with pytest.raises(ToolError, match="outside the destination"):
+            untar(conda_package(tmp_path / "bad.tar", member), tmp_path / "out")
+    assert not (tmp_path / "escaped").exists()

@@ -64,6 +64,8 @@ def run_tests(project: Project, paths_first: Sequence[str], pytest_options: Sequ
         # Only the whole quick suite is shared out. Slow tests share container images, and GPU tests measure its memory.
         if not (pytest_options or paths_first or asked.architectures):
             arguments += [f"--numprocesses={min(_MOST_WORKERS, machine.job_count(_WORKER_BYTES))}", "--dist=loadfile"]
+            # xdist would put files with few tests last. Those build wheels, so one worker would finish long after.
+            arguments += ["--no-loadscope-reorder"]
         # Without CUDA kernels, tests must not find a GPU that is too old for them.
         variables = environment.variables() | ({} if asked.architectures else {"CUDA_VISIBLE_DEVICES": ""})
         status = run_pytest(environment.python, arguments, project.root, variables)

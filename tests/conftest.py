@@ -27,6 +27,20 @@ def pytest_sessionstart(session):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ContainersTogether(LoadFileScheduling):
+        """Tests of containers share images and count what is left running, so one process takes them all."""
+
+        def _split_scope(self, nodeid):
+            file = super()._split_scope(nodeid)
+            return "containers" if b"container_base" in (config.rootpath / file).read_bytes() else file
+
+    return ContainersTogether(config, log) if config.option.dist == "loadfile" and config.option.slow else None
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk through all that the tests have imported.
 
@@ -42,6 +56,15 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session")
+def container_base():
+    """The name of a base image, once a container runtime and the builder's image are there too."""
+    from container_runtime import local_images
+
+    with local_images() as base:
+        yield base
 
 
 @pytest.fixture(scope="session")

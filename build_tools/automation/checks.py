@@ -5,7 +5,7 @@ import logging
 import subprocess
 from collections.abc import Sequence
 
-from build_tools.automation.pytest_run import run_pytest
+from build_tools.automation.pytest_run import run_pytest, sharing_options
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.target import format_architectures
 from build_tools.fetch.environments import locked_environment, overlay
@@ -21,7 +21,6 @@ from build_tools.support.timing import Timings
 log = logging.getLogger(__name__)
 
 _PYTEST_USAGE_ERROR, _PYTEST_NO_TESTS = 4, 5
-_WORKER_BYTES, _MOST_WORKERS = 4 * 2**30, 4
 
 
 def lint(project: Project, fix: bool) -> None:
@@ -61,11 +60,8 @@ def run_tests(project: Project, paths_first: Sequence[str], pytest_options: Sequ
         environment = overlay(base, scratch / "environment")
         install_editable(project, environment, asked.variables() | {PREBUILT_VARIABLE: ""})
         arguments = ["--junitxml=reports/tests/junit.xml", *pytest_options, *paths_first]
-        # Only the whole quick suite is shared out. Slow tests share container images, and GPU tests measure its memory.
-        if not (pytest_options or paths_first or asked.architectures):
-            arguments += [f"--numprocesses={min(_MOST_WORKERS, machine.job_count(_WORKER_BYTES))}", "--dist=loadfile"]
-            # xdist would put files with few tests last. Those build wheels, so one worker would finish long after.
-            arguments += ["--no-loadscope-reorder"]
+        if set(pytest_options) <= {"--slow"} and not (paths_first or asked.architectures):
+            arguments += sharing_options()
         # Without CUDA kernels, tests must not find a GPU that is too old for them.
         variables = environment.variables() | ({} if asked.architectures else {"CUDA_VISIBLE_DEVICES": ""})
         status = run_pytest(environment.python, arguments, project.root, variables)

@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_tools.automation.pytest_run import run_pytest
+from build_tools.automation.pytest_run import run_pytest, sharing_options
 from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import Environment, locked_environment, overlay, run_uv
 from build_tools.support.files import write_text
+from build_tools.support.machine import gpu_architectures
 from build_tools.support.process import run
 
 
@@ -44,6 +45,8 @@ def run_tests(project: Project, wheel: Path, marker: str, arm_wheel: Path | None
         junit = project.root / "reports" / f"{marker}_tests" / "junit.xml"
         chosen = ["-m", marker, f"--arm-wheel={arm_wheel}"] if arm_wheel else ["-m", f"{marker} and not arm"]
         arguments = [str(project.root / "tests"), "--slow", *chosen, f"--junitxml={junit}"]
+        if marker == "slow" and not gpu_architectures():
+            arguments += sharing_options()
         return int(run_pytest(environment.python, arguments, environment.path.parent, environment.variables()) != 0)
 
 

@@ -5,7 +5,17 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from build_tools.support import machine
 from build_tools.support.isolation import NOTE_VARIABLE, pass_on
+
+_WORKER_BYTES, _MOST_WORKERS = 4 * 2**30, 4
+
+
+def sharing_options() -> list[str]:
+    """pytest's options for sharing a whole suite among processes. Not for GPU tests, which measure its memory."""
+    workers = min(_MOST_WORKERS, machine.job_count(_WORKER_BYTES))
+    # xdist would put files with few tests last. Those build wheels, so one worker would finish long after.
+    return [f"--numprocesses={workers}", "--dist=loadfile", "--no-loadscope-reorder"]
 
 
 def run_pytest(python: Path, arguments: Sequence[str | Path], cwd: Path, variables: Mapping[str, str]) -> int:

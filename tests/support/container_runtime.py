@@ -1,7 +1,6 @@
 """A real container runtime for the tests that need one."""
 
-import atexit
-import functools
+import contextlib
 
 import prerequisites
 from checkout import PINS, PROJECT
@@ -13,23 +12,29 @@ from build_tools.support.containers.images import choose_image
 from build_tools.support.errors import ToolError
 
 
-@functools.cache
-def require_local_images():
-    """Return the base image. An agent takes what its builds take. Elsewhere, images are bootstrapped for this run."""
+@contextlib.contextmanager
+def local_images():
+    """Gives the base image. An agent takes what its builds take. Elsewhere, images are bootstrapped for this run."""
     if reason := runtime.why_unavailable():
         prerequisites.missing(reason)
-    with runtime.connect() as connection:
-        if prerequisites.ON_BUILDKITE:
-            published = f"python:{PINS['python']}-slim"
-            return choose_image(connection, given=None, bootstrapped=bootstrap.BASE_IMAGE, published=published)
-        if absent := [image for image in (BUILDER_IMAGE, bootstrap.BASE_IMAGE) if not connection.has_image(image)]:
-            try:
-                bootstrap.find_debootstrap()
-            except ToolError as error:
-                prerequisites.missing(f"needs the images of `nox -s base_image`. {error}")
-            # Left behind, they would stand in for the published images in every later build.
-            atexit.register(_remove, absent)
-            bootstrap.bootstrap(connection, PROJECT, None)
+    with contextlib.ExitStack() as afterwards:
+        with runtime.connect() as connection:
+            base = _provide(connection, afterwards)
+        yield base
+
+
+def _provide(connection, afterwards):
+    if prerequisites.ON_BUILDKITE:
+        published = f"python:{PINS['python']}-slim"
+        return choose_image(connection, given=None, bootstrapped=bootstrap.BASE_IMAGE, published=published)
+    if absent := [image for image in (BUILDER_IMAGE, bootstrap.BASE_IMAGE) if not connection.has_image(image)]:
+        try:
+            bootstrap.find_debootstrap()
+        except ToolError as error:
+            prerequisites.missing(f"needs the images of `nox -s base_image`. {error}")
+        # Left behind, they would stand in for the published images in every later build.
+        afterwards.callback(_remove, absent)
+        bootstrap.bootstrap(connection, PROJECT, None)
     return bootstrap.BASE_IMAGE
 
 

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 from checkout import PINS
-from container_runtime import require_local_images
 from tiny_project import BUILD_VARIABLES, TinyProject
 
 from build_tools.products.wheel.container import pinned_image
@@ -18,8 +17,8 @@ def test_published_builder_is_pinned_by_digest():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("container_base")
 def test_container_without_a_network_compiles_the_same_bytes_as_the_host(tmp_path, monkeypatch):
-    require_local_images()
     for name in BUILD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ENGINE_COMPILE_CACHE", str(tmp_path / "outputs"))

@@ -2,7 +2,6 @@ import http.server
 import threading
 
 import pytest
-from container_runtime import require_local_images
 from docker.errors import APIError
 
 from build_tools.support.containers import runtime
@@ -12,17 +11,19 @@ from build_tools.support.machine import gpu_architectures
 
 
 @pytest.fixture(scope="module")
-def connection():
-    require_local_images()
+def connection(container_base):
     with runtime.connect() as connection:
         yield connection
 
 
-def run(connection, script, timeout=60, **options):
-    output = []
-    return connection.run(
-        require_local_images(), ["sh", "-c", script], log=output.append, timeout=timeout, **options
-    ), output
+@pytest.fixture
+def run(connection, container_base):
+    def run(script, timeout=60, **options):
+        output = []
+        status = connection.run(container_base, ["sh", "-c", script], log=output.append, timeout=timeout, **options)
+        return status, output
+
+    return run
 
 
 def leftovers(connection, word):
@@ -57,39 +58,39 @@ def test_lines_survive_being_cut_inside_a_character():
 
 
 @pytest.mark.slow
-def test_container_gets_its_variables_and_mounts_and_returns_its_output(connection, tmp_path):
+def test_container_gets_its_variables_and_mounts_and_returns_its_output(run, tmp_path):
     (tmp_path / "a b").mkdir()
     (tmp_path / "a b" / "note").write_text("mounted\n")
     script = 'echo "$WORD"; cat /in/note; touch /in/new 2>&- || grep -c : /proc/net/dev; exit 3'
     options = {"environment": {"WORD": "$(x) y"}, "mounts": {tmp_path / "a b": "/in:ro"}, "network": False}
-    status, output = run(connection, script, **options)
+    status, output = run(script, **options)
     assert (status, output) == (3, ["$(x) y", "mounted", "1"])
 
 
 @pytest.mark.slow
-def test_container_is_removed_after_a_timeout_and_after_an_interrupt(connection):
+def test_container_is_removed_after_a_timeout_and_after_an_interrupt(connection, container_base, run):
     with pytest.raises(TimeoutError):
-        run(connection, "sleep 4321", timeout=1)
+        run("sleep 4321", timeout=1)
 
     def interrupt(line):
         assert leftovers(connection, "4321")
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        connection.run(require_local_images(), ["sh", "-c", "echo up; sleep 4321"], log=interrupt, timeout=60)
+        connection.run(container_base, ["sh", "-c", "echo up; sleep 4321"], log=interrupt, timeout=60)
     assert not leftovers(connection, "4321")
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(gpu_architectures()), reason="needs a machine without a GPU")
-def test_container_that_cannot_have_its_gpus_does_not_run_without_them(connection):
+def test_container_that_cannot_have_its_gpus_does_not_run_without_them(run):
     with pytest.raises((ToolError, APIError), match=r"(?i)gpu"):
-        run(connection, "true", gpus=True)
+        run("true", gpus=True)
 
 
 @pytest.mark.slow
-def test_failed_build_step_is_an_error(connection, tmp_path):
-    (tmp_path / "Dockerfile").write_text(f"FROM {require_local_images()}\nRUN exit 7\n")
+def test_failed_build_step_is_an_error(connection, container_base, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {container_base}\nRUN exit 7\n")
     with pytest.raises(ToolError, match=r"pinion-failing failed.*7"):
         build_image(connection, tmp_path / "Dockerfile", "pinion-failing", arguments={})
 

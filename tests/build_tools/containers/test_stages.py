@@ -10,7 +10,6 @@ import zipfile
 
 import pytest
 from checkout import LOCKS, PINS, PROJECT, ROOT, pinned_program
-from container_runtime import require_local_images
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from hub_weights import UnavailableError, fetch
@@ -96,8 +95,8 @@ def test_the_images_sbom_gives_what_pip_installed_with_its_hash_and_no_address(t
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("container_base")
 def test_runtime_image_generates_without_root_or_a_compiler_and_keeps_its_dependencies(tmp_path, capsys, caplog):
-    require_local_images()
     try:
         fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
     except UnavailableError as error:

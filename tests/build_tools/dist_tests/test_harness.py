@@ -11,7 +11,6 @@ import zipfile
 import psutil
 import pytest
 from checkout import LOCKS, PINS, PROJECT, ROOT
-from container_runtime import require_local_images
 
 from build_tools.automation.images import stages
 from build_tools.descriptions.derived import python_tag
@@ -121,8 +120,8 @@ def test_a_hung_model_shows_every_ranks_stack_and_the_next_one_runs(dist_tests, 
 
 
 @pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("container_base")
 def test_each_model_runs_in_a_container_that_is_then_removed(dist_tests, wheel):
-    require_local_images()
     tag = f"pinion-test-{uuid.uuid4().hex}"
     with connect() as runtime:
         lock = choose_lock(LOCKS, "test", python_tag(PINS["python"]))

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 from checkout import pinned_program
-from container_runtime import require_local_images
 from tiny_project import CPU_ONLY
 
 from build_tools.products.wheel.options import BuildOptions
@@ -68,8 +67,8 @@ def test_neither_build_of_reproduce_asks_the_server(project, redis):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("container_base")
 def test_a_container_takes_what_the_host_compiled(project, redis, compiled_on, tmp_path):
-    require_local_images()
     compiled_on("host", processor="aarch64")
     result = project.run("build_wheel", "--container", "--arch", "aarch64", *CPU_ONLY)
     assert "Compiled: nothing" in result.stderr

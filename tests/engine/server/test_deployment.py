@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import yaml
 from checkout import LOCKS, PINS, PROJECT, ROOT
-from container_runtime import require_local_images
 from huggingface_hub import snapshot_download
 from sample_wheels import compile_library
 from server_process import PATIENCE, wait_until
@@ -79,8 +78,8 @@ def test_the_manifests_fit_kserves_own_models(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("container_base")
 def test_the_runtime_image_serves_the_model_that_kserve_mounts_and_stops_on_sigterm(smollm2, tmp_path):
-    require_local_images()
     model = shutil.copytree(snapshot_download(smollm2, allow_patterns=["*.json", "*.safetensors"]), tmp_path / "model")
     for path in (model, *model.rglob("*")):
         path.chmod(0o755)

@@ -1,4 +1,8 @@
-"""Rounds ordinary weights to 8 or 4 bits, with no calibration data."""
+"""Rounds ordinary weights to 8 or 4 bits, with no calibration data.
+
+Every device gives the same bits. So sums are exact, whatever their order, and nothing is divided by a constant, which
+CUDA alone would turn into a product.
+"""
 
 import torch
 from torch import Tensor
@@ -33,12 +37,12 @@ def round_weights(weight: Tensor, scheme: Width) -> Quantised:
 
 def _fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
     largest = torch.finfo(torch.float8_e4m3fn).max
-    scales = groups.abs().amax(-1, keepdim=True) / largest
+    scales = groups.abs().amax(-1, keepdim=True) * (1 / largest)
     return (groups / _nonzero(scales)).clamp_(-largest, largest), scales
 
 
 def _int8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    return _integers(groups, groups.abs().amax(-1, keepdim=True) / 127, centre=128)
+    return _integers(groups, groups.abs().amax(-1, keepdim=True) * (1 / 127), centre=128)
 
 
 def _int4(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +53,7 @@ def _int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     best_fit = best_scale = torch.zeros_like(peak)
     for steps in _INT4_PEAKS:
         codes = (unit * steps).round_().clamp_(-8, 7)
-        overlap = (codes * unit).sum(-1, keepdim=True)
+        overlap = (codes * unit).sum(-1, keepdim=True, dtype=torch.float64).float()
         scale = overlap / _nonzero(codes.square_().sum(-1, keepdim=True))
         fit = overlap * scale
         best_scale, best_fit = torch.where(fit > best_fit, scale, best_scale), torch.maximum(fit, best_fit)

@@ -35,3 +35,11 @@ def test_zeros_stay_zeros_and_nan_is_not_hidden(scheme):
     zeros, spoilt = round_weights(weight, scheme).dense()
     assert not zeros.any()
     assert spoilt.isnan().any()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_device_and_the_order_of_a_sum_change_no_weight(device, scheme):
+    """Were a sum inexact, one group in about 12,000 would get another scale."""
+    weight = torch.randn(4096, 2048, generator=torch.Generator().manual_seed(0))
+    mirrored = round_weights(weight.flip(1).to(device), scheme).dense().flip(1)
+    assert torch.equal(mirrored.cpu(), round_weights(weight, scheme).dense())

@@ -95,6 +95,7 @@ class Suite:
     def _gpu_memory_held(self) -> int:
         if self._gpu_baseline is None:
             self._gpu_baseline = gpu.used_memory()
+            return 0
         return gpu.wait_for_memory(self._gpu_baseline, self._gpu_timeout)
 
     def _log_path(self, name: str) -> Path:

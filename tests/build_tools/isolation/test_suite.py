@@ -1,4 +1,5 @@
 import argparse
+import itertools
 import sys
 import xml.etree.ElementTree as ET
 
@@ -56,7 +57,7 @@ def test_a_report_folder_that_cannot_be_made_is_refused(tmp_path):
 
 
 def test_the_next_job_waits_for_gpu_memory(tmp_path, monkeypatch):
-    readings = [GIB, GIB, 9 * GIB, 5 * GIB, GIB + 4096]
+    readings = [GIB, 9 * GIB, 5 * GIB, GIB + 4096]
 
     def used_memory():
         assert not (tmp_path / "started").exists()
@@ -68,6 +69,13 @@ def test_the_next_job_waits_for_gpu_memory(tmp_path, monkeypatch):
         suite.run(Job("second", ["touch", tmp_path / "started"], 60, uses_gpu=True))
     assert not readings
     assert suite.exit_status == 0
+
+
+def test_the_first_job_does_not_wait_for_another_programs_gpu_memory(tmp_path, monkeypatch):
+    growing = itertools.count(GIB, GIB)
+    monkeypatch.setattr(gpu, "used_memory", lambda: {"GPU-0": next(growing)})
+    with Suite("demo", tmp_path, gpu_timeout=0.1) as suite:
+        assert suite.run(Job("first", ["true"], 60, uses_gpu=True)).status is Status.PASSED
 
 
 def test_a_job_does_not_start_while_gpu_memory_stays_held(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ if __name__ == "__main__":
         sys.exit(f"error: Pinion builds and runs on Linux only, and this is {sys.platform}. Use a Linux container.")
     sys.path.insert(0, str(Path(__file__).parent))
     try:
-        from build_tools.products.wheel import setuptools_glue
+        from build_tools.making.wheel import setuptools_glue
     except ImportError as error:
         sys.exit(
             f"error: the build needs the module {error.name}, which is missing or too old. Leave build isolation on, "

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from build_tools.commands._checkout import ROOT
 from build_tools.commands._options import add_content_options, build_options
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json, write_text
 from build_tools.support.isolation import print_table

@@ -15,11 +15,11 @@ from setuptools import build_meta
 
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import BuildRecord
-from build_tools.products.wheel.copied import IDENTITY_FILE, noted_files
-from build_tools.products.wheel.inputs import gather_inputs
-from build_tools.products.wheel.options import BuildOptions
-from build_tools.products.wheel.source import identity_json
-from build_tools.products.wheel.tree import read_whole_tree
+from build_tools.making.wheel.copied import IDENTITY_FILE, noted_files
+from build_tools.making.wheel.inputs import gather_inputs
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.source import identity_json
+from build_tools.making.wheel.tree import read_whole_tree
 from build_tools.support.files import write_text
 
 

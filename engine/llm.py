@@ -23,13 +23,13 @@ from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-from engine.loop.tokenizer import Conversation
-from engine.loop.tools import Offer
 from engine.lora import LoRARequest
 from engine.outputs import RequestOutput
 from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.scheduler import Counters
+from engine.text.tokenizer import Conversation
+from engine.text.tools import Offer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None

@@ -42,7 +42,7 @@ def _build(hook: str, out: str, config_settings: dict[str, Any] | None) -> str:
     sys.dont_write_bytecode = True
     from setuptools import build_meta
 
-    from build_tools.products.distribution import lay_out
+    from build_tools.making.distribution import lay_out
     from build_tools.support.errors import ToolError
 
     os.umask(0o022)  # The wheel keeps its files' modes.

@@ -12,9 +12,9 @@ from build_tools.automation.slowdown import MOST_BLOCKS, Ratio, compare
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import locked_environment, overlay
-from build_tools.products.history import commit_of, private_clone, repository_of
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.shipping.history import commit_of, private_clone, repository_of
 from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
 from build_tools.support.files import copy, to_json, write_text

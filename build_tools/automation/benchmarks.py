@@ -11,8 +11,8 @@ from pathlib import Path
 
 from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import Environment, locked_environment, overlay
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import to_json, write_text

@@ -9,11 +9,11 @@ from build_tools.automation.pytest_run import run_pytest, sharing_options
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.target import format_architectures
 from build_tools.fetch.environments import locked_environment, overlay
-from build_tools.products.wheel.build import start_build
-from build_tools.products.wheel.editable import install_editable
-from build_tools.products.wheel.generated import generate_in_place
-from build_tools.products.wheel.options import BuildOptions
-from build_tools.products.wheel.prebuilt import PREBUILT_VARIABLE
+from build_tools.making.wheel.build import start_build
+from build_tools.making.wheel.editable import install_editable
+from build_tools.making.wheel.generated import generate_in_place
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE
 from build_tools.support import machine
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.timing import Timings

@@ -19,7 +19,7 @@ from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded, nearest_existing
 
 if TYPE_CHECKING:
-    from build_tools.products.wheel.options import BuildOptions
+    from build_tools.making.wheel.options import BuildOptions
 
 WHEEL_HELP = "the wheel to test (default: the one in dist/, built first if it is missing or stale)"
 
@@ -55,7 +55,7 @@ def given_content_options(args: argparse.Namespace) -> list[str]:
 def build_options(
     args: argparse.Namespace, *, offline: bool = False, release: bool = False, defaults: "BuildOptions | None" = None
 ) -> "BuildOptions":
-    from build_tools.products.wheel.options import BuildOptions
+    from build_tools.making.wheel.options import BuildOptions
 
     return BuildOptions.resolve(
         *(checkout(), args.nccl, args.cuda_archs),
@@ -74,7 +74,7 @@ def add_wheel_option(parser: argparse.ArgumentParser) -> None:
 
 def chosen_wheel(given: Path | None, processor: str = machine.processor()) -> Path:
     """The given wheel, or an up-to-date build of this checkout."""
-    from build_tools.products.wheel.choice import current_wheel
+    from build_tools.making.wheel.choice import current_wheel
 
     if given and not given.stem.endswith(("any", processor)):
         raise UsageError(f"{given.name} is not for {processor}. Name the wheel that was built with --arch {processor}.")

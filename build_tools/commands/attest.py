@@ -7,7 +7,7 @@ through Sigstore. With a key it uses no network.
 import argparse
 import os
 
-from build_tools.products.provenance.attestation import attest
+from build_tools.shipping.provenance.attestation import attest
 from build_tools.support.files import expanded
 
 KEY_VARIABLE = "ENGINE_SIGNING_KEY"

@@ -8,7 +8,7 @@ import argparse
 
 from build_tools.automation.images.bootstrap import BASE_IMAGE, bootstrap
 from build_tools.commands._checkout import checkout
-from build_tools.products.wheel.container import BUILDER_IMAGE
+from build_tools.making.wheel.container import BUILDER_IMAGE
 from build_tools.support.containers.runtime import connect
 
 

@@ -9,7 +9,7 @@ from build_tools.automation.against import bench_against
 from build_tools.automation.benchmarks import PARTS, run_benchmarks
 from build_tools.commands._checkout import ROOT, checkout
 from build_tools.commands._options import add_content_options, build_options
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import UsageError
 
 

@@ -28,13 +28,13 @@ from build_tools.commands._options import (
 )
 from build_tools.fetch.environments import choose_lock
 from build_tools.fetch.index import list_releases
-from build_tools.products.bisection.commits import Commits, ends
-from build_tools.products.bisection.search import candidates
-from build_tools.products.bisection.session import bisect
-from build_tools.products.bisection.surroundings import Locked, Own
-from build_tools.products.bisection.trial import Releases
-from build_tools.products.history import private_clone, repository_of
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.shipping.bisection.commits import Commits, ends
+from build_tools.shipping.bisection.search import candidates
+from build_tools.shipping.bisection.session import bisect
+from build_tools.shipping.bisection.surroundings import Locked, Own
+from build_tools.shipping.bisection.trial import Releases
+from build_tools.shipping.history import private_clone, repository_of
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
 from build_tools.support.isolation import DEFAULT_TIMEOUT

@@ -13,8 +13,8 @@ from build_tools.commands._options import output_folder, version
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.target import named_architectures
-from build_tools.products.extension.build import build_extension
-from build_tools.products.extension.recipe import Choices
+from build_tools.making.extension.build import build_extension
+from build_tools.making.extension.recipe import Choices
 from build_tools.support.errors import UsageError
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from build_tools.commands._checkout import ROOT, checkout
 from build_tools.commands._options import add_content_options, build_options, output_file, output_folder
-from build_tools.products.wheel.build import build_wheel, deliver, start_build
+from build_tools.making.wheel.build import build_wheel, deliver, start_build
 from build_tools.support.files import to_json, write_text
 from build_tools.support.timing import Timings
 
@@ -35,12 +35,12 @@ def run(args: argparse.Namespace) -> int:
     cache = inputs.store.cache
     print(wheel := build_wheel(inputs, args.out, container=args.container, timings=timings))
     if args.sdist:
-        from build_tools.products.wheel.sdist import build_sdist
+        from build_tools.making.wheel.sdist import build_sdist
 
         with cache.scratch() as scratch:
             print(deliver(build_sdist(checkout(), scratch, release=args.release), args.out, cache)[0])
     if args.symbols:
-        from build_tools.products.wheel.symbols import build_symbols
+        from build_tools.making.wheel.symbols import build_symbols
 
         with cache.scratch() as scratch:
             print(deliver(build_symbols(inputs, wheel, scratch), args.out, cache)[0])

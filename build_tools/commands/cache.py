@@ -11,7 +11,7 @@ from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
-from build_tools.products.wheel.inputs import gather_inputs
+from build_tools.making.wheel.inputs import gather_inputs
 from build_tools.support.cache import Cache, Item
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import sys
 from build_tools.audit.check import check_wheel
 from build_tools.audit.report import MEGABYTE, Report, printable
 from build_tools.commands._options import interpreter
-from build_tools.products.host import describe_host
+from build_tools.making.host import describe_host
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from build_tools.commands._checkout import checkout
 from build_tools.commands._options import add_content_options, build_options, given_content_options, wheel_file
-from build_tools.products.wheel.editable import develop
-from build_tools.products.wheel.options import BuildOptions
-from build_tools.products.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt
+from build_tools.making.wheel.editable import develop
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from itertools import groupby
 
 from build_tools.audit.report import printable
-from build_tools.products.reproduce.compare import compare
+from build_tools.shipping.reproduce.compare import compare
 from build_tools.support.files import expanded
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ bytes, and two runs at once take turns.
 import argparse
 
 from build_tools.commands._options import days, output_folder
-from build_tools.products.index.update import update_index
+from build_tools.shipping.index.update import update_index
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
 

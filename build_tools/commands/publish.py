@@ -13,7 +13,7 @@ from build_tools.automation.ci import release
 from build_tools.commands._checkout import checkout
 from build_tools.commands._signers import add_signer_options
 from build_tools.descriptions.tags import RELEASE_TAGS, release_version
-from build_tools.products.provenance.attestation import verify
+from build_tools.shipping.provenance.attestation import verify
 from build_tools.support import buildkite
 from build_tools.support.errors import UsageError
 from build_tools.support.files import sha256_file

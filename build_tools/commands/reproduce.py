@@ -10,8 +10,8 @@ from pathlib import Path
 from build_tools.audit.report import printable
 from build_tools.commands._checkout import ROOT, checkout
 from build_tools.commands._options import add_content_options, build_options, given_content_options
-from build_tools.products.extension.recipe import recipe_of
-from build_tools.products.reproduce.verify import build_twice, rebuild_extension_wheel, rebuild_wheel
+from build_tools.making.extension.recipe import recipe_of
+from build_tools.shipping.reproduce.verify import build_twice, rebuild_extension_wheel, rebuild_wheel
 from build_tools.support.errors import ToolError, UsageError
 
 _DIFFERENCES_SHOWN = 30

@@ -6,7 +6,7 @@ from pathlib import Path
 from build_tools.audit.report import printable
 from build_tools.commands._signers import add_signer_options
 from build_tools.descriptions.project import Project
-from build_tools.products.provenance.attestation import verify
+from build_tools.shipping.provenance.attestation import verify
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import expanded
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rebuild(wheel: Path, root: Path) -> None:
-    from build_tools.products.reproduce.verify import rebuild_wheel
+    from build_tools.shipping.reproduce.verify import rebuild_wheel
 
     evidence = root / "reports" / "reproduce"
     if differences := rebuild_wheel(Project.load(root), wheel, evidence).differences:

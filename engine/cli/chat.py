@@ -78,7 +78,7 @@ def _lines() -> Iterator[str]:
 
 def _answer(driver: "Driver", request: "Request") -> str:
     """Print a reply as it comes, with any reasoning on standard error, and return as much as was printed."""
-    from engine.loop.reply_parsers import ReplyParser
+    from engine.text.reply_parsers import ReplyParser
 
     parser, (completion,) = (request.parser or ReplyParser)(), request.completions
     read, stopped = 0, False

@@ -9,9 +9,9 @@ from typing import Any
 
 from engine.cli.command_line import json_value
 from engine.errors import ConfigError, InstallationError
-from engine.loop.response_forms import CALL_FORMS, REASONING_FORMS
-from engine.loop.tokenizer import is_jinja
 from engine.server.config import LoraModule, ServerConfig
+from engine.text.response_forms import CALL_FORMS, REASONING_FORMS
+from engine.text.tokenizer import is_jinja
 
 _LIBRARIES = ("fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn")
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import RequestError
-from engine.loop import response_forms, tools
 from engine.loop.intake import Intake
-from engine.loop.reply_parsers import CallListParser, ReplyParser, TemplateParser
 from engine.loop.request import Request
-from engine.loop.tokenizer import Conversation, Tokenizer, check_messages
-from engine.loop.tools import Offer
 from engine.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
 from engine.structured_outputs import StructuredOutputsParams
+from engine.text import response_forms, tools
+from engine.text.reply_parsers import CallListParser, ReplyParser, TemplateParser
+from engine.text.tokenizer import Conversation, Tokenizer, check_messages
+from engine.text.tools import Offer
 
 _NO_TOOLS = Offer()
 _UPGRADE = "The installed transformers has no response parser. Upgrade it to 5.27 or later."

@@ -13,10 +13,8 @@ from engine.errors import RequestError, loading
 from engine.executor import launch
 from engine.loop.adapters import AdapterStore, base_of
 from engine.loop.generation_config import read_generation_config
-from engine.loop.guides import Guide, next_masks
 from engine.loop.intake import Intake
 from engine.loop.request import Completion, Request
-from engine.loop.tokenizer import Tokenizer
 from engine.models.checkpoint import open_checkpoint
 from engine.models.files import ModelFiles
 from engine.models.quantisation import choose_quantisation
@@ -24,6 +22,8 @@ from engine.models.settings import context_length, read_config, read_whole_confi
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
 from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
+from engine.text.guides import Guide, next_masks
+from engine.text.tokenizer import Tokenizer
 
 _NOT_FINITE = (
     "The model gave NaN or infinite logits. The likely causes are an overflow in float16 (use the dtype bfloat16 or "

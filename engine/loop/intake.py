@@ -10,15 +10,15 @@ from typing import Any
 
 from engine.config import BLOCK_SIZE
 from engine.errors import ContextLengthError, RequestError
-from engine.loop.grammars import Grammars
-from engine.loop.guides import Constraint
 from engine.loop.request import Completion, Request
-from engine.loop.tokenizer import Tokenizer
 from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits
 from engine.scheduling.sequence import Sequence
+from engine.text.grammars import Grammars
+from engine.text.guides import Constraint
+from engine.text.tokenizer import Tokenizer
 
 Prompt = str | list[int] | Mapping[str, Any]
 

@@ -4,15 +4,15 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.loop.detokenizer import Detokenizer
-from engine.loop.guides import Constraint
-from engine.loop.reply_parsers import ReplyParser
-from engine.loop.tokenizer import Tokenizer
 from engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
 from engine.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
+from engine.text.detokenizer import Detokenizer
+from engine.text.guides import Constraint
+from engine.text.reply_parsers import ReplyParser
+from engine.text.tokenizer import Tokenizer
 
 # Hides an object that is in no cycle from the cycle collector. Log-probabilities come in such numbers that they would
 # set off a pass over the whole heap about every 20,000 tokens, and a GPU idles for 0.3 s or more during each.

@@ -11,8 +11,8 @@ from checkout import LOCKS, PROJECT, ROOT
 from build_tools.automation.emulation import emulated_python
 from build_tools.descriptions.target import parse_architectures
 from build_tools.fetch.environments import run_uv
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.machine import processor
 
 pytestmark = [

@@ -15,7 +15,7 @@ from mutations import mutated_settings, outcomes
 from release_index import write_wheel
 
 from build_tools.__main__ import main
-from build_tools.products.index import update
+from build_tools.shipping.index import update
 
 OLD, NEW = "0.0.0.dev20260101000000+gffff", "0.0.0.dev20260102000000+g0000"
 

@@ -14,7 +14,7 @@ from sample_wheels import RECORD_MEMBER, build_record, make_wheel
 from signing import write_key
 
 from build_tools.__main__ import main
-from build_tools.products.provenance.keys import read_private_key, sign
+from build_tools.shipping.provenance.keys import read_private_key, sign
 
 COMMIT = "c" * 40
 

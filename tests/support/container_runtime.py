@@ -6,7 +6,7 @@ import prerequisites
 from checkout import PINS, PROJECT
 
 from build_tools.automation.images import bootstrap
-from build_tools.products.wheel.container import BUILDER_IMAGE
+from build_tools.making.wheel.container import BUILDER_IMAGE
 from build_tools.support.containers import runtime
 from build_tools.support.containers.images import choose_image
 from build_tools.support.errors import ToolError

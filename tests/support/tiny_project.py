@@ -12,8 +12,8 @@ import zipfile
 from checkout import ROOT
 
 from build_tools.descriptions.project import Project
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.timing import Timings
 
 CPU_ONLY = ("--nccl", "none", "--cuda-archs", "none")

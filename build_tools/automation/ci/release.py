@@ -9,7 +9,7 @@ from pathlib import Path
 
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.tags import release_version
-from build_tools.products.provenance.attestation import Attestation
+from build_tools.shipping.provenance.attestation import Attestation
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.git import git
 from build_tools.support.process import run

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from build_tools.descriptions.project import Project
-from build_tools.products.wheel.container import BUILDER_IMAGE
+from build_tools.making.wheel.container import BUILDER_IMAGE
 from build_tools.support.containers.images import build_image
 from build_tools.support.containers.runtime import Runtime
 from build_tools.support.errors import ToolError

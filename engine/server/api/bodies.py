@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import PydanticCustomError, from_json
 
 from engine.errors import RequestError
-from engine.loop.tools import MAX_TOOLS
 from engine.sampling_params import MAX_BAD_WORDS, MAX_STOP_STRINGS
 from engine.server.config import MAX_CHOICES, MAX_ENTRIES, MAX_MESSAGES, MAX_N, MAX_TOP_LOGPROBS
+from engine.text.tools import MAX_TOOLS
 
 Item = TypeVar("Item")
 # Otherwise a long list of wrong items costs an error each.

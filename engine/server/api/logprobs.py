@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from engine.loop.tokenizer import Tokenizer
 from engine.outputs import Logprob, Logprobs
+from engine.text.tokenizer import Tokenizer
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 _IMPOSSIBLE = -9999.0

@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from engine.loop.reply_parsers import CallPiece, ReplyParser
 from engine.loop.request import Completion, Request
 from engine.outputs import Logprobs
 from engine.server.api import logprobs
 from engine.server.api.bodies import Body, ChatBody, CompletionBody
 from engine.server.api.logprobs import Offsets, Vocabulary
+from engine.text.reply_parsers import CallPiece, ReplyParser
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 

@@ -12,8 +12,6 @@ from engine.loop.chat import Chat
 from engine.loop.core import Engine
 from engine.loop.intake import MAX_CHARACTERS_A_TOKEN
 from engine.loop.request import Request
-from engine.loop.tokenizer import text_of
-from engine.loop.tools import Offer
 from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.server.api.bodies import (
@@ -28,6 +26,8 @@ from engine.server.api.bodies import (
 )
 from engine.server.config import MAX_PROMPT_SCORES
 from engine.structured_outputs import StructuredOutputsParams
+from engine.text.tokenizer import text_of
+from engine.text.tools import Offer
 
 _COMPLETION_TOKENS = 16
 _CHAT_ONLY = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")

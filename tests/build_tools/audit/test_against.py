@@ -13,7 +13,7 @@ from sample_wheels import DIST_INFO, compile_library, make_wheel, record_row
 from build_tools.__main__ import main
 from build_tools.audit.check import check_wheel
 from build_tools.descriptions.target import Architecture
-from build_tools.products.host import describe_host
+from build_tools.making.host import describe_host
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are tagged for x86-64")
 

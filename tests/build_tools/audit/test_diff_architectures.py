@@ -1,6 +1,6 @@
 from sample_wheels import make_wheel
 
-from build_tools.products.reproduce.compare import compare
+from build_tools.shipping.reproduce.compare import compare
 
 
 def test_lost_gpu_code_is_named(tmp_path, cuda_library, library):

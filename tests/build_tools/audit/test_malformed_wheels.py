@@ -10,7 +10,7 @@ from build_tools.__main__ import main
 from build_tools.audit import archive, fatbin
 from build_tools.audit.check import check_wheel
 from build_tools.audit.elf import DamagedLibraryError, Elf
-from build_tools.products.reproduce.compare import compare
+from build_tools.shipping.reproduce.compare import compare
 from build_tools.support.errors import UsageError
 
 

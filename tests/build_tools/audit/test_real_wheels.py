@@ -11,8 +11,8 @@ from build_tools.descriptions.target import Architecture
 from build_tools.fetch.index import list_files
 from build_tools.fetch.nccl import unpack_nccl
 from build_tools.fetch.store import Store
+from build_tools.making.host import describe_host
 from build_tools.native.prune import prune
-from build_tools.products.host import describe_host
 from build_tools.support.files import chunks
 
 pytestmark = pytest.mark.slow

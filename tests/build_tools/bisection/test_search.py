@@ -3,7 +3,7 @@ import random
 import pytest
 from packaging.version import Version
 
-from build_tools.products.bisection.search import Trial, Verdict, candidates, search
+from build_tools.shipping.bisection.search import Trial, Verdict, candidates, search
 from build_tools.support.errors import UsageError
 
 BUILDS = "1.0 1.0+cpu 1.1.dev20260102+cu130 1.1.dev20260102+cpu 1.1.dev20260103+cu130 1.1rc1 1.1 1.1+cpu 1.10+cpu 2"

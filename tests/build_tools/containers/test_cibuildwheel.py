@@ -5,7 +5,7 @@ import pytest
 from checkout import PINS
 from tiny_project import BUILD_VARIABLES, TinyProject
 
-from build_tools.products.wheel.container import pinned_image
+from build_tools.making.wheel.container import pinned_image
 
 pytest.importorskip("cibuildwheel")
 

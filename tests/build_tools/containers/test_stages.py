@@ -20,8 +20,8 @@ from build_tools.__main__ import main
 from build_tools.automation.images import sbom, stages
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.containers.runtime import RUNTIME_VARIABLE, connect
 from build_tools.support.errors import ToolError
 

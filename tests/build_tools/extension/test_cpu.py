@@ -12,7 +12,7 @@ import torch
 from checkout import PROJECT
 from tiny_project import finish, member, names
 
-from build_tools.products.extension.recipe import recipe_of
+from build_tools.making.extension.recipe import recipe_of
 
 TORCH = PROJECT.pins["torch"]
 STALLS = """

@@ -9,9 +9,9 @@ from tiny_project import finish, member
 
 from build_tools.audit.check import check_wheel
 from build_tools.descriptions.locks import LockedFile
-from build_tools.products.extension.diagnosis import explain
-from build_tools.products.extension.packages import cuda_major_of
-from build_tools.products.extension.shim import relative, with_architectures
+from build_tools.making.extension.diagnosis import explain
+from build_tools.making.extension.packages import cuda_major_of
+from build_tools.making.extension.shim import relative, with_architectures
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 

@@ -6,7 +6,7 @@ from release_index import write_wheel
 from sample_wheels import DIST_INFO, RECORD_MEMBER, build_record, compile_library, make_wheel
 
 from build_tools.__main__ import main
-from build_tools.products.reproduce.compare import differences
+from build_tools.shipping.reproduce.compare import differences
 
 
 def repacked(wheel, target, edit=lambda entry: None, order=list, level=1):

@@ -9,9 +9,9 @@ from importlib.metadata import PathDistribution
 import pytest
 from tiny_project import TinyProject, member, names
 
+from build_tools.making.wheel import assemble
+from build_tools.making.wheel.sdist import build_sdist
 from build_tools.native import plan
-from build_tools.products.wheel import assemble
-from build_tools.products.wheel.sdist import build_sdist
 from build_tools.support.errors import ToolError, UsageError
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\r\n"

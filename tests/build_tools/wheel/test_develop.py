@@ -15,7 +15,7 @@ from checkout import ROOT, pinned_program
 from sample_wheels import compile_library, pinned_compiler
 from tiny_project import CPU_ONLY, EXPORT, member, record
 
-from build_tools.products.wheel.prebuilt import unpack_prebuilt
+from build_tools.making.wheel.prebuilt import unpack_prebuilt
 from build_tools.support.errors import ToolError
 
 CRASH = f"""{EXPORT} int crash(int* nowhere) {{

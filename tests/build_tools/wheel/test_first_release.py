@@ -13,7 +13,7 @@ from checkout import ROOT
 from packaging.version import Version
 from tiny_project import CPU_ONLY, TinyProject, record
 
-from build_tools.products.bisection.journal import Journal
+from build_tools.shipping.bisection.journal import Journal
 
 pytestmark = pytest.mark.slow
 

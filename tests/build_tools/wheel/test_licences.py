@@ -11,8 +11,8 @@ from packaging.metadata import Metadata
 from tiny_project import member
 
 from build_tools.fetch.store import Store
-from build_tools.products.wheel import third_party
-from build_tools.products.wheel.readme import for_an_index
+from build_tools.making.wheel import third_party
+from build_tools.making.wheel.readme import for_an_index
 
 ALWAYS = {"LICENSE", "NOTICE", "PyTorch-LICENSE.txt", "libstdc++-LICENSE.txt"}
 NVIDIA = {"NCCL-LICENSE.txt", "CUDA-EULA.txt", "CCCL-LICENSE.txt"}

@@ -2,7 +2,7 @@ import pytest
 from checkout import PROJECT
 
 from build_tools.descriptions.target import parse_architectures as parse
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import UsageError
 
 

@@ -8,7 +8,7 @@ import pytest
 from checkout import LOCKS
 
 from build_tools.fetch.environments import create_environment
-from build_tools.products.wheel.sdist import build_sdist
+from build_tools.making.wheel.sdist import build_sdist
 
 _PROBE = "import engine, pathlib; print((pathlib.Path(engine.__file__).parent / 'lib/build_record.json').read_text())"
 

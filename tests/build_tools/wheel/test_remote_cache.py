@@ -7,7 +7,7 @@ import pytest
 from checkout import pinned_program
 from tiny_project import CPU_ONLY
 
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import UsageError
 
 SOURCES = ["csrc/cpu/answer.cpp", "csrc/cpu/where.cpp"]

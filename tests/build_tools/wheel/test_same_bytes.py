@@ -10,7 +10,7 @@ from prerequisites import missing
 from tiny_project import CPU_ONLY, TinyProject, member, record
 
 from build_tools.fetch.environments import locked_environment
-from build_tools.products.wheel.sdist import build_sdist
+from build_tools.making.wheel.sdist import build_sdist
 from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
 from build_tools.support.interpreters import find_python

@@ -7,7 +7,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 from sample_wheels import build_record
 
 from build_tools.descriptions.record import BuildRecord
-from build_tools.products.wheel import sbom
+from build_tools.making.wheel import sbom
 
 CUDA = {"version": "13.0.88", "architectures": ["9.0"], "ptx": "9.0"}
 NCCL = {"mode": "pruned", "version": "2.18.3", "file": "libnccl.so.2.18.3", "sha256": "ab" * 32}

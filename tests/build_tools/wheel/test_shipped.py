@@ -12,7 +12,7 @@ from signing import write_key
 from tiny_project import member
 
 from build_tools.__main__ import main
-from build_tools.products.wheel.prebuilt import find_prebuilt
+from build_tools.making.wheel.prebuilt import find_prebuilt
 from build_tools.support.errors import ToolError, UsageError
 
 

@@ -18,8 +18,8 @@ from server_process import PATIENCE, wait_until
 from build_tools.automation.images import stages
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock, locked_environment
-from build_tools.products.wheel.build import build_wheel, start_build
-from build_tools.products.wheel.options import BuildOptions
+from build_tools.making.wheel.build import build_wheel, start_build
+from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.containers.runtime import connect
 from engine.cli import serve
 

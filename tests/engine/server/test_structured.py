@@ -15,7 +15,7 @@ ASK = {"model": NAME, "messages": QUESTION, "max_tokens": 300, "seed": 0}
 # The grammar "slow" takes for as long as it has a file in the folder.
 SLOW_COMPILER = """
 import os, sys, tempfile, time
-from engine.loop import grammars
+from engine.text import grammars
 def try_out(source, folder, real=grammars._try_out):
     path = tempfile.mkstemp(dir=os.environ["GATE"])[1] if source[1] == "slow" else ""
     while os.path.exists(path):

@@ -1,0 +1,108 @@
+"""Build the wheel with cibuildwheel, in a container that has no network and nothing compiled from before."""
+
+import configparser
+import csv
+import io
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from importlib import resources, util
+from pathlib import Path
+
+from build_tools.descriptions.target import X86
+from build_tools.fetch.wheelhouse import wheelhouse
+from build_tools.making.wheel.inputs import BuildInputs
+from build_tools.making.wheel.sdist import pack_sdist
+from build_tools.native import remote_cache
+from build_tools.support import machine
+from build_tools.support.containers.images import choose_image
+from build_tools.support.containers.runtime import connect
+from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.files import move
+
+BUILDER_IMAGE = "localhost/pinion-builder:latest"  # of `nox -s base_image`
+IMAGE_VARIABLE = "CIBW_MANYLINUX_X86_64_IMAGE"
+
+
+def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
+    """Build an sdist of these inputs into a wheel in `out_dir`, and return it unaudited."""
+    project, options, store, pins = inputs.project, inputs.options, inputs.store, inputs.project.pins
+    if machine.processor() != X86:
+        raise UsageError("the container is for x86-64, where it builds the Arm wheel too. Leave out --container.")
+    if options.toolchain != "pinned":
+        raise UsageError(
+            "the container has only the pinned toolchain. Unset ENGINE_TOOLCHAIN, or leave out --container."
+        )
+    if util.find_spec("cibuildwheel") is None:
+        raise ToolError("--container needs cibuildwheel, and so Python 3.11 or later. Run nox with such a Python.")
+    with connect() as runtime:
+        wanted = os.environ.get(IMAGE_VARIABLE)
+        image = choose_image(
+            runtime,
+            given=wanted and pinned_image(wanted),
+            bootstrapped=BUILDER_IMAGE,
+            published=pinned_image(pins.document["tool"]["cibuildwheel"]["manylinux-x86_64-image"]),
+            offline=options.offline,
+        )
+    inputs.fill_cache()
+    is_shared = bool(options.remote_storage)
+    if is_shared and str(options.remote_storage).startswith("file:"):
+        raise UsageError(f"the container cannot see the folder in {remote_cache.VARIABLE}. Name a server, or unset it.")
+    create_arguments = [
+        f"--network={'host' if is_shared else 'none'}",
+        "--security-opt=label=disable",  # SELinux would keep the container from reading the mounts.
+        _mount(store.cache.folder("downloads"), "/cache/downloads"),
+        _mount(wheelhouse(store, project.locks, "build", pins["python"]), "/wheelhouse"),
+        "--env=ENGINE_BUILD_CACHE=/cache",
+        f"--env=ENGINE_OFFLINE={int(not is_shared)}",
+        "--env=PIP_FIND_LINKS=/wheelhouse",
+        "--env=PIP_NO_INDEX=1",
+        # pyproject.toml passes them on too, unless it is older than some of them.
+        *(f"--env={name}={value}" for name, value in options.variables().items() if name != remote_cache.VARIABLE),
+        f"--env={remote_cache.VARIABLE}",  # by name, as cibuildwheel prints these words and it may hold a password
+    ]
+    settings = f"{runtime.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}"
+    # Other CIBW_ variables would overrule pyproject.toml, and with it the promise of the same bytes.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("CIBW_")}
+    variables |= options.variables() | {
+        "SOURCE_DATE_EPOCH": str(inputs.source.timestamp),
+        IMAGE_VARIABLE: image,
+        "CIBW_CONTAINER_ENGINE": settings,
+        "CIBW_BUILD_VERBOSITY": "1",  # or pip would hide the compilers' progress
+    }
+    with tempfile.TemporaryDirectory(prefix="pinion-") as scratch:
+        sdist = pack_sdist(project, inputs.tree, inputs.source, Path(scratch))
+        command = [sys.executable, "-m", "cibuildwheel", "--platform=linux", f"--output-dir={scratch}", str(sdist)]
+        if status := _run(command, variables):
+            raise ToolError(f"cibuildwheel ended with status {status}. Its log above says why.")
+        (wheel,) = Path(scratch).glob("*.whl")
+        move(wheel, out_dir / wheel.name)
+    return out_dir / wheel.name
+
+
+def pinned_image(name: str) -> str:
+    """cibuildwheel's digest pin for a name such as manylinux_2_28. Any other name stands for itself."""
+    pins = configparser.ConfigParser(inline_comment_prefixes=["#"])
+    pins.read_string((resources.files("cibuildwheel") / "resources" / "pinned_docker_images.cfg").read_text("utf-8"))
+    return pins["x86_64"].get(name, name)
+
+
+def _mount(source: Path, target: str) -> str:
+    """Read-only, because what the container's root wrote into the cache its owner could not remove."""
+    fields = io.StringIO()
+    csv.writer(fields, lineterminator="").writerow(["type=bind", f"source={source}", f"target={target}", "readonly"])
+    return f"--mount={fields.getvalue()}"
+
+
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    """On an interrupt, cibuildwheel gets exactly one of its own, and the time to remove its container."""
+    process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        os.killpg(process.pid, signal.SIGINT)
+        process.wait()
+        raise

@@ -1,0 +1,37 @@
+"""The audit that our own wheel must pass before a build hands it over."""
+
+import logging
+from pathlib import Path
+
+from build_tools.audit.check import check_wheel
+from build_tools.audit.report import Finding, megabytes
+from build_tools.making.wheel.expectation import Expectation
+from build_tools.making.wheel.inputs import BuildInputs
+from build_tools.support.errors import ToolError
+
+logger = logging.getLogger(__name__)
+
+
+def gate(wheel: Path, inputs: BuildInputs, expectation: Expectation) -> None:
+    """Raise ToolError if the wheel is not what the project describes, or on any finding.
+
+    The machine's own compiler may link what it likes, so its wheel fails only on errors.
+    """
+    expectation.require(wheel)
+    cache = inputs.store.cache
+    report = check_wheel(wheel, private_paths=[inputs.project.root, cache.root, cache.outputs], memo=cache.memo)
+    findings = [each for each in report.findings if not _is_expected(each, inputs)]
+    if failures := [each for each in findings if inputs.plan.toolchain.is_pinned or each.severity == "error"]:
+        details = "".join(f"\n  {each}" for each in failures)
+        raise ToolError(f"{wheel.name} failed its audit:{details}\nFix what is named, and build again.")
+    for finding in findings:
+        logger.warning("%s", finding)
+    logger.info("Audit passed: %s of %s, %s.", megabytes(report.size), megabytes(report.size_limit), report.real_tag)
+
+
+def _is_expected(finding: Finding, inputs: BuildInputs) -> bool:
+    if finding.check == "libraries":
+        declared = [name for library in inputs.plan.libraries for name in library.shared_links]
+        return finding.message.partition(" ")[0] in declared
+    # NVIDIA's libraries and the static runtimes name their makers' folders. Naming ours is an error.
+    return (finding.severity, finding.check) == ("warning", "build-path")

@@ -1,0 +1,108 @@
+"""Everything that a build reads, gathered and checked before any work starts."""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+from build_tools.descriptions.derived import require_no_drift
+from build_tools.descriptions.locks import LockedFile, LockedInputs
+from build_tools.descriptions.pins import Pins
+from build_tools.descriptions.project import Project
+from build_tools.descriptions.record import Source
+from build_tools.fetch import torch_headers
+from build_tools.fetch.store import Store
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.source import identify, require_release
+from build_tools.making.wheel.tree import Tree, read_tree
+from build_tools.native import remote_cache
+from build_tools.native.libraries import plan_inputs
+from build_tools.native.plan import Plan, wheel_folder
+from build_tools.native.system import system_toolchain
+from build_tools.native.toolchain import pinned_toolchain
+from build_tools.support import machine
+from build_tools.support.errors import ToolError
+from build_tools.support.files import fingerprint, matches
+
+# The libraries whose output ends up in the wheel.
+_WRITERS = ("cyclonedx-python-lib", "packaging", "pyproject-metadata", "setuptools-scm", "zlib-ng")
+
+
+@dataclass(frozen=True)
+class BuildInputs:
+    project: Project
+    options: BuildOptions
+    tree: Tree
+    source: Source
+    locked: LockedInputs  # for the wheel's processor
+    plan: Plan
+    store: Store
+
+    @property
+    def native(self) -> dict[str, str]:
+        """A hash of each thing that the wheel's libraries are made from."""
+        nccl = {"NCCL": fingerprint(self.options.nccl, self.locked.nccl)} if self.options.nccl != "none" else {}
+        return plan_inputs(self.plan) | nccl
+
+    @property
+    def fingerprint(self) -> str:
+        """With the pinned toolchain, equal for two builds only if they give the same wheel."""
+        source, executables = self.source, [name for name, file in self.tree.files.items() if file.executable]
+        identity = (source.version, source.commit, source.dirty, source.timestamp)
+        return fingerprint(self.tree.digest(self.project), executables, identity, self.native)
+
+    @property
+    def downloads(self) -> list[LockedFile]:
+        files = [file for files in self.plan.toolchain.packages.values() for file in files]
+        return list(dict.fromkeys([*files, *([self.locked.nccl] if self.options.nccl != "none" else [])]))
+
+    def missing_downloads(self) -> list[str]:
+        missing = [file.filename for file in self.downloads if not self.store.cache.has("downloads", file.sha256)]
+        if not self.store.cache.has("downloads", torch_headers.cache_key(self.locked.torch_headers_sha256)):
+            missing.append(f"the headers of torch {self.locked.torch_version}")
+        return missing
+
+    def fill_cache(self) -> None:
+        """Download all that this build needs. The cache's downloads/ folder is then enough to build offline."""
+        for file in self.downloads:
+            self.store.fetch(file)
+        torch_headers.torch_headers(self.store, self.locked.torch_version, self.locked.torch_headers_sha256)
+
+
+def gather_inputs(project: Project, options: BuildOptions, host: str | None = None) -> BuildInputs:
+    """`host` is the processor that the compilers run on, where a build on another machine is meant."""
+    machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
+    tree = read_tree(project)
+    require_no_drift(project.root)
+    source = identify(project, tree)
+    if options.release:
+        require_release(source)
+    locked = project.locks.inputs().on(options.processor)
+    if options.toolchain == "pinned":
+        require_pinned_writers(project.pins)
+        host = host or machine.processor()
+        toolchain = pinned_toolchain(locked, host, options.processor, options.cuda, options.architectures)
+    else:
+        toolchain = system_toolchain(locked, options.cuda, options.architectures)
+    if options.remote_storage:
+        toolchain = remote_cache.with_storage(toolchain, options.remote_storage)
+    groups = [group for each in project.libraries if toolchain.nvcc or not each.cuda for group in each.wheels]
+    plan = Plan(
+        declared=project.libraries,
+        files=tree.contents(lambda name: matches(name, project.native_folders)),
+        toolchain=toolchain.with_packages({wheel_folder(group): locked.wheels(group) for group in groups}),
+        torch_minimum=project.pins.torch_minimum,
+        torch_headers_sha256=locked.torch_headers_sha256,
+        debug=options.debug,
+    )
+    inputs = BuildInputs(project, options, tree, source, locked, plan, Store(offline=options.offline))
+    if options.offline:
+        inputs.store.require_online(inputs.missing_downloads())
+    return inputs
+
+
+def require_pinned_writers(pins: Pins) -> None:
+    for name in _WRITERS:
+        if (installed := metadata.version(name)) != pins[name]:
+            raise ToolError(
+                f"{name} {installed} is installed, and a reproducible build needs the pinned {pins[name]}. "
+                "Build with nox, or with pip's build isolation left on."
+            )

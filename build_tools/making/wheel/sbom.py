@@ -1,0 +1,96 @@
+"""The wheel's CycloneDX bill of materials, which depends only on the project and the build record."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from datetime import datetime, timezone
+
+from cyclonedx.model import HashAlgorithm, HashType, Property
+from cyclonedx.model.bom import Bom, BomMetaData
+from cyclonedx.model.component import Component, ComponentType, Pedigree
+from cyclonedx.model.license import LicenseExpression
+from cyclonedx.model.tool import ToolRepository
+from cyclonedx.output.json import JsonV1Dot6
+from packageurl import PackageURL
+
+from build_tools.descriptions.project import Project
+from build_tools.descriptions.record import BuildRecord
+from build_tools.making.wheel import third_party
+from build_tools.support.files import to_json
+
+
+def render(project: Project, record: BuildRecord) -> bytes:
+    """The document for `.dist-info/sboms/`: the code that is inside the wheel, and the compilers that made it."""
+    source, licence = record.source, project.pins.project.get("license")
+    expression = third_party.whole_expression(licence, record) if isinstance(licence, str) else None
+    wheel = _package(project.name, source.version, expression)
+    if source.commit:
+        wheel.properties.add(Property(name="pinion:commit", value=source.commit))
+        wheel.properties.add(Property(name="pinion:dirty", value=json.dumps(source.dirty)))
+    contents = list(_contents(project, record))
+    bom = Bom(
+        serial_number=uuid.uuid5(uuid.NAMESPACE_OID, record.to_json()),
+        metadata=BomMetaData(
+            component=wheel,
+            timestamp=datetime.fromtimestamp(source.timestamp, timezone.utc),
+            tools=ToolRepository(components=_compilers(record)),
+        ),
+        components=contents,
+    )
+    bom.register_dependency(wheel, contents)
+    return to_json(json.loads(JsonV1Dot6(bom).output_as_string())).encode()
+
+
+def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:
+    if nccl := record.nccl:
+        component = _package("nvidia-nccl-cu12", nccl.version, third_party.NCCL.expression)
+        component.description = f"NCCL, bundled as {project.library_folder}/{nccl.file}"
+        component.hashes.add(HashType(alg=HashAlgorithm.SHA_256, content=nccl.sha256))
+        if nccl.mode == "pruned":
+            component.pedigree = Pedigree(notes=f"Only the GPU code for {' '.join(nccl.architectures)} is kept.")
+        yield component
+    built = [library for library in project.libraries if record.target.architectures or not library.cuda]
+    for group in sorted({group for library in built for group in library.wheels}):
+        for file in project.locks.inputs().on(record.target.processor).wheels(group):
+            yield _package(file.name, file.version, None, "Compiled against")
+    if runtime := record.toolchain.get("cuda_runtime"):
+        name, version = runtime.split()
+        yield _package(name, version, third_party.CUDA_RUNTIME.expression, "Linked statically")
+    if headers := record.toolchain.get("cccl"):
+        yield Component(
+            name="cccl",
+            version=headers,
+            bom_ref="cccl",
+            description="The inline code of libcu++, Thrust and CUB",
+            licenses=[LicenseExpression(third_party.CCCL.expression)],
+        )
+    # What the machine's own toolchain linked in has no version that the record could vouch for.
+    if record.reproducible:
+        torch = record.pins["torch"]
+        yield _package("torch", torch, third_party.TORCH.expression, "The inline code of torch's stable headers")
+        yield Component(
+            name="libstdc++",
+            version=_gcc_version(record),
+            bom_ref="libstdc++",
+            description="Linked statically",
+            licenses=[LicenseExpression(third_party.LIBSTDCXX.expression)],
+        )
+
+
+def _compilers(record: BuildRecord) -> Iterator[Component]:
+    if record.reproducible:
+        yield Component(name="gcc", version=_gcc_version(record), bom_ref="gcc", type=ComponentType.APPLICATION)
+    if record.target.cuda:
+        yield Component(name="nvcc", version=record.target.cuda, bom_ref="nvcc", type=ComponentType.APPLICATION)
+
+
+def _gcc_version(record: BuildRecord) -> str:
+    return record.toolchain["compiler"].removeprefix("gcc ")
+
+
+def _package(name: str, version: str, licence: str | None, description: str | None = None) -> Component:
+    purl = PackageURL("pypi", name=name, version=version)
+    licences = [LicenseExpression(licence)] if licence else []
+    return Component(
+        name=name, version=version, purl=purl, bom_ref=str(purl), licenses=licences, description=description
+    )

@@ -1,0 +1,51 @@
+"""The source distribution: the same bytes from the same commit, and enough to build the same wheel."""
+
+import io
+import tarfile
+from pathlib import Path
+
+from zlib_ng import zlib_ng
+
+from build_tools.descriptions.derived import require_no_drift
+from build_tools.descriptions.project import Project
+from build_tools.descriptions.record import Source
+from build_tools.making.wheel.archive import LEVEL
+from build_tools.making.wheel.checkout import File
+from build_tools.making.wheel.copied import IDENTITY_FILE, noted_files
+from build_tools.making.wheel.inputs import require_pinned_writers
+from build_tools.making.wheel.metadata import read_metadata, sdist_metadata
+from build_tools.making.wheel.source import identify, identity_json, require_release
+from build_tools.making.wheel.tree import Tree, read_whole_tree
+from build_tools.support.files import atomic_write, explained_os_errors
+
+_GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
+
+
+@explained_os_errors()
+def build_sdist(project: Project, out: Path, *, release: bool = False) -> Path:
+    """All that the wheel is made from, and every other tracked file."""
+    tree = read_whole_tree(project, noted_files(project.root))
+    require_no_drift(project.root)
+    require_pinned_writers(project.pins)
+    source = identify(project, tree)
+    if release:
+        require_release(source)
+    return pack_sdist(project, tree, source, out)
+
+
+def pack_sdist(project: Project, tree: Tree, source: Source, out: Path) -> Path:
+    notes = {
+        "PKG-INFO": sdist_metadata(read_metadata(project, tree, source)),
+        IDENTITY_FILE: identity_json(source, tree.digest(project), tree.files).encode(),
+    }
+    files = {**tree.files, **{name: File(content, executable=False) for name, content in notes.items()}}
+    stem, plain = project.stem(source.version), io.BytesIO()
+    with tarfile.open(fileobj=plain, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
+        for name, file in sorted(files.items()):
+            info = tarfile.TarInfo(f"{stem}/{name}")
+            info.size, info.mtime, info.mode = len(file.content), source.timestamp, 0o755 if file.executable else 0o644
+            archive.addfile(info, io.BytesIO(file.content))
+    sdist = out.absolute() / f"{stem}.tar.gz"
+    with atomic_write(sdist) as output:
+        output.write(zlib_ng.compress(plain.getvalue(), LEVEL, _GZIP))
+    return sdist

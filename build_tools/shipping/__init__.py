@@ -1,0 +1,1 @@
+"""What is done with a wheel and its record: provenance, the index, reproduction and bisection."""

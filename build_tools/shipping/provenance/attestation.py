@@ -1,0 +1,46 @@
+"""Making a wheel's attestation, and checking one."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_tools.shipping.provenance import keyless, keys
+from build_tools.shipping.provenance.bundle import bundle_path, read_bundle
+from build_tools.shipping.provenance.statement import Provenance, check_statement, make_statement
+from build_tools.support import buildkite
+from build_tools.support.errors import UsageError
+from build_tools.support.files import write_text
+
+
+@dataclass(frozen=True)
+class Attestation:
+    signer: str  # a key or a Buildkite job. It is proved, where the provenance is only that signer's word.
+    provenance: Provenance
+
+
+def attest(wheel: Path, key_file: Path | None) -> Path:
+    """Sign that this machine built the wheel, and return the bundle. The builder is the agent, or else the key."""
+    agent_id = os.environ.get("BUILDKITE_AGENT_ID") if buildkite.is_job() else None
+    agent = agent_id and f"urn:buildkite:agent:{agent_id}"
+    if key_file:
+        key = keys.read_private_key(key_file)
+        text = keys.sign(make_statement(wheel, agent or keys.key_name(key.public_key())), key)
+    elif agent:
+        text = keyless.sign(make_statement(wheel, agent), wheel)
+    else:
+        raise UsageError("only a Buildkite job can sign without a key. Name a P-256 private key with --key.")
+    write_text(bundle_path(wheel), text)
+    return bundle_path(wheel)
+
+
+def verify(wheel: Path, key_files: Sequence[Path], identity: str | None) -> Attestation:
+    """Check the signature, the signer and the hash. The signer must hold one of the keys, or else be `identity`."""
+    if not wheel.is_file():
+        raise UsageError(f"{wheel} is not a file. Give the path of a .whl file.")
+    trusted = [keys.read_public_key(file) for file in key_files]
+    bundle = read_bundle(wheel)
+    if identity is None:
+        return Attestation(keys.signer_of(bundle, trusted), check_statement(bundle.payload, wheel))
+    provenance = check_statement(bundle.payload, wheel)
+    return Attestation(keyless.signer_of(bundle, wheel, identity, provenance.commit), provenance)

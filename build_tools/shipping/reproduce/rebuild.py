@@ -1,0 +1,67 @@
+"""The second build: through the PEP 517 hooks, with other surroundings and nothing compiled or unpacked from before."""
+
+import logging
+import subprocess
+from pathlib import Path
+
+from build_tools.descriptions.locks import Locks
+from build_tools.fetch.environments import locked_environment
+from build_tools.shipping.reproduce.conditions import changed_conditions
+from build_tools.support.cache import Cache
+from build_tools.support.errors import ToolError
+from build_tools.support.process import run
+
+logger = logging.getLogger(__name__)
+
+# What build_tools/rebuild.py does, for the commits from before it. Their modules can no longer move.
+_FIRST_RELEASE = """
+import json, os, pathlib, sys
+from setuptools import build_meta
+from build_tools.audit.declared import content_options
+from build_tools.wheel import inputs, options, source
+
+record = json.loads(pathlib.Path(sys.argv[1]).read_bytes())
+os.environ["ENGINE_TOOLCHAIN"] = "pinned"
+chosen = options.BuildOptions.resolve(*content_options(record))
+os.environ.update(chosen.variables())
+if sys.argv[2:]:
+    out = sys.argv[2]
+    build_meta.build_wheel(out)
+    build_meta.build_sdist(out)
+else:
+    identity = source.Source(*map(record.get, ("version", "commit", "dirty", "source_date_epoch")))
+    source.write_identity(pathlib.Path.cwd(), identity)
+    inputs.fill_cache(chosen)
+"""
+
+
+def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
+    """Build the wheel and sdist that a build record names, with the tree's own build tools, in folders beside it."""
+    home, cache, out = (tree.with_name(name) for name in ("home", "cache", "out"))
+    for folder in (home, cache):
+        folder.mkdir()
+    conditions = changed_conditions(home)
+    environment = locked_environment(Locks(tree), "build", python=conditions.python)
+    variables = environment.variables()
+    variables.pop("SOURCE_DATE_EPOCH", None)  # The record carries the date.
+    tree.with_name("record.json").write_bytes(record)
+    entry_point = (
+        ["-m", "build_tools.rebuild"] if (tree / "build_tools/rebuild.py").exists() else ["-c", _FIRST_RELEASE]
+    )
+    command = [str(environment.python), *entry_point, "../record.json"]
+
+    # Downloads need the user's index settings, which the other HOME lacks, so they come first.
+    shared = Cache.from_environment()
+    run(command, cwd=tree, env=variables | {"ENGINE_BUILD_CACHE": str(shared.root)})
+    (cache / "downloads").symlink_to(shared.folder("downloads"))
+    variables |= conditions.variables
+    variables |= {"ENGINE_BUILD_CACHE": str(cache), "ENGINE_COMPILE_CACHE": str(cache / "new"), "ENGINE_OFFLINE": "1"}
+
+    logger.info("Building again. Changed: folder, caches, no git, %s.", ", ".join(conditions.changed))
+    if conditions.unchanged:
+        logger.warning("Not changed: %s.", "; ".join(conditions.unchanged))
+    command = [*conditions.launcher, *command, "../out"]
+    result = subprocess.run(command, cwd=tree, env=variables, umask=conditions.umask, stdout=2, check=False)
+    if result.returncode:
+        raise ToolError(f"The second build ended with status {result.returncode}. Its log above says why.")
+    return next(out.glob("*.whl")), next(out.glob("*.tar.gz"))

@@ -1,0 +1,1 @@
+"""The text side of a request: templates, tokenizers, grammars and reply parsers."""

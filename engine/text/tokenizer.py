@@ -1,0 +1,111 @@
+"""The model's tokenizer and chat template."""
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from engine.errors import RequestError
+from engine.sampling_params import check
+from engine.text.tokenizer_files import BOM, load_tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+_MESSAGE_BODIES = {"content", "tool_calls"}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, config: Any = None) -> None:
+        self.wrapped: Any = load_tokenizer(folder, config)
+        self._lead = self.encode("a", add_special_tokens=False)
+        self._pieces: dict[int, str] = {}
+        # transformers takes its own options and the template's variables in one set of keywords.
+        keywords = inspect.signature(self.wrapped.apply_chat_template).parameters
+        self._reserved = {"messages", *keywords} - {"tools", "documents"}
+
+    @functools.cached_property
+    def special_tokens(self) -> re.Pattern[str] | None:
+        """Matches the text of those that `skip_special_tokens` leaves out."""
+        texts = [added.content for added in self.wrapped.added_tokens_decoder.values() if added.special]
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True)))) if texts else None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, parameter: str = "prompt") -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text is not valid Unicode at character {error.start}.", parameter) from None
+        return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
+        if backend := getattr(self.wrapped, "backend_tokenizer", None):
+            return str(backend.decode(tokens, skip_special_tokens))
+        return str(self.wrapped.decode(tokens, skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    def piece(self, token: int) -> str:
+        """A token's text as it reads inside a sentence. Some tokenizers drop a leading space at the start of one."""
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([*self._lead, token]).removeprefix(self.decode(self._lead))
+        return self._pieces[token]
+
+    def render_chat(
+        self,
+        messages: Conversation,
+        template: str | None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        **options: bool,
+    ) -> tuple[str, list[int]]:
+        """The prompt, as text and as ids. The template writes the special tokens, so the tokenizer adds none."""
+        if template is None and self.wrapped.chat_template is None:
+            raise RequestError(
+                "This model has no chat template. Use plain completion, or put a chat_template.jinja in its folder.",
+                "messages",
+            )
+        if template is not None and not is_jinja(template):
+            check.refuse("chat_template", "the text of a Jinja template", template)
+        for name, value in options.items():
+            check.flag(name, value)
+        variables = {} if variables is None else variables
+        if not isinstance(variables, Mapping):
+            check.refuse("chat_template_kwargs", "a dictionary", variables)
+        if taken := sorted(variables.keys() & (self._reserved | ({"tools"} if tools else set()))):
+            raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
+        check_messages(messages)
+        variables = {**variables, "tools": list(tools)} if tools else variables
+        plain = [{**message, "content": text_of(message.get("content"))} for message in messages]
+        template = template and template.removeprefix(BOM)
+        try:
+            text = self.wrapped.apply_chat_template(
+                plain, chat_template=template, tokenize=False, **options, **variables
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
+        return text, self.encode(text, add_special_tokens=False, parameter="messages")
+
+
+def is_jinja(template: object) -> bool:
+    """Jinja would take any other text too, such as a file's name, and make that the whole prompt."""
+    return isinstance(template, str) and ("{{" in template or "{%" in template)
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+        raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
+
+
+def _is_message(given: object) -> bool:
+    return isinstance(given, Mapping) and isinstance(given.get("role"), str) and bool(given.keys() & _MESSAGE_BODIES)
+
+
+def text_of(content: object) -> str:
+    """A template would print a list of parts as Python does."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, Sequence) and all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise RequestError('Only text is supported: a string, or a list of {"type": "text", "text": ...}.', "messages")

@@ -1,0 +1,136 @@
+"""The tools that a chat request offers, and the calls in its history."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import RequestError
+from engine.sampling_params import check
+from engine.structured_outputs import MAX_GRAMMAR_CHARACTERS, schema_text
+from engine.text.tokenizer import text_of
+
+MAX_TOOLS = 128
+_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+Tool = dict[str, Any]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: Sequence[Tool] = ()
+    callable: Sequence[Tool] = ()
+    forced: bool = False
+    parallel: bool = True
+
+    @classmethod
+    def of(cls, tools: Any, choice: Any, *, parallel: bool) -> "Offer":
+        """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+        check.flag("parallel_tool_calls", parallel)
+        named = _by_name([] if tools is None else tools)
+        offered = list(named.values())
+        if choice in (None, "auto", "none"):
+            return cls(offered, () if choice == "none" else offered, parallel=parallel)
+        if not offered:
+            raise RequestError("This tool_choice needs tools. Give some, or leave it out.", "tool_choice")
+        if choice == "required":
+            return cls(offered, offered, forced=True, parallel=parallel)
+        if (name := _name_of(choice)) not in named:
+            forms = 'auto, required, none, or {"type": "function", "function": {"name": ...}} with a name from tools'
+            check.refuse("tool_choice", forms, name or choice)
+        return cls(offered, [named[name]], forced=True, parallel=False)
+
+
+def _name_of(given: object) -> str:
+    is_function = isinstance(given, Mapping) and given.get("type") == "function"
+    function = given.get("function") if isinstance(given, Mapping) and is_function else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    return name if isinstance(name, str) and _NAME.fullmatch(name) else ""
+
+
+def _by_name(tools: object) -> dict[str, Tool]:
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        check.refuse("tools", f"a list of at most {MAX_TOOLS} tools", tools)
+    named: dict[str, Tool] = {}
+    for index, tool in enumerate(tools):
+        if not (name := _name_of(tool)) or not isinstance(tool["function"].get("parameters") or {}, Mapping):
+            raise RequestError(
+                f'tools[{index}] must be {{"type": "function", "function": {{"name": ..., "parameters": {{...}}}}}}, '
+                "with a name of 1 to 128 letters, digits and _.:-",
+                "tools",
+            )
+        if (kind := (tool["function"].get("parameters") or {}).get("type", "object")) != "object":
+            raise RequestError(f'The parameters of the tool {name} have the type {kind!r}. Use "object".', "tools")
+        if name in named:
+            raise RequestError(f"Two tools have the name {name}. Rename one.", "tools")
+        named[name] = dict(tool)
+    try:
+        size = len(json.dumps(tools))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"tools is not valid JSON: {error}.", "tools") from None
+    if size > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(f"tools has {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}.", "tools")
+    return named
+
+
+def call_grammar(offer: Offer, answer_schema: str | None = None) -> str:
+    """A JSON list of calls, which any model can be held to; or else an answer of the given schema."""
+    rules = [
+        "start: calls" + (f" | %json {answer_schema}" if answer_schema else ""),
+        'calls: "[" call ' + ('(", " call)* ' if offer.parallel else "") + '"]"',
+        "call: " + " | ".join(f"call{index}" for index in range(len(offer.callable))),
+    ]
+    for index, tool in enumerate(offer.callable):
+        head = json.dumps(f'{{"name": "{tool["function"]["name"]}", "arguments": ')
+        schema = schema_text({"type": "object", **(tool["function"].get("parameters") or _NO_PARAMETERS)})
+        rules += [f'call{index}: {head} arguments{index} "}}"', f"arguments{index}: %json {schema}"]
+    return "\n".join(rules)
+
+
+def with_decoded_calls(message: Message) -> Message:
+    """OpenAI sends arguments as text, and templates take them as a dictionary."""
+    calls = message.get("tool_calls")
+    if not calls:  # Some templates only ask whether the key is there.
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    try:
+        return message | {"tool_calls": [_decoded(call) for call in calls]}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise RequestError(
+            'Each of tool_calls must be {"function": {"name": ..., "arguments": ...}}, with a JSON object as its '
+            "arguments.",
+            "messages",
+        ) from None
+
+
+def _decoded(call: Mapping[str, Any]) -> dict[str, Any]:
+    name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {"type": "function", **call, "function": {"name": name, "arguments": {**arguments}}}
+
+
+def in_plain_text(messages: Sequence[Message], offer: Offer, *, as_list: bool) -> list[Message]:
+    """For a template that knows no tools: the offer, the calls and their results, in the Hermes form."""
+    plain: list[Message] = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        text = text_of(message.get("content"))
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        if message["role"] == "tool":
+            # Templates that want the roles to alternate take a run of results as one message.
+            before = plain.pop()["content"] + "\n" if previous.get("role") == "tool" else ""
+            plain.append({"role": "user", "content": f"{before}<tool_response>\n{text}\n</tool_response>"})
+        else:
+            parts = [text, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            plain.append(rest | {"content": "\n".join(filter(None, parts))})
+    if offer.callable:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in offer.callable)
+        call = '{"name": NAME, "arguments": {...}}'
+        form = f"[{call}]" if as_list else f"<tool_call>\n{call}\n</tool_call>"
+        # Not a system message of its own, which some templates refuse.
+        plain[0]["content"] = (
+            f"You can call these tools:\n{listing}\nTo call one, write:\n{form}\n\n{plain[0]['content']}"
+        )
+    return plain

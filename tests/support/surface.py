@@ -1,4 +1,4 @@
-"""What a program can use of whichever `engine` and `build_tools` are importable. Run it to get that as JSON."""
+"""What the docs let a program use of whichever `engine` and `build_tools` are importable. Run it to get JSON."""
 
 import argparse
 import importlib
@@ -12,13 +12,12 @@ def surface():
     import engine
     from build_tools import commands
     from engine import cli, config, errors
-    from engine.native import ops
     from engine.server.api import bodies
 
-    facts = {f"module {each.name}" for each in pkgutil.walk_packages(engine.__path__, "engine.")}
+    facts = set()
     documented = {f"engine.{name}": getattr(engine, name) for name in engine.__all__}
     documented["engine.config.EngineConfig"] = config.EngineConfig
-    for name, value in {**documented, **_defined_in(errors), **_defined_in(ops)}.items():
+    for name, value in {**documented, **_defined_in(errors)}.items():
         facts.update(_python(name, value))
     for name, body in _defined_in(bodies).items():
         facts.update(f"{name} takes {field}" for field in getattr(body, "model_fields", ()))

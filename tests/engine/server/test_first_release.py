@@ -20,7 +20,7 @@ def first_cells(release, heading):
     return re.findall("`(.+?)`", " ".join(re.findall(r"^\| (.+?) \|", section, re.MULTILINE)))
 
 
-def test_its_modules_arguments_flags_and_request_fields_remain(first_release):
+def test_its_arguments_flags_and_request_fields_remain(first_release):
     variables = {**os.environ, "PYTHONPATH": str(first_release.root)}
     then = set(json.loads(subprocess.check_output([sys.executable, surface.__file__], env=variables)))
     now = surface.surface()

@@ -16,6 +16,7 @@ sys.path.insert(0, str(ROOT))
 
 from build_tools.descriptions.locks import Locks  # noqa: E402
 from build_tools.fetch.environments import locked_environment  # noqa: E402
+from build_tools.support.console import reporting  # noqa: E402
 from build_tools.support.errors import ToolError  # noqa: E402
 from build_tools.support.files import explained_os_errors  # noqa: E402
 
@@ -23,9 +24,9 @@ nox.options.sessions = ["lint", "tests"]
 
 
 def run_verb(session: nox.Session) -> None:
-    logging.getLogger("build_tools").setLevel(logging.INFO)
+    logging.getLogger("build_tools").propagate = False  # Or nox would say each line again.
     try:
-        with explained_os_errors():
+        with explained_os_errors(), reporting("nox", verbose="--verbose" in session.posargs):
             verb = start(session.name, session.posargs)
     except ToolError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import logging
 import os
 import pkgutil
 import re
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from build_tools import commands
+from build_tools.support.console import reporting
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import explained_os_errors
 
@@ -45,6 +45,8 @@ def _parser(argv: Sequence[str], is_standalone: bool) -> argparse.ArgumentParser
             verb, help=description.partition("\n")[0], description=description, allow_abbrev=False
         )
         module.add_arguments(subparser)
+        if verb in commands.BUILDING:
+            subparser.add_argument("--verbose", action="store_true", help="show the details that would go to a log")
         subparser.set_defaults(run=module.run, refuse=subparser.error, argv=list(argv))
     return parser
 
@@ -63,14 +65,13 @@ def _run(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> int:
     """Run one verb and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("build_tools").setLevel(logging.INFO)
     try:
         with explained_os_errors():
             args, unknown = _parser(argv, is_standalone).parse_known_args(argv)
             if unknown:  # Left to argparse, this would show the usage of the whole program, and not the verb's.
                 args.refuse(f"unrecognized arguments: {' '.join(unknown)}. --help describes those that it takes")
-            status = _run(args)
+            with reporting(argv[0], verbose=getattr(args, "verbose", False)):
+                status = _run(args)
     except ToolError as error:
         print(f"error: {_without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
         return error.exit_status

@@ -1,5 +1,6 @@
 """Programs from conda-forge, without conda."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from build_tools.fetch.store import Store
 from build_tools.support.files import fingerprint
 from build_tools.support.machine import processor
 
+log = logging.getLogger(__name__)
+
 
 def conda_prefix(store: Store, name: str, packages: Sequence[LockedFile], omit: Sequence[str] = ()) -> Path:
     """A folder with these packages unpacked in it, less the `omit` globs. It works wherever the cache is mounted."""
 
     def fill(prefix: Path) -> None:
+        log.info("Fetching %s", name)
         for package in packages:
             unpack_conda(store.fetch(package), prefix)
         for path in [path for pattern in omit for path in prefix.glob(pattern)]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from build_tools.descriptions.locks import LOCK_GROUPS, Locks
 from build_tools.fetch.settings import pip_settings
 from build_tools.support.cache import Cache
+from build_tools.support.console import progress
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, write_text
 from build_tools.support.machine import gpu_architectures, processor
@@ -18,7 +19,6 @@ from build_tools.support.process import run, run_watched
 log = logging.getLogger(__name__)
 
 _CHECK_INDEX = "Check the network, the disk's free space and `pip config list`."
-_PROGRESS = ("Resolved", "Download", "Building", "Built", "Prepared", "Installed", "Bytecode")  # how uv's lines start
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,10 @@ class Environment:
         search_path = os.pathsep.join([str(self.path / "bin"), inherited.get("PATH", os.defpath)])
         return {**inherited, "VIRTUAL_ENV": str(self.path), "PATH": search_path}
 
-    def install(self, *arguments: str | Path, progress: bool = False) -> None:
+    def install(self, *arguments: str | Path) -> None:
         """`pip install` with these arguments, done by uv under the user's pip settings."""
-        run_uv(self.locks, "pip", "install", "--python", self.python, *arguments, cure=_CHECK_INDEX, progress=progress)
+        with progress("Installing", total=None):
+            run_uv(self.locks, "pip", "install", "--python", self.python, *arguments, cure=_CHECK_INDEX, logged=True)
 
 
 def run_uv(
@@ -54,9 +55,9 @@ def run_uv(
     cwd: Path | None = None,
     cure: str = "",
     main_index_first: bool = False,
-    progress: bool = False,
+    logged: bool = False,
 ) -> str:
-    """Run the pinned uv under the user's pip settings. With `progress`, log each download and phase as it happens."""
+    """Run the pinned uv under the user's pip settings. With `logged`, each line that it says goes to the log."""
     offline = "--offline" in arguments
     python = _installer(locks, offline)
     settings = pip_settings(python)
@@ -64,14 +65,10 @@ def run_uv(
     variables = {**os.environ, **settings.uv_variables(main_index_first), "UV_PYTHON_DOWNLOADS": "never"}
     no_index = ["--no-index"] if offline or not settings.index_urls else []
     command = [python, "-m", "uv", *arguments, *no_index]
-    if progress:
-        return run_watched([*command, "--color=never"], _log_progress, cwd=cwd, env=variables, cure=cure)
+    if logged:
+        command.append("--color=never")
+        return run_watched(command, lambda line: log.debug("%s", line.rstrip()), cwd=cwd, env=variables, cure=cure)
     return run([*command, "--quiet"], cwd=cwd, env=variables, cure=cure)
-
-
-def _log_progress(line: str) -> None:
-    if line.strip().startswith(_PROGRESS):
-        log.info("  %s", line.strip())
 
 
 def create_environment(locks: Locks, folder: Path, python: str | Path = sys.executable) -> Environment:
@@ -118,13 +115,13 @@ def locked_environment(
         raise ToolError("no CPU build of the pinned torch is locked. docs/building.md says how to add one.")
 
     def fill(folder: Path) -> None:
-        log.info("Installing locks/%s.txt into %s", lock, folder)
+        log.info("Installing the packages of locks/%s.txt", lock)
         environment = create_environment(locks, folder, python)
         # Copies, since links into uv's cache would let an edit elsewhere reach this environment.
         options = ["--compile-bytecode", "--link-mode=copy", *_lock_arguments(locks, lock, folder)]
         if offline:
             options += ["--offline", "--no-cache", *_wheelhouses(cache, lock)]
-        environment.install(*options, progress=True)
+        environment.install(*options)
 
     return Environment(cache.entry("environments", key(lock), fill), locks)
 
@@ -190,7 +187,7 @@ def _installer(locks: Locks, offline: bool) -> Path:
     cache = Cache.from_environment()
 
     def fill(folder: Path) -> None:
-        log.info("Installing locks/bootstrap.txt into %s", folder)
+        log.info("Installing the packages of locks/bootstrap.txt")
         run([sys.executable, "-m", "venv", folder], cure="On Debian and Ubuntu, install python3-venv.")
         pip = [str(Environment(folder, locks).python), "-m", "pip", "install", "--quiet"]
         pip += ["--no-index", *_wheelhouses(cache, "bootstrap")] if offline else []

@@ -16,8 +16,8 @@ from urllib.request import url2pathname
 import requests
 import urllib3
 
-from build_tools.fetch.progress import transfer
 from build_tools.fetch.settings import PipSettings
+from build_tools.support.console import progress
 from build_tools.support.errors import ToolError
 from build_tools.support.files import chunks
 
@@ -104,7 +104,9 @@ class Client:
                 have = have if got.status_code == 206 else 0
                 length = got.headers.get("Content-Length", "")
                 total = have + int(length) if length.isdecimal() else None
-                with partial.open("ab" if have else "wb") as file, transfer(label, have, total) as advance:
+                log.debug("%s %s", "Resuming" if have else "Downloading", label)
+                bar = progress(label, total, have, in_bytes=True)
+                with partial.open("ab" if have else "wb") as file, bar as advance:
                     for chunk in self._body(got, _LARGEST_FILE):
                         advance(file.write(chunk))
 

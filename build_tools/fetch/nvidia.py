@@ -1,5 +1,6 @@
 """NVIDIA's compilers, headers and libraries, out of its wheels."""
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from build_tools.fetch.store import Store
 from build_tools.support.errors import UsageError
 from build_tools.support.files import fingerprint, walk
 
+log = logging.getLogger(__name__)
+
 # Arguments for the linker, with which a library in PACKAGE/lib finds these wheels' libraries once all are installed.
 SEARCH_PATH_FILE = "search-path"
 
@@ -19,6 +22,7 @@ def nvidia_prefix(store: Store, wheels: Sequence[LockedFile]) -> Path:
     """One folder with the bin/, include/ and lib/ that the wheels keep under nvidia/NAME/."""
 
     def fill(prefix: Path) -> None:
+        log.info("Fetching NVIDIA's wheels")
         for wheel in wheels:
             if not unzip(store.fetch(wheel), prefix, lambda name: name.startswith("nvidia/")):
                 raise UsageError(f"{wheel.filename} has no nvidia/NAME/include or lib. Pin one of NVIDIA's wheels.")

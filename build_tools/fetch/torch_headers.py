@@ -74,7 +74,7 @@ def torch_wheels(store: Store, version: str) -> list[IndexFile]:
 
 def extract_headers(store: Store, wheel: IndexFile, folder: Path) -> str:
     """Put a wheel's stable headers in an empty folder, and return the hash of their names and contents."""
-    log.info("Reading the headers in %s", wheel.filename)
+    log.info("Fetching the headers of torch %s", wheel.version)
     try:
         archive = open_remote(store.client, wheel.url)
     except NoRangesError:

@@ -21,6 +21,7 @@ from build_tools.support.timing import Timings
 
 log = logging.getLogger(__name__)
 
+_FEW_FILES = 5  # as after an edit, when their names say what it touched
 _STABLE_FUNCTION = re.compile(rb"\b((?:aoti_)?torch_\w+)\s*\(")
 
 
@@ -48,7 +49,8 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
                 _write_sources(plan, torch_headers(store, locked.torch_version, locked.torch_headers_sha256), folder)
             with timings.phase("compile"):
                 timings.compiled = run_steps(plan.steps, toolchain, folder, store.cache.folder("ccache"))
-            log.info("Compiled: %s", ", ".join(timings.compiled) or "nothing, as every object was in the cache")
+            level = logging.INFO if len(timings.compiled) <= _FEW_FILES else logging.DEBUG
+            log.log(level, "Compiled: %s", ", ".join(timings.compiled) or "nothing, as every object was in the cache")
             for name in (*names, *(name + SYMBOLS_SUFFIX for name in names)):
                 move(folder / name, entry / name)
             if not toolchain.is_pinned:

@@ -4,12 +4,12 @@ import ctypes
 import errno
 import logging
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ninja
@@ -17,6 +17,7 @@ import ninja
 from build_tools.native.plan import WORKING_FOLDER, Step
 from build_tools.native.remote_cache import VARIABLE
 from build_tools.native.toolchain import Toolchain
+from build_tools.support.console import progress
 from build_tools.support.errors import ToolError
 from build_tools.support.machine import job_count
 
@@ -27,6 +28,7 @@ _MEMORY_PER_JOB = 2 << 30
 _NVCC_THREADS = 2
 _NEARLY_FULL = 32 << 20
 _PR_SET_PDEATHSIG = 1
+_FINISHED = re.compile(r"\[\d+/\d+\] ")  # how ninja starts the line of a step that has ended
 
 
 def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_dir: Path) -> list[str]:
@@ -43,20 +45,11 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
         **ccache_variables(ccache_dir, folder / "tmp"),
         "CCACHE_STATSLOG": str(folder / "ccache.log"),
     }
-    prctl = ctypes.CDLL(None).prctl
-    result = subprocess.run(
-        [ninja_program(), f"-j{jobs}"],
-        cwd=folder,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=sys.__stderr__,
-        # If this process is killed, ninja stops its compilers.
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
-    if result.returncode and shutil.disk_usage(folder).free < _NEARLY_FULL:
+    status = _run_ninja(folder, jobs, variables, len(steps))
+    if status and shutil.disk_usage(folder).free < _NEARLY_FULL:
         # Not every tool in the chain says so when that is why it failed.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-    if result.returncode:
+    if status:
         raise ToolError(
             "compiling failed. The message above says where; fix that and build again.\n"
             "An undefined reference is to something that no source defines, or that torch's stable ABI lacks."
@@ -67,6 +60,35 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
     if failed := _counted(statistics, "remote_storage_error", "remote_storage_timeout"):
         log.warning("Warning: the remote cache failed for %d files. Check %s and its server.", len(failed), VARIABLE)
     return sorted(set(sources) - _counted(statistics, "direct_cache_hit", "preprocessed_cache_hit"))
+
+
+def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int) -> int:
+    """Show what the compilers say. ninja's own lines, and the command of a step that failed, go to the log."""
+    prctl, previous = ctypes.CDLL(None).prctl, ""
+    with (
+        progress("Compiling", steps) as advance,
+        subprocess.Popen(
+            [ninja_program(), f"-j{jobs}"],
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            # If this process is killed, ninja stops its compilers.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        ) as process,
+    ):
+        try:
+            for line in process.stdout or ():
+                advance(is_finished := bool(_FINISHED.match(line)))
+                is_detail = is_finished or line.startswith(("FAILED: ", "ninja: build stopped"))
+                is_command, previous = previous.startswith("FAILED: "), line
+                log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line.rstrip())
+        except BaseException:
+            process.terminate()
+            raise
+    return process.returncode
 
 
 def ccache_variables(ccache_dir: Path, temporary: Path) -> dict[str, str]:

@@ -41,7 +41,7 @@ def resolve_locks(
         text = _compile(
             pins, locks, scratch, requirements_of(lock, pins), preferred, cuda_only if cpu else (), wheels_only=not peer
         )
-        log.info("Resolved locks/%s.txt", lock)
+        log.debug("Resolved locks/%s.txt", lock)
         if cpu:
             return _HEADER + replace_entry(text, "torch", _cpu_torch(inputs))
         return _HEADER + re.sub(r"(?m)^torch==", "torch===", text)

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 # What is fetched, and what is merely unpacked or installed from that.
 _INPUT_KINDS = ("downloads", "tools", "environments", "wheelhouses")
 # What a build computes. ENGINE_COMPILE_CACHE moves these, so that two builds can share inputs and nothing else.
-_OUTPUT_KINDS = ("libraries", "members", "receipts", "ccache", "audits")
-_UNKEYED_KINDS = ("ccache", "audits")
+_OUTPUT_KINDS = ("libraries", "members", "receipts", "ccache", "audits", "logs")
+_UNKEYED_KINDS = ("ccache", "audits", "logs")
 _KEY = re.compile(r".*[0-9a-f]{24}(\.part)?")
 
 

@@ -48,13 +48,14 @@ def build_wheel(inputs: BuildInputs, out: Path, *, container: bool = False, timi
     expectation = Expectation.of(inputs)
     with cache.scratch() as scratch:
         built = (_build_in_container if container else assemble_wheel)(inputs, scratch, timings)
+        log.info("Auditing %s", built.name)
         with timings.phase("audit"):
             gate(built, inputs, expectation)
         with timings.phase("deliver"):
             wheel, sha256 = deliver(built, out, cache)
             if has_receipt:
                 files.write_text(_receipt(inputs), _checksum_line(sha256, wheel.name))
-    log.info("Phases: %s", timings)
+    log.debug("Phases: %s", timings)
     log.info("sha256: %s", sha256)
     return wheel
 

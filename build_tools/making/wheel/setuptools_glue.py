@@ -22,6 +22,7 @@ from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt, 
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
+from build_tools.support.console import reporting
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import explained_os_errors
 from build_tools.support.timing import Timings
@@ -32,9 +33,9 @@ _HARMLESS_OPTIONS = {"dist_dir", "dist_info_dir", "formats", "verbose", "quiet"}
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    logging.getLogger("build_tools").setLevel(logging.INFO)
+    logging.getLogger("build_tools").propagate = False  # Or setuptools would say each line again.
     try:
-        with explained_os_errors():
+        with explained_os_errors(), reporting("backend"):
             yield
     except ToolError as error:
         sys.exit(f"error: {error}")

@@ -16,6 +16,7 @@ from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits
 from engine.scheduling.sequence import Sequence
+from engine.text.chat import ChatPrompt
 from engine.text.grammars import Grammars
 from engine.text.guides import Constraint
 from engine.text.tokenizer import Tokenizer
@@ -84,6 +85,17 @@ class Intake:
         request.salt = _salt(fields.get("cache_salt"))
         if request.adapter:
             request.salt = hashlib.blake2b(request.salt, key=request.adapter.digest, digest_size=32).digest()
+        self.rewind(request)
+        return request
+
+    def prepare_chat(
+        self, chat: ChatPrompt, *, cache_salt: str | None = None, adapter: Adapter | None = None
+    ) -> Request:
+        prompt = {"prompt": chat.text, "prompt_token_ids": chat.tokens, "cache_salt": cache_salt}
+        request = self.prepare(prompt, chat.params, new_message=chat.new_message, adapter=adapter)
+        request.parser = chat.parser
+        if chat.holds_calls and request.constraint:
+            request.constraint.parameter = "tools"
         self.rewind(request)
         return request
 

@@ -10,6 +10,7 @@ from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
 from engine.text.detokenizer import Detokenizer
+from engine.text.events import Arguments, Call, CallEnd, Event, Reasoning, Text
 from engine.text.guides import Constraint
 from engine.text.reply_parsers import ReplyParser
 from engine.text.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", cty
 
 
 class Completion:
-    """`tokens`, `logprobs` and `text` only ever grow, so a stream can follow them by position."""
+    """`tokens`, `logprobs`, `text` and `events` only ever grow, so a stream can follow them by position."""
 
     def __init__(self, request: "Request", sequence: Sequence) -> None:
         self.request, self.sequence = request, sequence
@@ -32,6 +33,11 @@ class Completion:
         tokenizer, whole = request.tokenizer, request.prompt is not None or bool(request.params.structured_outputs)
         before = [] if request.new_message else sequence.tokens
         self._detokenizer = Detokenizer(tokenizer, before, request.params, whole_prompt=whole) if tokenizer else None
+        self.events: list[Event] = []
+        self._parser, self._read = (request.parser or ReplyParser)(), 0
+        if request.parser:
+            # Under torchrun each rank puts the ids into its next prompt, and those must be equal.
+            self._parser.ids.seed(repr((request.id, sequence.index, request.prompt)))
 
     @property
     def text(self) -> str:
@@ -56,11 +62,24 @@ class Completion:
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
         elif len(sequence.tokens) >= sequence.max_length:
             self.finish("length")
+        else:
+            self._parse(last=False)
+
+    def _parse(self, *, last: bool) -> None:
+        text, events = self.text, self.events
+        delta, self._read = self._parser.read(text[self._read :], last=last), len(text)
+        events += [kind(text) for kind, text in ((Reasoning, delta.reasoning), (Text, delta.content)) if text]
+        for piece in delta.calls:
+            events += [Call(piece.index, piece.id, piece.name)] if piece.id else []
+            events += [Arguments(piece.index, piece.arguments)] + [CallEnd(piece.index)] * piece.last
+        if last and events and isinstance(events[-1], Arguments):
+            events.append(CallEnd(events[-1].index, text))
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop_reason
         if self._detokenizer:
             self._detokenizer.finish()
+        self._parse(last=True)
+        self.finish_reason, self.stop_reason = self._parser.finish_reason(reason), stop_reason
 
     def output(self) -> CompletionOutput:
         scored = self.request.params.logprobs is not None

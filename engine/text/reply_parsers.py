@@ -23,6 +23,7 @@ class CallPiece:
     arguments: str
     id: str = ""
     name: str = ""
+    last: bool = True
 
 
 @dataclass
@@ -80,8 +81,9 @@ class CallListParser(ReplyParser):
             arguments = self._rest[head.end() : end]
             if self._sent is None:
                 delta.calls.append(self._new_call(head[1], arguments))
-            elif new := arguments[self._sent :]:
-                delta.calls.append(CallPiece(self._calls - 1, new))
+            else:
+                delta.calls.append(CallPiece(self._calls - 1, arguments[self._sent :]))
+            delta.calls[-1].last = end is not None
             self._sent = len(arguments)
             if end is None:
                 break

@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from engine.common.inputs import TextPrompt, TokensPrompt
+from engine.common.lora import LoRARequest
+from engine.common.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from engine.common.sampling_params import RequestOutputKind, SamplingParams
+from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import EngineError, GenerationError, RequestError
-from engine.inputs import TextPrompt, TokensPrompt
-from engine.lora import LoRARequest
-from engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from engine.sampling_params import RequestOutputKind, SamplingParams
-from engine.structured_outputs import StructuredOutputsParams
-from engine.version import installed_version
+from engine.installation.version import installed_version
 
 if TYPE_CHECKING:
-    from engine.async_llm import AsyncLLM
+    from engine.api.async_llm import AsyncLLM
+    from engine.api.llm import LLM
     from engine.cli.engine_args import AsyncEngineArgs, EngineArgs
-    from engine.llm import LLM
 
 __all__ = [
     "LLM",
@@ -35,7 +35,12 @@ __all__ = [
     "TokensPrompt",
     "ToolCall",
 ]
-_LATE = {"LLM": "llm", "AsyncLLM": "async_llm", "EngineArgs": "cli.engine_args", "AsyncEngineArgs": "cli.engine_args"}
+_LATE = {
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "EngineArgs": "cli.engine_args",
+    "AsyncEngineArgs": "cli.engine_args",
+}
 
 
 def __getattr__(name: str) -> Any:

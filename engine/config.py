@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from engine.checks import Checks
+from engine.common.checks import Checks
+from engine.common.vllm_options import ENGINE_OPTIONS, without_settled
 from engine.errors import ConfigError
-from engine.vllm_options import ENGINE_OPTIONS, without_settled
 
 BLOCK_SIZE = 16
 MAX_RANKS = 64

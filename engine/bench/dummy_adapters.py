@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 from safetensors.torch import save_file
 
-from engine.lora import LoRARequest
+from engine.common.lora import LoRARequest
 from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.scheduling.adapters import AdapterRoom
 

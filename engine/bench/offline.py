@@ -6,12 +6,12 @@ from itertools import cycle, islice
 
 import torch
 
+from engine.api.llm import LLM
 from engine.bench.workloads import Rates, Workload
+from engine.common.sampling_params import SamplingParams
+from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import ConfigError
-from engine.llm import LLM
-from engine.machine import find_driver
-from engine.sampling_params import SamplingParams
-from engine.structured_outputs import StructuredOutputsParams
+from engine.installation.machine import find_driver
 
 
 def run_once(llm: LLM, workload: Workload, seed: int) -> float:

@@ -15,9 +15,9 @@ import engine
 from engine.bench.workloads import GREEDY, SCHEMA, WORKLOADS, Rates, Workload
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
 from engine.cli.sampling_options import add_sampling_arguments, has_filter, sampling_options
+from engine.common.sampling_params import SamplingParams
 from engine.config import MAX_LORAS, check
 from engine.errors import ConfigError
-from engine.sampling_params import SamplingParams
 from engine.server.config import KEY_VARIABLES, check_api_key, keys_from_environment
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
 from engine.cli.reply_options import read_template
 from engine.cli.sampling_options import add_sampling_arguments, sampling_options
+from engine.common.sampling_params import SamplingParams
 from engine.config import EngineConfig
 from engine.errors import ContextLengthError, GenerationError, RequestError
-from engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from engine.loop.driver import Driver

@@ -7,8 +7,8 @@ from typing import Any
 
 from engine import config
 from engine.cli.command_line import json_value, size
+from engine.common.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS, Settled
 from engine.config import EngineConfig, own_options
-from engine.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS, Settled
 
 _OPTIONS = [*(field.name for field in fields(EngineConfig)), *ENGINE_OPTIONS]
 _NAMES = "|".join([*_OPTIONS, *SERVER_OPTIONS])

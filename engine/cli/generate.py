@@ -6,7 +6,7 @@ from dataclasses import replace
 import engine
 from engine.cli.engine_options import add_engine_arguments, engine_options
 from engine.cli.sampling_options import add_sampling_arguments, has_filter, sampling_options
-from engine.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

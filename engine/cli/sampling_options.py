@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from engine.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams
 
 _FLAGS = {
     "temperature": (float, "T", "0 is greedy"),

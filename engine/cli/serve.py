@@ -7,6 +7,7 @@ from collections.abc import Callable
 from engine.cli.command_line import json_value, size
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, add_settled_arguments, engine_options
 from engine.cli.reply_options import add_reply_arguments, importing_the_server, server_config
+from engine.common.vllm_options import SERVER_OPTIONS, without_settled
 from engine.config import EngineConfig
 from engine.server.config import (
     DEFAULT_CONNECTIONS,
@@ -15,7 +16,6 @@ from engine.server.config import (
     keys_from_environment,
     updates_allowed,
 )
-from engine.vllm_options import SERVER_OPTIONS, without_settled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

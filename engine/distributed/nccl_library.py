@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from engine import build_record, elf
-from engine.build_record import Capability
 from engine.distributed.nccl import Library
 from engine.errors import InstallationError
+from engine.installation import build_record, elf
+from engine.installation.build_record import Capability
 
 PATH_VARIABLES = ("ENGINE_NCCL_SO_PATH", "VLLM_NCCL_SO_PATH")
 # These releases keep gigabytes of GPU memory for collectives inside CUDA graphs, unless NCCL_CUMEM_ENABLE is 0.

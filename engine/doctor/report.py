@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine import build_record, machine
-from engine.build_record import Capability
 from engine.config import ATTENTION_BACKENDS
 from engine.errors import EngineError
+from engine.installation import build_record, machine
+from engine.installation.build_record import Capability
 
 
 @dataclass

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from engine import build_record, machine
 from engine.config import EngineConfig
 from engine.errors import InstallationError
 from engine.executor import torchrun
 from engine.executor.base import Executor, LocalExecutor
 from engine.executor.parallel import ParallelExecutor
+from engine.installation import build_record, machine
 from engine.runner.runner import Placement
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from engine import logs
+from engine.common import logs
 from engine.config import EngineConfig
 from engine.distributed.group import join
 from engine.errors import ConfigError, EngineError

@@ -9,7 +9,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from engine import logs
+from engine.common import logs
 from engine.errors import CrashError, EngineError
 from engine.executor import sentinel
 

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 
-from engine import logs
+from engine.common import logs
 from engine.config import EngineConfig
 from engine.distributed.sharding import check_ranks
 from engine.errors import RequestError, loading

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+from engine.common.sampling_params import SamplingParams, check
 from engine.config import BLOCK_SIZE
 from engine.errors import ContextLengthError, RequestError
 from engine.loop.request import Completion, Request
-from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
 from engine.scheduling.plan import Limits

@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
-from engine.sampling_params import SamplingParams
+from engine.common.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
+from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence

@@ -6,7 +6,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from engine.checks import Checks
+from engine.common.checks import Checks
 from engine.errors import ModelError
 from engine.models.files import ADAPTER_CONFIG, MERGE, check_flags, read_json
 

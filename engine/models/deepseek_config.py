@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from engine.checks import Checks
+from engine.common.checks import Checks
 
 # What is left out is as in V4.1-Flash.
 _COUNTS = {

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tqdm.auto import tqdm
 
-from engine.checks import Checks
+from engine.common.checks import Checks
 from engine.errors import ModelError
 from engine.models import diagnosis
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from engine import elf, machine
-from engine.build_record import LIBRARY_DIR, REINSTALL
 from engine.errors import ConfigError, EngineError, InstallationError
+from engine.installation import elf, machine
+from engine.installation.build_record import LIBRARY_DIR, REINSTALL
 
 ISA_VARIABLE = "ENGINE_CPU_ISA"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from engine.common.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.distributed.sharding import share
 from engine.runner.graphs import DECODE_ROWS, PIECEWISE_ROWS
-from engine.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Masks, Plan
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter, AdapterRoom
 
 NO_TOKEN = -1

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field, replace
 
-from engine.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import NO_ADAPTER, Draw
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 from tqdm.auto import tqdm
 
-from engine import logs
+from engine.common import logs
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.loop.core import Engine

@@ -20,7 +20,7 @@ from typing import cast
 
 import uvicorn
 
-from engine import logs
+from engine.common import logs
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.loop.core import Engine

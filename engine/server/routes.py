@@ -11,6 +11,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from engine.installation.version import installed_version
 from engine.server.api.bodies import (
     ChatBody,
     CompletionBody,
@@ -24,7 +25,6 @@ from engine.server.config import UPDATING_VARIABLES
 from engine.server.exchange import Exchange
 from engine.server.gateway import Gateway
 from engine.server.service import Service
-from engine.version import installed_version
 
 _SCHEMAS = "#/components/schemas/{model}"
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from engine.common.sampling_params import SamplingParams
+from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import RequestError
-from engine.sampling_params import SamplingParams
-from engine.structured_outputs import StructuredOutputsParams
 from engine.text import response_forms, tools
 from engine.text.reply_parsers import CallListParser, ReplyParser, TemplateParser
 from engine.text.tokenizer import Conversation, Tokenizer, check_messages

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from itertools import filterfalse, islice
 
-from engine.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams
 from engine.text.tokenizer import Tokenizer
 
 # What decoding makes of the first bytes of a character whose other bytes are still to come.

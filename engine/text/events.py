@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from engine.outputs import ToolCall
+from engine.common.outputs import ToolCall
 
 
 @dataclass(frozen=True, slots=True)

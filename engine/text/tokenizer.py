@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from engine.common.sampling_params import check
 from engine.errors import RequestError
-from engine.sampling_params import check
 from engine.text.tokenizer_files import BOM, load_tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from engine.common.sampling_params import check
+from engine.common.structured_outputs import MAX_GRAMMAR_CHARACTERS, schema_text
 from engine.errors import RequestError
-from engine.sampling_params import check
-from engine.structured_outputs import MAX_GRAMMAR_CHARACTERS, schema_text
 from engine.text.tokenizer import text_of
 
 MAX_TOOLS = 128

@@ -84,7 +84,7 @@ def test_an_unbuilt_checkout_that_hides_the_installed_package_is_named(tmp_path)
     installed = Path(engine.__file__).parent
     shutil.copytree(installed, tmp_path / "engine", ignore=shutil.ignore_patterns("lib", "__pycache__"))
     variables = os.environ | {"PYTHONPATH": str(installed.parent)}
-    command = [sys.executable, "-c", "from engine import build_record; build_record.read()"]
+    command = [sys.executable, "-c", "from engine.installation import build_record; build_record.read()"]
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
     assert result.returncode == 1
     assert f"checkout {tmp_path / 'engine'} hides the installed package {installed}." in result.stderr

@@ -12,9 +12,9 @@ from oracle import OPTIONS, prompt
 
 from engine import LLM, EngineArgs, RequestError, SamplingParams, TextPrompt, TokensPrompt
 from engine.cli import main
+from engine.common.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS
 from engine.errors import ConfigError
 from engine.models.settings import read_config
-from engine.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 

@@ -8,8 +8,9 @@ import torch
 from oracle import OPTIONS, assert_greedy_match, mixed_batch
 from tiny_models import FAMILIES, save_checkpoint
 
-from engine import LLM, build_record, machine
+from engine import LLM
 from engine.errors import ConfigError
+from engine.installation import build_record, machine
 from engine.native import loader, ops
 
 pytestmark = pytest.mark.gpu

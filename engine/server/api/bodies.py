@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
+from engine.common.sampling_params import MAX_BAD_WORDS, MAX_STOP_STRINGS
 from engine.errors import RequestError
-from engine.sampling_params import MAX_BAD_WORDS, MAX_STOP_STRINGS
 from engine.server.config import MAX_CHOICES, MAX_ENTRIES, MAX_MESSAGES, MAX_N, MAX_TOP_LOGPROBS
 from engine.text.tools import MAX_TOOLS
 

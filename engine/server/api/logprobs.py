@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from engine.outputs import Logprob, Logprobs
+from engine.common.outputs import Logprob, Logprobs
 from engine.text.tokenizer import Tokenizer
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.

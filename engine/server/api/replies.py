@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from engine.common.outputs import Logprobs
 from engine.loop.request import Completion, Request
-from engine.outputs import Logprobs
 from engine.server.api import logprobs
 from engine.server.api.bodies import Body, ChatBody, CompletionBody
 from engine.server.api.logprobs import Offsets, Vocabulary

@@ -7,12 +7,13 @@ from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
 
+from engine.common.sampling_params import SamplingParams, check
+from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import ConfigError, ContextLengthError, RequestError
 from engine.loop.chat import Chat
 from engine.loop.core import Engine
 from engine.loop.intake import MAX_CHARACTERS_A_TOKEN
 from engine.loop.request import Request
-from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.server.api.bodies import (
     Body,
@@ -25,7 +26,6 @@ from engine.server.api.bodies import (
     Tool,
 )
 from engine.server.config import MAX_PROMPT_SCORES
-from engine.structured_outputs import StructuredOutputsParams
 from engine.text.tokenizer import text_of
 from engine.text.tools import Offer
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from nccl_releases import LEAKY, nccl_release
 
-from engine import build_record
 from engine.distributed import nccl_library
 from engine.errors import InstallationError
+from engine.installation import build_record
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 SOME_LIBRARY = build_record.LIBRARY_DIR / "libpinion_cpu.so"

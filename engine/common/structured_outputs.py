@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from engine.checks import Checks
+from engine.common.checks import Checks
 from engine.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024

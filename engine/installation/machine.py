@@ -8,8 +8,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from engine.build_record import BuildRecord, Capability
 from engine.errors import ConfigError
+from engine.installation.build_record import BuildRecord, Capability
 
 LAUNCH_VARIABLE = "ENGINE_CUDA_LAUNCH"
 

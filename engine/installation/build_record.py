@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from engine.errors import InstallationError
 
-LIBRARY_DIR = Path(__file__).parent / "lib"
+LIBRARY_DIR = Path(__file__).parents[1] / "lib"
 FORMAT_VERSION = 1
 REINSTALL = "Reinstall pinion-engine (in a checkout: `pip install -e .`)."
 

@@ -15,6 +15,9 @@ from typing import Any, TypeVar, cast
 
 from tqdm.auto import tqdm
 
+from engine.common.lora import LoRARequest
+from engine.common.outputs import RequestOutput
+from engine.common.sampling_params import SamplingParams, check
 from engine.config import EngineConfig, own_options
 from engine.errors import EngineError, GenerationError, RequestError
 from engine.executor.torchrun import TorchrunExecutor
@@ -23,9 +26,6 @@ from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-from engine.lora import LoRARequest
-from engine.outputs import RequestOutput
-from engine.sampling_params import SamplingParams, check
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.scheduler import Counters
 from engine.text.tokenizer import Conversation

@@ -10,6 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
+from engine.common.lora import LoRARequest
+from engine.common.outputs import RequestOutput
+from engine.common.sampling_params import RequestOutputKind, SamplingParams
 from engine.config import EngineConfig, own_options
 from engine.errors import ConfigError, EngineError, GenerationError, RankError, RequestError
 from engine.executor.processes import FORKED
@@ -18,9 +21,6 @@ from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-from engine.lora import LoRARequest
-from engine.outputs import RequestOutput
-from engine.sampling_params import RequestOutputKind, SamplingParams
 
 
 class _Stream:

@@ -4,7 +4,7 @@ import numbers
 import os
 from dataclasses import dataclass
 
-from engine.sampling_params import check
+from engine.common.sampling_params import check
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from engine.checks import Checks
+from engine.common.checks import Checks
+from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import RequestError
-from engine.structured_outputs import StructuredOutputsParams
 
 MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64

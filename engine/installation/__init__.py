@@ -1,0 +1,1 @@
+"""The installed wheel, and the machine that it finds itself on."""

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from build_tools import commands
+from build_tools.commands._parser import Parser
 from build_tools.support.console import reporting
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import explained_os_errors
@@ -25,10 +26,10 @@ def _parser(argv: Sequence[str], is_standalone: bool) -> argparse.ArgumentParser
         if argv and argv[0] in verbs and argv[0] not in commands.STANDALONE:
             raise UsageError(f"{argv[0]} works on a checkout of Pinion. Run `.ci/nox -s {argv[0]}` in one.")
         about, verbs = metadata(_DISTRIBUTION), list(commands.STANDALONE)
-        parser = argparse.ArgumentParser(prog=_DISTRIBUTION, description=about["Summary"])
+        parser = Parser(prog=_DISTRIBUTION, description=about["Summary"])
         parser.add_argument("--version", action="version", version=f"%(prog)s {about['Version']}")
     else:
-        parser = argparse.ArgumentParser(prog="python -m build_tools", description=__doc__)
+        parser = Parser(prog="python -m build_tools", description=__doc__)
     subparsers = parser.add_subparsers(metavar="VERB", required=True)
     # Only the chosen verb is imported, so it runs without the libraries of the others.
     for verb in [argv[0]] if argv and argv[0] in verbs else verbs:
@@ -41,9 +42,7 @@ def _parser(argv: Sequence[str], is_standalone: bool) -> argparse.ArgumentParser
             subparsers.add_parser(verb, help=cure)
             continue
         description = module.__doc__ or ""
-        subparser = subparsers.add_parser(
-            verb, help=description.partition("\n")[0], description=description, allow_abbrev=False
-        )
+        subparser = subparsers.add_parser(verb, help=description.partition("\n")[0], description=description)
         module.add_arguments(subparser)
         if verb in commands.BUILDING:
             subparser.add_argument("--verbose", action="store_true", help="show the details that would go to a log")

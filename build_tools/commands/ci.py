@@ -16,26 +16,24 @@ from build_tools.automation.dist_tests.models import MODEL_LIST, listed_models
 from build_tools.commands._checkout import ROOT
 from build_tools.support import machine
 from build_tools.support.containers import runtime
-from build_tools.support.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--all", action="store_true", help="ignore the diff, and take every step of an ordinary build")
     parser.add_argument("--dry-run", action="store_true", help="print the pipeline for Buildkite, and run nothing")
-    parser.add_argument(
+    steps = parser.add_mutually_exclusive_group()
+    steps.add_argument("--all", action="store_true", help="ignore the diff, and take every step of an ordinary build")
+    steps.add_argument(
         "--step",
         action="append",
         metavar="KEY",
         help="take only this step and those whose artifacts it uses, whatever the diff; may be repeated",
     )
-    parser.add_argument("--base", metavar="REV", help="the branch to compare with (default: origin's, or else main)")
+    steps.add_argument("--base", metavar="REV", help="the branch to compare with (default: origin's, or else main)")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.base is not None and (args.all or args.step):
-        raise UsageError("--all and --step ignore the diff, so --base would have no effect. Leave one out.")
     table = read_table(ROOT / TABLE, listed_models(ROOT / MODEL_LIST))
     changes = find_changes(ROOT, os.environ, run_all=args.all or bool(args.step), base=args.base)
     choices = select_by_key(table, args.step) if args.step else select(table, changes)

@@ -21,6 +21,11 @@ from build_tools.__main__ import main
         ("dist_tests --wheel .", "missing or damaged"),
         ("dist_tests --wheel other-1-py3-none-any.whl", "not named as a wheel of pinion-engine"),
         ("dist_tests --current-env --image test", "not allowed with"),
+        ("build_extension . --torch 2.13.0 --torch=2.14.1", "--torch: takes one value, and was given 2.13.0 and 2.14"),
+        ("cache prune --days 1 --days 2", "--days: takes one value"),
+        ("verify a.whl --identity https://a --identity https://b", "--identity: takes one value"),
+        ("ci --all --step lint", "not allowed with"),
+        ("ci --all --base main", "not allowed with"),
         ("cache prune --days nan", "not a number of days"),
         ("index here --max-age=-1", "not a number of days"),
         ("compat --python 3.x", "not a Python version"),
@@ -55,3 +60,8 @@ def test_a_bad_variable_or_file_is_refused_before_anything_is_fetched(words, var
     assert result.returncode == 2
     assert message in result.stderr
     assert not (tmp_path / "cache").exists()
+
+
+def test_an_option_may_be_repeated_with_the_same_value(tmp_path):
+    wheel = write_wheel(tmp_path, "other", "1", {})
+    assert main(["index", str(tmp_path / "index"), str(wheel), "--max-age=3", "--max-age=3.0"]) == 0

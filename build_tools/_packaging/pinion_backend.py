@@ -10,18 +10,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 _ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(_ROOT))
+sys.dont_write_bytecode = True
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
     if not (_ROOT / "locks").is_dir():
         sys.exit("error: build_tools/ needs the pins above it. Install it from a whole clone, its wheel or its sdist.")
-    return list(tomllib.loads((_ROOT / "pyproject.toml").read_text("utf-8-sig"))["build-system"]["requires"])
+    from build_tools.support.files import parse_toml, read_text
+
+    return list(parse_toml(read_text(_ROOT / "pyproject.toml"))["build-system"]["requires"])
 
 
 get_requires_for_build_sdist = get_requires_for_build_wheel
@@ -38,8 +37,6 @@ def build_sdist(sdist_directory: str, config_settings: dict[str, Any] | None = N
 
 
 def _build(hook: str, out: str, config_settings: dict[str, Any] | None) -> str:
-    sys.path.insert(0, str(_ROOT))
-    sys.dont_write_bytecode = True
     from setuptools import build_meta
 
     from build_tools.making.distribution import lay_out

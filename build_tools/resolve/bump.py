@@ -49,6 +49,6 @@ def bumped_text(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[st
     pin = rf"([\"']{re.escape(package)}(\[[^\]]*\])?\s*===?\s*){old}(?![\w.])"
     # The other processor may pin the same release, and keeps it.
     edits = (pyproject[: each.end(1)] + version + pyproject[each.end() :] for each in re.finditer(pin, pyproject))
-    if bumped := next((text for text in edits if parse_pins(text.removeprefix("\ufeff"))[name] == version), None):
+    if bumped := next((text for text in edits if parse_pins(text)[name] == version), None):
         return name, bumped
     raise UsageError(f'the pin of {name} is not written as "{package}=={pins[name]}". Edit it, then run `nox -s pins`.')

@@ -15,14 +15,14 @@ from build_tools.resolve.outdated import newest_that_fits
 from build_tools.resolve.requirements import resolve_locks
 from build_tools.resolve.versions import generated_locks, locked_versions
 from build_tools.support.errors import UsageError
-from build_tools.support.files import to_json, write_text
+from build_tools.support.files import decode, to_json, write_text
 
 
 def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
     """Return the names of the files that changed. None is written until all have been worked out."""
     pins, locks = read_pins(root), Locks(root)
-    # With its own line ends and byte-order mark, so that a bump changes nothing but the version.
-    pyproject = (root / "pyproject.toml").read_bytes().decode()
+    saved = (root / "pyproject.toml").read_bytes()
+    pyproject = original = decode(saved, root / "pyproject.toml")
     previous, bumped = generated_locks(root), None
     if bump is not None and re.fullmatch(r"\s*[\w.:-]+\s*", bump):
         if name := pin_named(bump, pins):
@@ -32,7 +32,7 @@ def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
             bump = None
     if bump is not None:
         bumped, pyproject = bumped_text(pyproject, pins, bump, store)
-        pins = parse_pins(pyproject.removeprefix("\ufeff"))
+        pins = parse_pins(pyproject)
 
     previous_inputs = locks.inputs() if derived.is_as_generated(INPUTS, root) else None
     inputs = resolve_inputs(pins, store, previous_inputs, find_cpu_torch=bumped == "torch")
@@ -43,7 +43,8 @@ def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
     texts[INPUTS] = to_json(inputs.document)
     texts[derived.VERSIONS] = derived.versions_json(pins, inputs)
     texts[derived.MANIFEST] = derived.manifest_json(pins, texts)
-    texts["pyproject.toml"] = pyproject
+    # Spliced into what the editor saved, so that a bump changes nothing but the version.
+    texts["pyproject.toml"] = saved.replace(original.encode(), pyproject.encode()).decode()
 
     changed = [name for name, text in texts.items() if not _holds(root / name, text)]
     for name in changed:

@@ -59,12 +59,17 @@ def content_digest(contents: Mapping[str, bytes]) -> str:
     return fingerprint({name: hashlib.sha256(content).hexdigest() for name, content in contents.items()})
 
 
-def read_text(path: Path) -> str:
-    """The text of a file that people edit, whatever line ends or byte-order mark their editor added."""
+def decode(content: bytes, where: object) -> str:
+    """The one place where a file's bytes become text. Its line ends stay as they are."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UsageError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    """The same text, whichever editor saved the file."""
+    return decode(path.read_bytes(), path).replace("\r\n", "\n")
 
 
 def parse_toml(text: str) -> dict[str, Any]:

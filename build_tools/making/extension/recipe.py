@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from build_tools.support.errors import UsageError
 from build_tools.support.files import to_json
 
 FILE_NAME = "extension_record.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks the fields that have defaults in Choices and Recipe
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,22 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Patch:
+    name: str
+    content: str  # its bytes as Latin-1, which holds those of any encoding
+
+
+@dataclass(frozen=True)
 class Choices:
     """What the user asked for."""
 
-    python: str
+    python: str  # such as 3.12, or 3.14t for a free-threaded one
     architectures: list[str]
     ptx: list[str]
     variables: dict[str, str]
     config_settings: dict[str, list[str]]
+    patches: list[Patch] = field(default_factory=list)
+    ignore_torch_limit: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Recipe:
     python: list[LockedFile]
     torch: list[LockedFile]  # with all that it needs
     requirements: list[LockedFile]  # the project's others, which shadow those
+    changes: list[str] = field(default_factory=list)  # what the tool did otherwise than the project says, for people
 
     @property
     def torch_version(self) -> str:
@@ -77,6 +86,7 @@ def _parse(document: dict[str, Any]) -> Recipe:
         raise UsageError(f"{FILE_NAME} has format {version}, and this tool reads up to {FORMAT_VERSION}. Upgrade it.")
     document |= {name: _files(document[name]) for name in ("python", "torch", "requirements")}
     document["compilers"] = {name: _files(files) for name, files in document["compilers"].items()}
+    document["choices"]["patches"] = [Patch(**patch) for patch in document["choices"].get("patches", [])]
     document |= {"origin": Origin(**document["origin"]), "choices": Choices(**document["choices"])}
     recipe = Recipe(**document)
     if not re.fullmatch(r"\w*", recipe.origin.commit + recipe.origin.digest) or "/" in recipe.origin.sdist:

@@ -2,18 +2,18 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 
 from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.target import OLDEST, Architecture, format_architectures
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
-from build_tools.native.plan import SYMBOLS_SUFFIX, TORCH_INCLUDE, TORCH_STUB_SOURCE, Plan
+from build_tools.native.plan import FORWARDERS_SOURCE, SYMBOLS_SUFFIX, TORCH_INCLUDE, TORCH_STUB_SOURCE, Plan
 from build_tools.native.remote_cache import key_suffix
 from build_tools.native.runner import run_steps
 from build_tools.native.system import note_outside_files, outside_files_changed
 from build_tools.native.toolchain import Toolchain
+from build_tools.native.torch_stubs import cuda_forwarders, stand_in
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, fingerprint, move, walk
 from build_tools.support.process import run
@@ -22,7 +22,6 @@ from build_tools.support.timing import Timings
 log = logging.getLogger(__name__)
 
 _FEW_FILES = 5  # as after an edit, when their names say what it touched
-_STABLE_FUNCTION = re.compile(rb"\b((?:aoti_)?torch_\w+)\s*\(")
 
 
 def plan_inputs(plan: Plan) -> dict[str, str]:
@@ -65,10 +64,9 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
 
 def _write_sources(plan: Plan, include: Path, folder: Path) -> None:
     headers = {f"{TORCH_INCLUDE}/{file.relative_to(include)}": file.read_bytes() for file in walk(include)}
-    # The stand-in for torch defines its stable functions alone, so the linker names any other that is missing.
-    functions = sorted({name for header in headers.values() for name in _STABLE_FUNCTION.findall(header)})
-    stub = b"".join(b'extern "C" void %b() {}\n' % name for name in functions)
-    for name, content in {**plan.files, **headers, TORCH_STUB_SOURCE: stub}.items():
+    texts = headers.values()
+    stubs = {TORCH_STUB_SOURCE: stand_in(texts), FORWARDERS_SOURCE: cuda_forwarders(texts)}
+    for name, content in {**plan.files, **headers, **stubs}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
         os.utime(folder / name, (0, 0))  # CUDA's line information holds the date of each file.

@@ -1,5 +1,6 @@
 """The commands that turn sources into libraries. Every flag that pyproject.toml does not give is here."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +16,15 @@ from build_tools.support.files import fingerprint
 
 TORCH_INCLUDE = "torch-include"
 TORCH_STUB_SOURCE = "stub/torch.cpp"
+FORWARDERS_SOURCE = "stub/torch_cuda.cpp"
 SYMBOLS_SUFFIX = ".debug"
 # The compilers are told that this is their folder, so that the real one reaches no debug information.
 WORKING_FOLDER = "/proc/self/cwd"
 
-_TORCH_STUB = "stub/libtorch_cpu.so"
+_TORCH_STUB, _FORWARDERS = "stub/libtorch_cpu.so", "stub/torch_cuda.o"
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-ffunction-sections", "-fdata-sections")
 _LINK_FLAGS = ("-shared", "-Wl,--exclude-libs,ALL,--gc-sections,--build-id=sha1", "-Wl,-z,relro,-z,noexecstack,-z,defs")
+_TO_HOST = ("-Xcompiler", "--compiler-options")
 _FIRST_NVCC_WITH_SEED = Version("12.9")
 
 
@@ -60,16 +63,21 @@ class Plan:
 
     @cached_property
     def libraries(self) -> dict[Library, list[str]]:
-        """Those that the target gets, each with its sources for that processor."""
+        """Those that the target gets, each with its sources for it. With no GPU architecture, .cu files stay out."""
 
         def suits(library: Library, source: str) -> bool:
+            if source.endswith(".cu") and not self.toolchain.nvcc:
+                return False
             return all(each.processor in ("", self.toolchain.processor) for each in library.overrides_of(source))
 
-        return {
+        taken = {
             library: [source for source in sources if suits(library, source)]
             for library, sources in assign_sources(self.declared, self.files).items()
-            if self.toolchain.nvcc or not library.cuda
         }
+        return {library: sources for library, sources in taken.items() if sources}
+
+    def uses_nvcc(self, library: Library) -> bool:
+        return library.cuda and self.toolchain.nvcc is not None
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -78,9 +86,11 @@ class Plan:
         units.sort(key=lambda unit: (not unit[0].cuda, -len(self.files[unit[1]])))
         # Linking against a stand-in records the need for torch's library, without downloading it.
         stub = (self.toolchain.cxx, "-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libtorch_cpu.so", TORCH_STUB_SOURCE)
+        forwarders = (self.toolchain.cxx, *_HOST_FLAGS, *self.toolchain.compile_flags, "-O2", "-c", FORWARDERS_SOURCE)
         return [
             *(self._compile(*unit) for unit in units),
             Step(_TORCH_STUB, (), (*stub, "-o", _TORCH_STUB)),
+            *([Step(_FORWARDERS, (), (*forwarders, "-o", _FORWARDERS))] if self.toolchain.nvcc else []),
             *(step for library in self.libraries for step in self._link(library)),
         ]
 
@@ -88,18 +98,20 @@ class Plan:
         """What every compiler and editor takes alike."""
         major, minor = Version(self.torch_minimum).release[:2]
         defines = [*library.defines, *(name for each in library.overrides_of(source) for name in each.defines)]
-        # nvcc's own -D would split a value at its commas.
-        escaped = (name.replace(",", r"\,") if library.cuda else name for name in defines)
+        if self.uses_nvcc(library):
+            # nvcc's own -D would split a value at its commas.
+            defines = [name.replace(",", r"\,") for name in dict.fromkeys(["USE_CUDA", *defines])]
         system = [TORCH_INCLUDE, *(f"{wheel_folder(group)}/include" for group in library.wheels)]
         return [
             *("-std=c++17", "-O3", "-DNDEBUG", f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}"),
-            *(f"-D{name}" for name in escaped),
+            *(f"-D{name}" for name in defines),
             *(f"-I{folder}" for folder in library.include_dirs),
             *(word for folder in system for word in ("-isystem", folder)),
         ]
 
     def declared_flags(self, library: Library, source: str) -> list[str]:
-        return [*library.flags, *(flag for each in library.overrides_of(source) for flag in each.flags)]
+        flags = [*library.flags, *(flag for each in library.overrides_of(source) for flag in each.flags)]
+        return _for_host_compiler(flags) if library.cuda and not self.toolchain.nvcc else flags
 
     def _compile(self, library: Library, source: str) -> Step:
         toolchain, output = self.toolchain, _object(library, source)
@@ -141,6 +153,7 @@ class Plan:
         if library.shared_links:
             needs += [f"-Wl,@{wheel_folder(group)}/{SEARCH_PATH_FILE}" for group in library.wheels]
         if library.cuda and toolchain.nvcc:
+            objects.append(_FORWARDERS)
             needs += [*toolchain.nvcc.runtime_flags, "-lcudart_static"]
         link = (
             *(toolchain.cxx, *_LINK_FLAGS, f"-Wl,-soname,{name}", *objects),
@@ -154,6 +167,18 @@ class Plan:
             Step(symbols, (linked,), (toolchain.objcopy, "--only-keep-debug", linked, symbols)),
             Step(name, (linked, symbols), (toolchain.objcopy, *strip, linked, name)),
         ]
+
+
+def _for_host_compiler(nvcc_flags: Sequence[str]) -> list[str]:
+    """Those of nvcc's flags that it would pass on to gcc."""
+    flags = []
+    for before, flag in zip(["", *nvcc_flags], nvcc_flags, strict=False):
+        option, _, value = flag.partition("=")
+        if before in _TO_HOST or option in _TO_HOST:
+            flags += re.findall(r"[^, ]+", flag if before in _TO_HOST else value)
+        elif flag.startswith(("-std=", "-O", "-D", "-U")) and not before.startswith("-X"):
+            flags.append(flag)
+    return flags
 
 
 def _object(library: Library, source: str) -> str:

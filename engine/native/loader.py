@@ -44,18 +44,16 @@ def _load_cuda() -> None:
         raise InstallationError(
             f'torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, or use device="cpu".'
         )
-    # Our library asks this one for the current stream, and torch keeps its symbols out of the global scope.
-    _open(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so", "Reinstall torch.", ctypes.RTLD_GLOBAL)
     _open(LIBRARY_DIR / "libpinion_cuda.so", _GET_CUDA_KERNELS)
     torch.ops.pinion.allow_dependent_launch(machine.launch_route(machine.find_driver()) == "dependent")
 
 
-def _open(path: Path, cure: str, mode: int = ctypes.RTLD_LOCAL) -> None:
+def _open(path: Path, cure: str) -> None:
     if not path.is_file():
         raise InstallationError(f"{path} is missing. {cure}")
     try:
         if problem := elf.damage(path):
             raise InstallationError(f"{path} is damaged: {problem}. {cure}")
-        ctypes.CDLL(str(path), mode)
+        ctypes.CDLL(str(path))
     except OSError as error:
         raise InstallationError(f"{path} will not load with torch {torch.__version__} ({error}). {cure}") from error

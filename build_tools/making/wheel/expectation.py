@@ -72,11 +72,12 @@ class Expectation:
         licences = [path for glob in project.licence_files for path in root.glob(glob) if path.is_file()]
         native = [path for folder in project.native_folders for path in survey.walk(root / folder)]
         units = [path.relative_to(root).as_posix() for path in native if path.suffix in _COMPILED]
+        units = [name for name in units if options.architectures or not name.endswith(".cu")]
         sources = {
             f"lib{each.name}.so": {name for name in units if _takes(each, name, options.processor)}
             for each in project.libraries
-            if options.architectures or not each.cuda
         }
+        sources = {file: names for file, names in sources.items() if names}
         generated = [FILE_NAME, *sources]
         information = {"METADATA", "WHEEL", "RECORD", "entry_points.txt", f"sboms/{project.name}.cdx.json"}
         bundled = _ALWAYS_BUNDLED | (_BUNDLED_WITH_CUDA if options.architectures else {})

@@ -1,6 +1,6 @@
 """Everything that a build reads, gathered and checked before any work starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 from build_tools.descriptions.derived import require_no_drift
@@ -84,15 +84,16 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
         toolchain = system_toolchain(locked, options.cuda, options.architectures)
     if options.remote_storage:
         toolchain = remote_cache.with_storage(toolchain, options.remote_storage)
-    groups = [group for each in project.libraries if toolchain.nvcc or not each.cuda for group in each.wheels]
     plan = Plan(
         declared=project.libraries,
         files=tree.contents(lambda name: matches(name, project.native_folders)),
-        toolchain=toolchain.with_packages({wheel_folder(group): locked.wheels(group) for group in groups}),
+        toolchain=toolchain,
         torch_minimum=project.pins.torch_minimum,
         torch_headers_sha256=locked.torch_headers_sha256,
         debug=options.debug,
     )
+    wheels = {wheel_folder(group): locked.wheels(group) for library in plan.libraries for group in library.wheels}
+    plan = replace(plan, toolchain=toolchain.with_packages(wheels))
     inputs = BuildInputs(project, options, tree, source, locked, plan, Store(offline=options.offline))
     if options.offline:
         inputs.store.require_online(inputs.missing_downloads())

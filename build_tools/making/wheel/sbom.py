@@ -49,7 +49,7 @@ def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:
         if nccl.mode == "pruned":
             component.pedigree = Pedigree(notes=f"Only the GPU code for {' '.join(nccl.architectures)} is kept.")
         yield component
-    built = [library for library in project.libraries if record.target.architectures or not library.cuda]
+    built = [library for library in project.libraries if library.file in record.sources]
     for group in sorted({group for library in built for group in library.wheels}):
         for file in project.locks.inputs().on(record.target.processor).wheels(group):
             yield _package(file.name, file.version, None, "Compiled against")

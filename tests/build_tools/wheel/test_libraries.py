@@ -1,5 +1,6 @@
 """What [tool.pinion.libraries] declares is what the compilers get."""
 
+import ctypes
 import io
 import json
 
@@ -135,3 +136,29 @@ def test_a_librarys_exclude_excuses_no_source_outside_it(project, caplog):
     with pytest.raises(UsageError, match="no library takes csrc/gemm/draft"):
         project.build()
     assert "csrc/cpu/gone.cpp, which matches no source" in caplog.text
+
+
+ASKS_FOR_THE_STREAM = f"""#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+{EXPORT} int answer() {{
+#ifdef USE_CUDA
+  void* stream;
+  return 100 + aoti_torch_get_current_cuda_stream(0, &stream);
+#else
+  return FROM_A_HOST_FLAG;
+#endif
+}}
+"""
+
+
+@pytest.mark.parametrize("architectures", ["none", "9.0"])
+def test_a_cuda_library_with_cpp_files_loads_beside_a_cpu_torch_and_builds_without_gpus(project, architectures):
+    import torch
+
+    if torch.version.cuda:
+        pytest.skip("needs torch's CPU build")
+    project.write("csrc/cuda/host.cpp", ASKS_FOR_THE_STREAM)
+    project.edit("pyproject.toml", CUDA, "")
+    project.edit("pyproject.toml", '"--expt-relaxed-constexpr"', '"--use_fast_math", "-Xcompiler=-DFROM_A_HOST_FLAG=7"')
+    library = project.root.parent / "library.so"
+    library.write_bytes(member(project.build(architectures=architectures), "libpinion_cuda.so"))
+    assert ctypes.CDLL(str(library)).answer() == (7 if architectures == "none" else 101)

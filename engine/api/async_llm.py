@@ -92,7 +92,7 @@ class AsyncLLM:
         config = EngineConfig(cast(str, model), **own_options("AsyncLLM", options))
         if launched() and config.tensor_parallel_size > 1:
             raise ConfigError("Under torchrun the ranks must keep in step, and AsyncLLM cannot. Use `engine serve`.")
-        self._engine = Engine(config)
+        self._engine = Engine.load(config)
         self.config, self.limits = self._engine.config, self._engine.limits
         if self._engine.intake.grammars:
             self._engine.intake.grammars.warm_up()

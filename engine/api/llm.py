@@ -41,7 +41,7 @@ class LLM:
     """A loaded model. The options are the fields of `engine.config.EngineConfig`. Calls from threads share a batch."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineConfig(cast(str, model), **own_options("LLM", options)))
+        self._engine = Engine.load(EngineConfig(cast(str, model), **own_options("LLM", options)))
         self.config, self.limits = self._engine.config, self._engine.limits
         self._driver = Driver(self._engine)
         # Under torchrun every rank must plan the same steps, which the timing of threads would upset.

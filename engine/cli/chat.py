@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
-    with closing(Engine(EngineConfig(**engine_options(args)))) as engine:
+    with closing(Engine.load(EngineConfig(**engine_options(args)))) as engine:
         chat, driver = Chat(engine.intake, engine.need_tokenizer(), template), Driver(engine)
         params = SamplingParams(**{"max_tokens": None, **engine.generation.defaults, **given})
         chat.render([*start, {"role": "user", "content": "Hello"}])  # A model with no template is refused at once.

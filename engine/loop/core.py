@@ -4,21 +4,12 @@ import logging
 import math
 from collections import deque
 from dataclasses import replace
-from functools import partial
 
-from engine.common import logs
 from engine.config import EngineConfig
-from engine.distributed.sharding import check_ranks
-from engine.errors import RequestError, loading
-from engine.executor import launch
-from engine.loop.adapters import AdapterStore, base_of
-from engine.loop.generation_config import read_generation_config
+from engine.errors import RequestError
 from engine.loop.intake import Intake
+from engine.loop.loading import LoadedModel, load_model
 from engine.loop.request import Completion, Request
-from engine.models.checkpoint import open_checkpoint
-from engine.models.files import ModelFiles
-from engine.models.quantisation import choose_quantisation
-from engine.models.settings import context_length, read_config, read_whole_config
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
 from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
@@ -36,58 +27,21 @@ logger = logging.getLogger(__name__)
 class Engine:
     """Add what `intake` has prepared, and call `step` while `busy`. One thread at a time."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        logs.configure()
-        config = replace(config, device=launch.resolve_device(config.device))
-        hub = partial(ModelFiles, cache=config.download_dir, token=config.hf_token)
-        other_tokenizer = config.tokenizer not in (None, config.model)
-        with_tokenizer = not (config.skip_tokenizer_init or other_tokenizer)
-        given = files = hub(config.model, config.revision, tokenizer=with_tokenizer)
-        if given.is_adapter:
-            files, config = base_of(given, config, hub, tokenizer=with_tokenizer)
-        config.refuse_idle_lora_options()
-        self.config = config
-        with loading(config.model):
-            settings = read_config(files.folder, warn=True, overrides=config.hf_overrides)
-            # Refused here, before the weights are downloaded and the ranks started.
-            context_length(settings, config.max_model_len)
-            choose_quantisation(settings, config.quantization)
-            check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
-            self.tokenizer: Tokenizer | None = None
-            if config.tokenizer and other_tokenizer:
-                self.tokenizer = Tokenizer(hub(config.tokenizer).folder)
-            elif not config.skip_tokenizer_init:
-                whole = read_whole_config(files.folder, files.repository, config.hf_overrides)
-                self.tokenizer = Tokenizer((given if given.has_tokenizer else files).folder, whole)
-            tokenizer_end = self.tokenizer.wrapped.eos_token_id if self.tokenizer else None
-            generation = read_generation_config(
-                files.folder, settings, tokenizer_end, text=bool(self.tokenizer), source=config.generation_config
-            )
-            if config.load_format != "dummy":
-                if getattr(settings, "engram_layer_ids", None):  # These layers hash the texts of tokens.
-                    files.fetch_tokenizer()
-                files.fetch_weights()
-            self.executor = launch.start(config, files.folder)
-            self.limits = self.executor.limits
-            base = partial(open_checkpoint, config, settings, files.folder)
-            self.adapters = AdapterStore(config, self.limits.adapters, hub, base)
-            try:
-                own_adapter = self.adapters.read_folder(given.folder) if given.is_adapter else None
-            except BaseException:
-                self.close()
-                raise
-
-        self.generation = generation
-        self.intake = Intake(
-            self.limits, self.tokenizer, generation.end_tokens, generation.banned, generation.banned_first, own_adapter
-        )
-        self.scheduler = Scheduler(self.limits, prefix_caching=config.enable_prefix_caching)
+    def __init__(self, model: LoadedModel) -> None:
+        self.model, self.config, self.executor, self.limits = model, model.config, model.executor, model.executor.limits
+        self.tokenizer, self.adapters, self.generation = model.tokenizer, model.adapters, model.generation
+        self.intake = Intake(self.limits, self.tokenizer, self.generation, model.own_adapter)
+        self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching)
         self._completions: dict[Sequence, Completion] = {}
         self._in_flight: deque[Step] = deque()
         self._guides: dict[Sequence, Guide] = {}
         self._undrawn: Step | None = None
         if self.intake.longest_cached < self.limits.max_model_len:
             logger.info("The KV cache limits a sequence to %d tokens.", self.intake.longest_cached)
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Engine":
+        return cls(load_model(config))
 
     @property
     def busy(self) -> bool:

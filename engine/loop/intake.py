@@ -11,6 +11,7 @@ from typing import Any
 from engine.common.sampling_params import SamplingParams, check
 from engine.config import BLOCK_SIZE
 from engine.errors import ContextLengthError, RequestError
+from engine.loop.generation_config import GenerationConfig
 from engine.loop.request import Completion, Request
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
@@ -32,22 +33,16 @@ class Intake:
     """It touches none of the engine's state, so any thread may call it."""
 
     def __init__(
-        self,
-        limits: Limits,
-        tokenizer: Tokenizer | None,
-        end_tokens: frozenset[int],
-        banned: frozenset[int] = frozenset(),
-        banned_first: frozenset[int] = frozenset(),
-        adapter: Adapter | None = None,
+        self, limits: Limits, tokenizer: Tokenizer | None, generation: GenerationConfig, adapter: Adapter | None
     ) -> None:
         """`adapter` is for the requests that name none."""
         self._adapter = adapter
-        self._limits, self._tokenizer, self._end_tokens = limits, tokenizer, end_tokens
-        self._sequence = partial(Sequence, banned=banned, banned_first=banned_first)
+        self._limits, self._tokenizer, self._end_tokens = limits, tokenizer, generation.end_tokens
+        self._sequence = partial(Sequence, banned=generation.banned, banned_first=generation.banned_first)
         self._ids = itertools.count()
         # Every prompt of a call has the same ones.
         self._spell = lru_cache(maxsize=8)(self._spellings)
-        self.grammars = Grammars(tokenizer, limits.vocab_size, end_tokens) if tokenizer else None
+        self.grammars = Grammars(tokenizer, limits.vocab_size, self._end_tokens) if tokenizer else None
         self.longest_cached = bisect_right(
             range(1, limits.max_model_len + 1),
             limits.num_blocks,

@@ -37,7 +37,7 @@ def run_batch(engine_config: EngineConfig, config: ServerConfig, source: Path, t
     with open_results(target, lines) as results:
         if earlier := len(results.done):
             logger.info("%s already has %d of the %d results.", target, earlier, len(lines))
-        with closing(Engine(engine_config)) as engine, torchrun.leading(engine):
+        with closing(Engine.load(engine_config)) as engine, torchrun.leading(engine):
             _Batch(engine, config, results).run(lines)
         results.put_in_order()
     level = logging.WARNING if results.failed else logging.INFO

@@ -51,7 +51,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     if config.max_connections:
         connection_limit(config.max_connections)  # Refused before the wait for a model.
     # Bound first, so that a taken port does not cost the wait for a model, but closed to probes until that is over.
-    with _bind(config) as listener, closing(Engine(engine_config)) as engine, torchrun.leading(engine):
+    with _bind(config) as listener, closing(Engine.load(engine_config)) as engine, torchrun.leading(engine):
         front = _Front(engine, config)
         # Whatever exists now stays, and a collection that walked it all would pause every stream.
         gc.freeze()

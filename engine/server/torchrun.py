@@ -26,7 +26,10 @@ def is_follower(config: EngineConfig) -> bool:
 
 
 def follow(config: EngineConfig) -> None:
-    with closing(Engine(replace(config, skip_tokenizer_init=True, tokenizer=None))) as engine, _exiting_on_failure():
+    with (
+        closing(Engine.load(replace(config, skip_tokenizer_init=True, tokenizer=None))) as engine,
+        _exiting_on_failure(),
+    ):
         # torchrun passes a signal to every rank, and rank 0 needs the others while it drains.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)

@@ -79,7 +79,7 @@ def test_reasoning_effort_reaches_a_served_template(cramped):
 
 @pytest.fixture(scope="module")
 def engine(awkward_model):
-    loaded = Engine(EngineConfig(awkward_model, device="cpu", num_kv_blocks=16))
+    loaded = Engine.load(EngineConfig(awkward_model, device="cpu", num_kv_blocks=16))
     yield loaded
     loaded.close()
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from packaging.version import InvalidVersion, Version
 
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.descriptions.record import NCCL_MODES
-from build_tools.descriptions.target import CUDA_MAJORS, PROCESSORS
+from build_tools.descriptions.target import CUDA_MAJORS, NCCL_MODES, PROCESSORS
 from build_tools.support import machine
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded, nearest_existing

@@ -14,7 +14,6 @@ T = TypeVar("T")
 FILE_NAME = "build_record.json"
 RECORD_SUFFIX = ".record.json"  # of the copy that an index serves beside a wheel
 FORMAT_VERSION = 1
-NCCL_MODES = ("full", "pruned", "none")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _KNOWN_TO_CUDA_12 = ("8.0", "8.6", "8.7", "8.9", "9.0", "10.0", "10.1", "10.3", 
 
 X86, ARM = PROCESSORS = ("x86_64", "aarch64")
 CUDA_MAJORS = ("12", "13")
+NCCL_MODES = ("full", "pruned", "none")
 
 
 @dataclass(frozen=True, order=True)

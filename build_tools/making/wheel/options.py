@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import NCCL_MODES, BuildRecord
+from build_tools.descriptions.record import BuildRecord
 from build_tools.descriptions.target import (
     CUDA_MAJORS,
+    NCCL_MODES,
     OLDEST,
     PROCESSORS,
     Architecture,

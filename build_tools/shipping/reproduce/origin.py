@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from build_tools.audit.declared import record_of
-from build_tools.descriptions.record import NCCL_MODES, Source
-from build_tools.descriptions.target import X86
+from build_tools.descriptions.record import Source
+from build_tools.descriptions.target import NCCL_MODES, X86
 from build_tools.support import machine
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text

@@ -1,13 +1,11 @@
 """Running a plan with ninja, behind ccache."""
 
-import ctypes
 import errno
 import logging
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +18,7 @@ from build_tools.native.toolchain import Toolchain
 from build_tools.support.console import progress
 from build_tools.support.errors import ToolError
 from build_tools.support.machine import job_count
+from build_tools.support.process import end_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,6 @@ _MEMORY_PER_JOB = 2 << 30
 # Each nvcc compiles two architectures at once, which keeps the cores busy while the last files finish.
 _NVCC_THREADS = 2
 _NEARLY_FULL = 32 << 20
-_PR_SET_PDEATHSIG = 1
 _FINISHED = re.compile(r"\[\d+/\d+\] ")  # how ninja starts the line of a step that has ended
 
 
@@ -64,7 +62,7 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
 
 def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int) -> int:
     """Show what the compilers say. ninja's own lines, and the command of a step that failed, go to the log."""
-    prctl, previous = ctypes.CDLL(None).prctl, ""
+    previous = ""
     with (
         progress("Compiling", steps) as advance,
         subprocess.Popen(
@@ -76,7 +74,7 @@ def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int
             encoding="utf-8",
             errors="replace",
             # If this process is killed, ninja stops its compilers.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=end_with_parent,
         ) as process,
     ):
         try:

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from build_tools.support import manifest
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded, nearest_existing
+from build_tools.support.scratch import removed_if_killed
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ class Cache:
                         _remove(folder)
                 folder = Path(tempfile.mkdtemp(dir=parent))
                 stack.enter_context(FileLock(folder / ".lock"))
+            stack.enter_context(removed_if_killed(folder))
             stack.callback(_remove, folder)
             yield folder
 

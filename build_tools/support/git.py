@@ -1,6 +1,7 @@
 """Asking git about the repository in a folder."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from build_tools.support.process import run
@@ -22,6 +23,17 @@ def git(folder: Path, *arguments: str | Path, stdin: str = "", cure: str = "", s
         cure=cure,
         success=success,
     )
+
+
+def git_without_repository(
+    top: Path, folder: Path, *arguments: str | Path, stdin: str = "", success: tuple[int, ...] = (0,)
+) -> str:
+    """git's output in `folder`, as if `top` were the checkout of an empty repository, whatever one it lies in."""
+    with tempfile.TemporaryDirectory(prefix="pinion-") as empty:
+        for name in ("objects", "refs"):
+            Path(empty, name).mkdir()
+        Path(empty, "HEAD").write_text("ref: refs/heads/main\n")
+        return git(folder, f"--git-dir={empty}", f"--work-tree={top}", *arguments, stdin=stdin, success=success)
 
 
 def is_repository(folder: Path) -> bool:

@@ -1,6 +1,8 @@
 """Running a program for its output."""
 
+import ctypes
 import shlex
+import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +10,14 @@ from pathlib import Path
 from build_tools.support.errors import ToolError
 
 _LINES_SHOWN = 40
+_PR_SET_PDEATHSIG = 1
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Only Linux has it.
+
+
+def end_with_parent() -> None:
+    """A `preexec_fn` that has the child stopped even if this process is killed outright."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def run(
@@ -23,7 +33,14 @@ def run(
     words = [str(word) for word in command]
     try:
         result = subprocess.run(
-            words, cwd=cwd, env=env, input=stdin, capture_output=True, encoding="utf-8", errors="replace"
+            words,
+            cwd=cwd,
+            env=env,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            preexec_fn=end_with_parent,
         )
     except OSError as error:
         raise ToolError(f"cannot run {words[0]}: {error.strerror}. {cure}".strip()) from None
@@ -42,7 +59,9 @@ def run_watched(
 ) -> str:
     """Like `run`, for a long command: `watch` gets each line of either stream as it is written."""
     words, lines = [str(word) for word in command], []
-    with subprocess.Popen(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    with subprocess.Popen(
+        words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=end_with_parent
+    ) as process:
         try:
             for line in process.stdout or ():
                 lines.append(line.decode(errors="replace"))

@@ -19,10 +19,10 @@ from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
 from build_tools.making.extension.recipe import Origin
 from build_tools.making.wheel.checkout import read_plainly
-from build_tools.making.wheel.copied import ignorer
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import content_digest, expanded, sha256_file, walk
+from build_tools.support.files import content_digest, expanded, read_text, sha256_file, walk
 from build_tools.support.git import git, is_repository
+from build_tools.support.ignored import ignorer
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ EPOCH = 315532800
 
 _GIT_URL = re.compile(r"git\+(?P<url>\w+://[^/]*/[^@#]+)(@(?P<revision>[^#]+))?(#(?P<fragment>.*))?")
 _LEFTOVERS = re.compile(
-    r"build|dist|\.venv|\.tox|\.nox|(.*/)?([^/]+\.egg-info|[^/]+\+torch[^/]+\.whl|SHA256SUMS|build_extension\.log)"
+    r"build|dist|\.venv|\.tox|\.nox|(.*/)?([^/]+\.egg-info|[^/]+\+torch[^/]+\.whl|SHA256SUMS|build_extension[.\d]*log)"
 )
 _KINDS = "a requirement such as name==1.0, an sdist, a folder, or git+URL@REVISION"
 
@@ -135,12 +135,12 @@ def _from_folder(given: Path, folder: Path) -> Origin:
     """The build works on a copy, without what git ignores and what earlier builds left."""
     in_git = any(map(is_repository, (given, *given.parents)))
     tracked = git(given, "ls-files", "-z", "--recurse-submodules", success=(0, 128)).split("\0") if in_git else []
-    is_ignored, kept = ignorer(given, tracked), {*tracked, *(name.partition("/")[0] for name in tracked)}
-    is_sdist = (given / "PKG-INFO").is_file()  # whose generated sources git would ignore
+    kept = {*tracked, *(name.partition("/")[0] for name in tracked)}
+    is_ignored = ignorer(given, _files_of_sdist(given), look_above=True)
 
     def is_wanted(path: str) -> bool:
         name = path.removeprefix("./")
-        return (is_sdist or not is_ignored(name)) and (name in kept or not _LEFTOVERS.fullmatch(name))
+        return (name in kept or not _LEFTOVERS.fullmatch(name)) and not is_ignored(name)
 
     commit = described = ""
     if is_repository(given) and (commit := git(given, "rev-parse", "-q", "--verify", "HEAD", success=(0, 1)).strip()):
@@ -156,6 +156,14 @@ def _from_folder(given: Path, folder: Path) -> Origin:
     _settle(folder)
     digest = content_digest({name + "*" * file.executable: file.content for name, file in files.items()})
     return Origin(digest, commit=commit, described=described)
+
+
+def _files_of_sdist(folder: Path) -> list[str]:
+    """Those that an unpacked sdist came with. git would ignore its generated sources."""
+    if not (folder / "PKG-INFO").is_file():
+        return []
+    listings = [*folder.glob("*.egg-info/SOURCES.txt"), *folder.glob("*/*.egg-info/SOURCES.txt")]
+    return ["PKG-INFO", *(name for listing in listings for name in read_text(listing).splitlines())]
 
 
 def _describe(repository: Path) -> str:

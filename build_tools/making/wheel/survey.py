@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from build_tools.making.wheel.copied import ignorer, noted_files
+from build_tools.making.wheel.copied import noted_files
 from build_tools.support.git import git, is_repository
+from build_tools.support.ignored import ignorer
 
 
 class Survey:

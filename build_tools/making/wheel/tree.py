@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from build_tools.descriptions.project import Project
 from build_tools.making.wheel.checkout import Checkout, File, read_plainly
-from build_tools.making.wheel.copied import ignorer, noted_files
+from build_tools.making.wheel.copied import noted_files
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, matches
 from build_tools.support.git import is_repository
+from build_tools.support.ignored import ignorer
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
 from build_tools.support.errors import UsageError
 from build_tools.support.isolation.job import NOTE_VARIABLE, Job, Result, Status
+from build_tools.support.scratch import cleaner_pipes
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -55,14 +57,12 @@ def run_isolated(job: Job, log: Path, echo: bool = False) -> Result:
     started = time.monotonic()
     with tempfile.NamedTemporaryFile("r", prefix="notes-", encoding="utf-8", errors="replace") as notes_file:
         env = {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1", **(os.environ if job.env is None else job.env)}
-        request = {
-            "command": [str(word) for word in job.command],
-            "env": env | {NOTE_VARIABLE: notes_file.name},
-            "cwd": job.cwd and str(job.cwd),
-            "timeout": job.timeout,
-            "grace": job.grace,
-        }
-        reply = _run_supervisor(json.dumps(request), log, echo)
+        log.write_bytes(b"")
+        with supervised(replace(job, env=env | {NOTE_VARIABLE: notes_file.name}), log) as supervisor:
+            if echo:
+                _follow(log, supervisor)
+            assert supervisor.stdout is not None
+            reply = supervisor.stdout.read()
         notes = [*job.notes, *filter(str.strip, notes_file.read().splitlines())]
     status, exit_code = Status.FAILED, None
     if reply:
@@ -76,8 +76,19 @@ def run_isolated(job: Job, log: Path, echo: bool = False) -> Result:
     return Result(job.name, status, time.monotonic() - started, exit_code, tuple(notes), log)
 
 
-def _run_supervisor(request: str, log: Path, echo: bool) -> str:
-    log.write_bytes(b"")
+@contextlib.contextmanager
+def supervised(job: Job, log: Path) -> Iterator[subprocess.Popen[str]]:
+    """Start `job`, which appends to `log`. It is stopped when the block ends, or when this process dies.
+
+    The process that is yielded prints the outcome as JSON, and ends once every descendant has.
+    """
+    request = {
+        "command": [str(word) for word in job.command],
+        "env": None if job.env is None else dict(job.env),
+        "cwd": job.cwd and str(job.cwd),
+        "timeout": job.timeout,
+        "grace": job.grace,
+    }
     with (
         log.open("ab") as output,
         # In a session of its own, a terminal's Ctrl-C reaches the runner alone.
@@ -88,20 +99,17 @@ def _run_supervisor(request: str, log: Path, echo: bool) -> str:
             stderr=output,
             text=True,
             start_new_session=True,
+            pass_fds=cleaner_pipes(),
         ) as supervisor,
     ):
         assert supervisor.stdin is not None
-        assert supervisor.stdout is not None
         try:
-            print(request, file=supervisor.stdin, flush=True)
-            if echo:
-                _follow(log, supervisor)
-            reply: str = supervisor.stdout.read()
+            print(json.dumps(request), file=supervisor.stdin, flush=True)
+            yield supervisor
         finally:
             with contextlib.suppress(BrokenPipeError):
                 supervisor.stdin.close()
             supervisor.wait()
-    return reply
 
 
 def _follow(log: Path, supervisor: subprocess.Popen[str]) -> None:

@@ -1,5 +1,8 @@
 """Failures that reach the user as a message. Each one says what went wrong and what to do next."""
 
+import errno
+import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -60,3 +63,20 @@ def loading(model: str) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"Cannot load {model}: {error}") from None
+    except OSError as error:
+        if full := full_temporary_folder(error):
+            raise full from None
+        raise
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """Libraries that are written in C++ or Rust keep only the system's words."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
+def full_temporary_folder(error: BaseException) -> EngineError | None:
+    """Beside downloads, the engine and its libraries write only temporary files as a model loads."""
+    if not is_full_disk(error) and "No usable temporary directory" not in str(error):
+        return None
+    folder = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
+    return EngineError(f"There is no room for temporary files in {folder}. Free some space, or set TMPDIR elsewhere.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
 from engine.cli.reply_options import read_template
 from engine.cli.sampling_options import add_sampling_arguments, sampling_options
+from engine.common.decoding import as_text
 from engine.common.sampling_params import SamplingParams
 from engine.config import EngineConfig
 from engine.errors import ContextLengthError, GenerationError, RequestError
@@ -65,7 +66,7 @@ def _lines() -> Iterator[str]:
         print(_HELP, file=sys.stderr)
     while True:
         try:
-            line = input("> " if interactive else "").removeprefix("\ufeff").strip()
+            line = as_text(input("> " if interactive else "")).strip()
         except EOFError:
             return
         except UnicodeError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.cli.command_line import json_value
+from engine.common.decoding import as_text
 from engine.errors import ConfigError, InstallationError
 from engine.server.config import LoraModule, ServerConfig
 from engine.text.response_forms import CALL_FORMS, REASONING_FORMS
@@ -47,7 +48,7 @@ def read_template(given: str | None) -> str | None:
     if given is None or is_jinja(given):
         return given
     try:
-        text = Path(given).read_text(encoding="utf-8-sig")
+        text = as_text(Path(given).read_bytes())
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it: {error}") from None
     if not is_jinja(text):

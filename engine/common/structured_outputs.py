@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from engine.common.checks import Checks
+from engine.common.decoding import as_text
 from engine.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -65,7 +66,7 @@ class StructuredOutputsParams:
 def schema_text(given: object) -> str:
     """A schema as llguidance takes it."""
     try:
-        schema = json.loads(given.removeprefix("\ufeff")) if isinstance(given, str) else given
+        schema = json.loads(as_text(given)) if isinstance(given, str) else given
         if isinstance(schema, Mapping) and "x-guidance" not in schema:
             return json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:

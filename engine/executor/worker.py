@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from engine.common import logs
-from engine.errors import CrashError, EngineError
+from engine.errors import CrashError, EngineError, full_temporary_folder
 from engine.executor import sentinel
 
 
@@ -29,8 +29,9 @@ def main(commands_fd: int, lifeline_fd: int, stacks_fd: int) -> NoReturn:
         pass
     except EngineError as error:
         lifeline.send(error)
-    except BaseException:
-        lifeline.send(CrashError(f"A rank failed, so the engine has stopped.\n{traceback.format_exc()}"))
+    except BaseException as error:
+        crash = CrashError(f"A rank failed, so the engine has stopped.\n{traceback.format_exc()}")
+        lifeline.send(full_temporary_folder(error) or crash)
     finally:
         # An orderly exit would wait for the other ranks.
         os._exit(1)

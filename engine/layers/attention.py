@@ -11,8 +11,9 @@ from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache, LayerCache
 from engine.distributed.sharding import share_heads
 from engine.errors import ConfigError, ModelError
+from engine.layers import linear
+from engine.layers.formats.loading import Projection
 from engine.layers.formats.matrix import Matrix
-from engine.layers.linear import Linear, Projection
 from engine.layers.norm import Norm
 from engine.layers.weights import Weights
 from engine.native import ops
@@ -77,9 +78,9 @@ class Attention:
         parts = [Projection(projections.query, spec.heads * spec.head_size, query)]
         if kv_from is None:
             parts += [Projection(part, spec.kv_heads * spec.head_size, kv) for part in projections[1:3]]
-        self._qkv = Linear.split_by_output(parts, size, bias=bias, transient=True)
+        self._qkv = linear.split_by_output(parts, size, bias=bias, transient=True)
         self._query, self._kv = self._qkv.outputs(slice(len(query))), self._qkv.outputs(slice(len(query), None))
-        self._out = Linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
+        self._out = linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
         self.matrices = [self._qkv, self._out]
         self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
         self.owns_cache = kv_from is None

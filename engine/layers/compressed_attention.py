@@ -10,9 +10,9 @@ from torch import Tensor
 from engine.attention.batch import Batch
 from engine.attention.entries import EntryCache
 from engine.attention.indexing import Search
-from engine.layers.formats.loading import load_matrix
+from engine.layers import linear
+from engine.layers.formats.loading import Projection, load_matrix
 from engine.layers.formats.matrix import Matrix
-from engine.layers.linear import Linear, Projection
 from engine.layers.norm import RMSNorm
 from engine.layers.weights import Weights
 from engine.native.sparse import Rounding, read_slots, rotate_and_round, sparse_attention
@@ -48,7 +48,7 @@ class Compressor:
         own, indexer = weights / "compressor", weights / "indexer"
         self._ratio, self._rotary, self._backend, self._size = ratio, rotary, weights.runtime.backend, size
         self._norm = RMSNorm(own / "norm", size, eps)
-        self._key = Linear.whole(indexer / "wk", size, config.index_head_dim)
+        self._key = linear.whole(indexer / "wk", size, config.index_head_dim)
         self._key_norm = RMSNorm(indexer / "k_norm", config.index_head_dim, eps)
         self.cache = EntryCache(size + config.index_head_dim, 0, ratio)
         # Tokens wait here until the last of their entry comes, which may be in a later step.
@@ -73,9 +73,9 @@ class Indexer:
 
     def __init__(self, config: Any, weights: Weights, index: int, cache: EntryCache, rotary: Rotary) -> None:
         self._heads, self._count = config.index_n_heads, config.index_topk
-        self._query = Linear.whole(weights / "wq_b", config.q_lora_rank, self._heads * config.index_head_dim)
+        self._query = linear.whole(weights / "wq_b", config.q_lora_rank, self._heads * config.index_head_dim)
         # The architecture scales these by a constant, which cannot change a ranking.
-        self._weights = Linear.whole(weights / "weights_proj", config.hidden_size, self._heads)
+        self._weights = linear.whole(weights / "weights_proj", config.hidden_size, self._heads)
         self.matrices = [self._query, self._weights]
         self._rotary, self._backend = rotary, weights.runtime.backend
         source = config.candidate_source_layer_id
@@ -102,12 +102,12 @@ class CompressedAttention:
         self._size, self._rank, self._rotary, self._backend = size, rank, rotary, weights.runtime.backend
         ours = weights.runtime.share(heads)
         parts = [Projection(weights / "wq_a", rank, range(rank)), Projection(weights / "wkv", size, range(size))]
-        self._both = Linear.split_by_output(parts, config.hidden_size, bias=False)
+        self._both = linear.split_by_output(parts, config.hidden_size, bias=False)
         self._latent, self._kv = self._both.outputs(slice(rank)), self._both.outputs(slice(rank, None))
         self._latent_norm = RMSNorm(weights / "q_norm", rank, config.rms_norm_eps)
         self._kv_norm = RMSNorm(weights / "kv_norm", size, config.rms_norm_eps)
         query = Projection(weights / "wq_b", heads * size, _scaled(ours, size))
-        self._query = Linear.split_by_output([query], rank, bias=False)
+        self._query = linear.split_by_output([query], rank, bias=False)
         self._sinks = replace(weights, dtype=torch.float32).read("attn_sink", heads, rows=ours)
         self._groups, self._widths, self._out = _output_matrices(config, weights, ours)
         self.matrices = [self._both, self._query, *self._groups, self._out]
@@ -163,7 +163,7 @@ def _output_matrices(config: Any, weights: Weights, ours: range) -> tuple[list[M
         part = Projection(weights / "wo_a", outputs, _scaled(range(group, group + 1), rank))
         matrices.append(load_matrix([part], members * size, _scaled(heads, size), bias=False))
         widths.append(len(heads) * size)
-    out = Linear.split_by_input(weights / "wo_b", outputs, config.hidden_size, _scaled(groups, rank), bias=False)
+    out = linear.split_by_input(weights / "wo_b", outputs, config.hidden_size, _scaled(groups, rank), bias=False)
     return matrices, widths, out
 
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.distributed.group import Group
-from engine.layers.linear import Linear, Projection
+from engine.layers import linear
+from engine.layers.formats.loading import Projection
 from engine.layers.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Embedding:
         count = -(-vocab_size // self._group.size)
         self._rows = range(vocab_size)[self._group.rank * count : (self._group.rank + 1) * count]
         ours = Projection(replace(weights, adapters=None), vocab_size, self._rows)
-        self._head = Linear.split_by_output([ours], size, bias=False, padding=count - len(self._rows), transient=True)
+        self._head = linear.split_by_output([ours], size, bias=False, padding=count - len(self._rows), transient=True)
         self.matrices = [self._head]
         # Gemma was trained with its scale rounded to the weights' type.
         self._scale = torch.tensor(scale, dtype=weights.dtype).item()

@@ -14,9 +14,9 @@ from torch import Tensor
 from engine.attention.batch import Batch
 from engine.attention.entries import EntryCache
 from engine.errors import ModelError
+from engine.layers import linear
 from engine.layers.embedding import Table, look_up
 from engine.layers.formats.quantised import BLOCK
-from engine.layers.linear import Linear
 from engine.layers.weights import Weights
 from engine.native import ops
 from engine.native.sparse import read_slots
@@ -64,7 +64,7 @@ class Engram:
         self._rows = weights.runtime.share(entries)
         self._table = _table(replace(weights / "embed", adapters=None), entries, config.engram_head_dim, self._rows)
         shape, wide = (config.hc_mult, config.hidden_size), replace(weights, dtype=torch.float32)
-        self._kv = Linear.whole(weights / "wkv", heads * config.engram_head_dim, (shape[0] + 1) * shape[1])
+        self._kv = linear.whole(weights / "wkv", heads * config.engram_head_dim, (shape[0] + 1) * shape[1])
         self._gains = wide.read("q_weight", *shape) * wide.read("k_weight", *shape) * config.hidden_size**-0.5
 
     def add(self, streams: Tensor, batch: Batch) -> None:

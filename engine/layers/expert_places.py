@@ -21,12 +21,8 @@ class ExpertPlaces(NamedTuple):
 def stored_experts(weights: Weights, count: int) -> list[ExpertPlaces]:
     """In whichever of transformers' layouts is under `weights`."""
     if names := next((names for names in _NAMES if (weights / "0" / names[0]).stored), None):
-        return separate_experts(weights, count, names)
+        return [ExpertPlaces(*(weights / str(index) / name for name in names)) for index in range(count)]
     return fused_experts(weights / "gate_up_proj", weights / "down_proj", count)
-
-
-def separate_experts(weights: Weights, count: int, names: tuple[str, str, str]) -> list[ExpertPlaces]:
-    return [ExpertPlaces(*(weights / str(index) / name for name in names)) for index in range(count)]
 
 
 def fused_experts(gate_up: Weights, down: Weights, count: int) -> list[ExpertPlaces]:

@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from engine.errors import ModelError
-from engine.layers.expert_places import ExpertPlaces, separate_experts
+from engine.layers import linear
+from engine.layers.expert_places import ExpertPlaces
 from engine.layers.formats.composite import Joined
 from engine.layers.formats.loading import Projection, load_matrix
 from engine.layers.formats.matrix import Matrix
-from engine.layers.linear import Linear
 from engine.layers.mlp import MLP, gate_named
 from engine.layers.weights import Weights
 from engine.native.experts import MAX_EXPERTS, MAX_TOP, Routes, Routing, route, sum_experts
-
-__all__ = ["Experts", "Mixture", "Router", "Routing", "separate_experts"]
 
 
 class Router:
@@ -42,7 +40,7 @@ class Router:
             )
         in_float32 = replace(weights, dtype=torch.float32, adapters=None)
         self.routing, self._wide = routing, wide
-        self._matrix = Linear.whole(in_float32 if wide else weights, size, routing.experts)
+        self._matrix = linear.whole(in_float32 if wide else weights, size, routing.experts)
         self._bias = in_float32.read(bias, routing.experts) if bias else None
         self._scales = None if scales is None else scales.float()
         self.nbytes = self._matrix.nbytes

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.errors import ModelError
-from engine.layers.formats.loading import input_share
-from engine.layers.linear import Linear, Projection
+from engine.layers import linear
+from engine.layers.formats.loading import Projection, input_share
 from engine.layers.weights import Weights
 from engine.native import ops
 from engine.native.experts import Gate
@@ -69,8 +69,8 @@ class MLP:
         self._gate = gate_named(act, limit) if len(up) == 2 else None
         self._activation = activation(act)
         parts = [Projection(weights, inner, ours) for weights in up]
-        self._up = Linear.split_by_output(parts, size, bias=bias, transient=True)
-        self._down = Linear.split_by_input(down, inner, size, ours, bias=bias)
+        self._up = linear.split_by_output(parts, size, bias=bias, transient=True)
+        self._down = linear.split_by_input(down, inner, size, ours, bias=bias)
         self.matrices = [self._up, self._down]
         self.step_bytes = self._up.nbytes + self._down.nbytes
 

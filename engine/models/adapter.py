@@ -19,7 +19,7 @@ from engine.layers.adapters import target_name
 from engine.layers.checkpoint import Checkpoint
 from engine.models.adapter_config import AdapterConfig
 from engine.models.diagnosis import check_file
-from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE
+from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, OTHER_SENSES
 from engine.scheduling.adapters import Adapter, AdapterRoom, Target
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -28,8 +28,6 @@ _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<path>.+?)"
     r"\.(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])|(?:base_layer\.)?weight)"
 )
-# Only images and sound go through these.
-_OTHER_SENSES = re.compile(r"(vision_\w+|embed_vision|multi_modal_projector|audio_tower|embed_audio)\.")
 _EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _OTHER_MODEL = "Use it with the model that it was trained on."
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -43,7 +41,7 @@ def read_adapter(folder: Path, room: AdapterRoom, open_base: Callable[[], Checkp
     for key, tensor in _tensors(folder).items():
         match = _KEY.fullmatch(key)
         name = target_name(match["path"] if match else key)
-        if name in room.idle or _OTHER_SENSES.match(name):
+        if name in room.idle or re.match(rf"({OTHER_SENSES})\.", name):
             continue
         if _EXPERTS.search(key):
             raise ModelError(f"It changes experts ({key}), and an adapter on those is not supported. {MERGE}")

@@ -16,7 +16,7 @@ _CHANGES_NOTHING = {
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config", "lora_dropout"),
     *("auto_mapping", "inference_mode", "megatron_core", "peft_version", "qalora_group_size", "runtime_config"),
     *("ensure_weight_tying", "exclude_modules", "fan_in_fan_out", "layers_pattern", "layers_to_transform"),
-    *("target_modules", "target_modules_to_tie"),
+    *("lora_dtype", "target_modules", "target_modules_to_tie"),
 }
 _CHOICES = {
     "peft_type": ("LORA",),
@@ -32,16 +32,21 @@ _MEANINGS = {
     "target_parameters": "an adapter on experts or their router",
     "alora_invocation_tokens": "activated LoRA",
     "init_lora_weights": "a method that changes the base's weights",
+    "layer_replication": "repeated layers",
 }
+# How peft and its forks name the switch of a variant of LoRA, and so one that is newer than this list.
+_VARIANT = re.compile(r"^(use|lora)_|_config$|variant")
+_TRAINER = re.compile(r"unsloth|axolotl|swift|llama_?factory|train|checkpointing")
 
 check = Checks(lambda message, _: ModelError(f"In {ADAPTER_CONFIG}, {message}"))
 
 
 class AdapterConfig:
-    """Any setting that it does not know is refused, unless it is off."""
+    """Of the settings that it does not apply, those that would change the result are refused."""
 
     def __init__(self, folder: Path) -> None:
         settings = read_json(folder / ADAPTER_CONFIG)
+        settings = {name: value for name, value in settings.items() if not _is_label(name)}
         check_flags(settings, check)
         for name, value in settings.items():
             if value and name not in _APPLIED | _CHANGES_NOTHING and value not in _CHOICES.get(name, ()):
@@ -68,6 +73,13 @@ class AdapterConfig:
     def scale(self, path: str) -> float:
         alpha = next(alpha for pattern, alpha in self._alphas if pattern.match(path))
         return alpha / (math.sqrt(self.rank(path)) if self._root else self.rank(path))
+
+
+def _is_label(name: str) -> bool:
+    """Trainers add settings of their own, which peft ignores."""
+    if name in {*_APPLIED, *_CHANGES_NOTHING, *_CHOICES, *_MEANINGS}:
+        return False
+    return bool(_TRAINER.search(name)) or not _VARIANT.search(name)
 
 
 def _by_pattern(settings: dict[str, Any], name: str, usual: str) -> list[tuple[str, re.Pattern[str], object]]:

@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import accumulate, takewhile
 from pathlib import Path
@@ -21,7 +21,7 @@ from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.layers.checkpoint import Scheme
 from engine.models.diagnosis import check_file
-from engine.models.files import MERGE, weight_files
+from engine.models.files import MERGE, OTHER_SENSES, weight_files
 from engine.models.quantisation import ROUTER, Quantisation, choose_quantisation
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -37,13 +37,15 @@ _QUANTISED_TENSORS = (
 )
 _LEAST_WINDOW_BYTES = 4 * 2**20
 _WINDOWS_A_FILE = 32
-_MOST_NAMED = 24
+_MOST_NAMED = 8
 _DUMMY_SIZE = 0.02
-# What older releases of transformers saved and now compute, and the parts that only images and sound go through.
+# What older releases of transformers saved and now compute, and scales for a KV cache narrower than the model's type.
 _CHANGES_NOTHING = re.compile(
-    r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|position_ids)$"
-    r"|^(model\.)?(vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."
+    r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias|position_ids)$"
+    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$"
+    rf"|^(model\.)?({OTHER_SENSES}|mtp\w*)\."
 )
+_HEADS = {"lm_head", "head"}
 
 logger = logging.getLogger(__name__)
 
@@ -154,26 +156,32 @@ class FileCheckpoint:
     def skip(self, prefix: str) -> None:
         self._unused.difference_update(self._under(prefix))
 
-    def warn_of_unused(self) -> None:
-        """Call it once the model is built. A part of which nothing was read is named as a whole."""
-        if self._quantisation and not self._any_quantised:
+    def account_for_unused(self, *, log: bool) -> None:
+        """Once the model is built, refuse what it left unread, unless that lies outside it or past its last layer."""
+        used = {part for name in self._files.keys() - self._unused for part in _parts(name)}
+        inside: dict[str, None] = {}
+        outside: dict[str, None] = {}
+        for name in self._sorted:
+            if name in self._unused and not self._is_filler(name):
+                # A part of which nothing was read is named as a whole.
+                part = next((part for part in _parts(name) if part not in used), name)
+                idle = re.fullmatch(r"[^.]+|\D+\.\d+", part) and part not in _HEADS
+                (outside if idle else inside)[part] = None
+        if inside:
+            raise ModelError(
+                f"The weights hold {_some(inside)}, which config.json gives no place in the model, so its answers "
+                "would be wrong. Use the weights' own config.json, or remove these tensors if they are leftovers."
+            )
+        if log and self._quantisation and not self._any_quantised:
             logger.warning(
                 "There is a quantization_config, but no layer is stored quantised. Running them as they are."
             )
-        used = {part for name in self._files.keys() - self._unused for part in _parts(name)}
-        unused = (name for name in self._files if name in self._unused and not self._is_filler(name))
-        names = list(dict.fromkeys(next((p for p in _parts(name) if p not in used), name) for name in unused))
-        if names:
-            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-            logger.warning(
-                "config.json leaves these stored weights unused: %s%s. Check that it is the weights' own.",
-                ", ".join(names[:_MOST_NAMED]),
-                more,
-            )
+        if log and outside:
+            logger.warning("config.json leaves these stored weights unused: %s.", _some(outside))
 
     def _is_filler(self, name: str) -> bool:
-        """Quantisers have stored zeros for the bias of a layer that has none, and for FP8's zero points."""
-        return self._any_quantised and name.endswith((".bias", "_zero_point")) and not self._find(name).float().any()
+        """Tools have stored zeros for the bias of a layer that has none, and for FP8's zero points."""
+        return name.endswith((".bias", "_zero_point")) and not self._find(name).float().any()
 
     def _under(self, prefix: str) -> Iterator[str]:
         """With experts there are too many names to go through them all each time."""
@@ -209,6 +217,11 @@ class FileCheckpoint:
         return ModelError(
             f"{finding}, but it has no scales, or is not a projection, the embedding or the head. Use other weights."
         )
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(list(names)[:_MOST_NAMED]) + more
 
 
 def _row_bytes(tensor: Tensor) -> int:
@@ -254,7 +267,7 @@ class DummyCheckpoint:
     def skip(self, prefix: str) -> None:
         """Nothing is stored."""
 
-    def warn_of_unused(self) -> None:
+    def account_for_unused(self, *, log: bool) -> None:
         """Nothing is stored."""
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:

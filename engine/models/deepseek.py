@@ -13,13 +13,14 @@ from engine.layers.decoder import Decoder, Layer
 from engine.layers.embedding import embedding_and_head
 from engine.layers.engram import Engram, History
 from engine.layers.expert_places import stored_experts
-from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import MLP
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_frequencies
 from engine.layers.streams import HyperConnection
 from engine.layers.weights import Weights
 from engine.models.token_classes import token_classes
+from engine.native.experts import Routing
 from engine.native.streams import collapse
 
 # Only images go through these, but for the last: the draft layers of speculative decoding.

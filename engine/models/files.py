@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from tqdm.auto import tqdm
 
 from engine.common.checks import Checks
-from engine.errors import ModelError
+from engine.errors import ModelError, is_full_disk
 from engine.models import diagnosis
 
 MEND = "Mend it, or download the model again."
@@ -21,24 +22,19 @@ MERGE = "Merge it into its base model with peft's merge_and_unload, and save tha
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# A model loads without these, and answers otherwise.
-_OPTIONAL_SETTINGS = [
-    ADAPTER_CONFIG,
-    "generation_config.json",
-    "hf_quant_config.json",
-    "quant_config.json",
-    "quantize_config.json",
-]
-_OPTIONAL_TOKENIZER = ["chat_template.jinja", "tokenizer_config.json"]
-_TOKENIZER = [
+# The parts of a model that only images and sound go through.
+OTHER_SENSES = r"vision_\w+|visual|embed_vision|multi_modal_projector|audio_tower|embed_audio"
+# A model would load without these, and answer otherwise.
+_OPTIONAL_SETTINGS = [ADAPTER_CONFIG, "generation_config.json"]
+_OPTIONAL_TOKENIZER = [
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
-    "merges.txt",
+    "chat_template.jinja",
     "special_tokens_map.json",
-    "tekken.json",
-    "tokenizer*",
-    "vocab.json",
+    "tokenizer_config.json",
 ]
+_QUANTISATION = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"]
+_TOKENIZER = [*_OPTIONAL_TOKENIZER, "merges.txt", "tekken.json", "tokenizer*", "vocab.json"]
 # In transformers' order of preference.
 VOCABULARIES = (["tokenizer.json"], ["tekken.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
 _WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
@@ -120,7 +116,7 @@ class ModelFiles:
         assert self.repository is not None
         optional = _OPTIONAL_SETTINGS + _OPTIONAL_TOKENIZER if tokenizer else _OPTIONAL_SETTINGS
         try:
-            self._download(["config.json", *optional, *(_TOKENIZER if tokenizer else [])])
+            self._download(["config.json", *_OPTIONAL_SETTINGS, *_QUANTISATION, *(_TOKENIZER if tokenizer else [])])
         except _UnreachableError:
             # The hub's client wants every file that matches, and a model needs only some.
             cached = partial(
@@ -133,11 +129,10 @@ class ModelFiles:
                 raise
             self.folder = Path(config).parent
             if lacking := [name for name in optional if self._cache_lacks(name)]:
-                logger.warning(
-                    "The hub cannot be reached, so %s runs without its %s, which the cache lacks.",
-                    self.repository,
-                    " and ".join(lacking),
-                )
+                raise ModelError(
+                    f"The hub cannot be reached, and the cache lacks the {' and '.join(lacking)} of {self.repository}, "
+                    "without which it would answer otherwise. Load it once with the hub in reach."
+                ) from None
         # A snapshot's folder is named for its commit, which the weights must come from too.
         self._revision = self.folder.name
 
@@ -153,16 +148,23 @@ class ModelFiles:
         assert self.repository is not None
         bar = None if sys.stderr.isatty() else _NoBar
         try:
-            folder = huggingface_hub.snapshot_download(
-                self.repository,
-                revision=self._revision,
-                cache_dir=self._cache,
-                token=self._token,
-                allow_patterns=patterns,
-                tqdm_class=bar,
-                local_files_only=offline,
-            )
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Not enough free disk space")  # The error below says so.
+                folder = huggingface_hub.snapshot_download(
+                    self.repository,
+                    revision=self._revision,
+                    cache_dir=self._cache,
+                    token=self._token,
+                    allow_patterns=patterns,
+                    tqdm_class=bar,
+                    local_files_only=offline,
+                )
         except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
+            if is_full_disk(error):
+                raise ModelError(
+                    f"The disk of {self._cache or huggingface_hub.constants.HF_HUB_CACHE} is full, so "
+                    f"{self.repository} cannot be downloaded. Free some space there, or give another download_dir."
+                ) from None
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
             raise (_UnreachableError if isinstance(error, LocalEntryNotFoundError) else ModelError)(
                 f"{self.repository} is not a folder, and could not be fetched from the hub: {reason}. "

@@ -10,10 +10,11 @@ from torch import Tensor
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.errors import ModelError
+from engine.layers import linear
 from engine.layers.attention import Attention, HeadNorms, Projections
 from engine.layers.decoder import Decoder
 from engine.layers.embedding import SplitTable
-from engine.layers.linear import Linear, Projection
+from engine.layers.formats.loading import Projection
 from engine.layers.mlp import MLP, activation
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
@@ -34,12 +35,12 @@ class PerLayerInput:
         self._table = SplitTable(body / "embed_tokens_per_layer", config.vocab_size_per_layer_input, total, ours)
         self._table_scale = torch.tensor(size**0.5, dtype=body.dtype).item()
         context = Projection(body / "per_layer_model_projection", total, ours)
-        self._context = Linear.split_by_output([context], hidden, bias=False)
+        self._context = linear.split_by_output([context], hidden, bias=False)
         self._context_scale = hidden**-0.5
         self._context_norm = RMSNorm(body / "per_layer_projection_norm", size, config.rms_norm_eps)
-        self._gate = Linear.whole(layer / "per_layer_input_gate", hidden, size)
+        self._gate = linear.whole(layer / "per_layer_input_gate", hidden, size)
         self._activation = activation(config.hidden_activation)
-        self._out = Linear.whole(layer / "per_layer_projection", size, hidden)
+        self._out = linear.whole(layer / "per_layer_projection", size, hidden)
         self._out_norm = RMSNorm(layer / "post_per_layer_input_norm", hidden, config.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from engine.layers.expert_places import stored_experts
-from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import MLP
 from engine.layers.norm import RMSNorm
 from engine.layers.weights import Weights
+from engine.native.experts import Routing
 
 
 class MLPAndExperts:

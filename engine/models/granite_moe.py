@@ -8,10 +8,11 @@ from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers.decoder import Layer
 from engine.layers.expert_places import fused_experts, stored_experts
-from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
 from engine.models.llama import Llama
+from engine.native.experts import Routing
 
 
 class GraniteLayer(Layer):

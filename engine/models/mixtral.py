@@ -1,10 +1,11 @@
 """Mistral with experts in every layer."""
 
 from engine.layers.expert_places import stored_experts
-from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
 from engine.models.llama import Mistral
+from engine.native.experts import Routing
 
 
 class Mixtral(Mistral):

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
+from engine.layers import linear
 from engine.layers.attention import Attention, Projections
 from engine.layers.decoder import Decoder, Layer
 from engine.layers.embedding import Table, embedding_and_head
-from engine.layers.linear import Linear
 from engine.layers.mlp import MLP
 from engine.layers.norm import LayerNorm
 from engine.layers.weights import Weights
@@ -39,10 +39,12 @@ class OPT(Decoder):
         stored = config.max_position_embeddings + _POSITION_OFFSET
         used = range(_POSITION_OFFSET, _POSITION_OFFSET + max_length)
         self._positions = Table(body / "embed_positions", stored, size, rows=used)
-        self._widen = Linear.whole(body / "project_in", narrow, size) if narrow != size else None
-        self._narrow = Linear.whole(body / "project_out", size, narrow) if narrow != size else None
+        self._widen = linear.whole(body / "project_in", narrow, size) if narrow != size else None
+        self._narrow = linear.whole(body / "project_out", size, narrow) if narrow != size else None
         self.layers = [_layer(config, body / f"layers.{index}") for index in range(config.num_hidden_layers)]
         has_final_norm = config.do_layer_norm_before and not config._remove_final_layer_norm
+        if config._remove_final_layer_norm:
+            (body / "final_layer_norm").skip()
         self._final_norm = _norm(config, body / "final_layer_norm") if has_final_norm else None
 
     def embed(self, batch: Batch) -> Tensor:

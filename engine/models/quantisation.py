@@ -26,6 +26,8 @@ _CHANGES_NOTHING = re.compile(
     r"|max_input_length|meta|model_.*|module_name_preceding_first_block|modules_to_fuse|pad_token_id"
     r"|run_compressed|scale_fmt|static_groups|tokenizer|true_sequential|use_cuda_fp16|use_optimized_inference|version"
 )
+# Any other setting is taken for a label, as transformers takes it. These words say that the weights alone would not do.
+_ALTERS_THE_MODEL = re.compile(r"rotat|hadamard|transform(?!er)|permut|online")
 _UNSUPPORTED = {
     "kv_cache_scheme": "scales for a quantised KV cache",
     "transform_config": "transforms",
@@ -114,6 +116,8 @@ def read_quantisation(settings: Any) -> Quantisation | None:
     left.refuse_features()
     quantisation = _METHODS[method](left)
     unknown = [name for name, value in left.items() if value and not _CHANGES_NOTHING.fullmatch(name)]
+    if altering := next(filter(_ALTERS_THE_MODEL.search, unknown), None):
+        _refuse(f"the setting {altering}")
     return replace(quantisation, unknown=tuple(unknown))
 
 

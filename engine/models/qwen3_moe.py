@@ -1,10 +1,11 @@
 """Qwen3 with experts in some or all of its layers."""
 
 from engine.layers.expert_places import stored_experts
-from engine.layers.experts import Experts, Mixture, Router, Routing
+from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
 from engine.models.llama import Qwen3
+from engine.native.experts import Routing
 
 
 class Qwen3Moe(Qwen3):

@@ -4,10 +4,12 @@ import copy
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from engine.errors import ConfigError, ModelError
@@ -18,6 +20,8 @@ from engine.models.quantisation import Quantisation, read_quantisation
 from engine.models.registry import ARCHITECTURES
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_AUTO_GENERATORS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -154,6 +158,8 @@ def read_config(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any
     for settings in (vars(whole), vars(config)):
         check_flags(settings, check)
         _check_features(settings)
+    for each in (whole, config):
+        _check_auto_map(each)
     _check_layers(config)
     _check_numbers(config)
     config.dtype, config.name_or_path = config.dtype or whole.dtype, whole.name_or_path
@@ -165,8 +171,6 @@ def read_config(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any
         if warn and getattr(config, name, None):
             logger.warning("config.json sets %s, which is not applied: %s models have none.", name, whole.model_type)
         setattr(config, name, None)
-    if warn and getattr(whole, "auto_map", None):
-        logger.warning("config.json's auto_map names code that is never run. It runs as a plain %s.", whole.model_type)
     return config
 
 
@@ -189,6 +193,21 @@ def _check_features(settings: dict[str, Any]) -> None:
         if name in settings and settings[name] not in causal:
             raise ModelError(
                 f"config.json sets {name} to {settings[name]!r}, and only causal language models are supported."
+            )
+
+
+def _check_auto_map(config: Any) -> None:
+    """A checkpoint often ships a copy of the code that transformers has too. Other code may compute anything."""
+    if not isinstance(classes := vars(config).get("auto_map") or {}, dict):
+        check.refuse("auto_map", "an object", classes)
+    stems = type(config).__name__.removesuffix("Config").removesuffix("Text"), config.model_type.replace("_", "")
+    built_in = re.compile(rf"(.*\.)?({'|'.join(stems)})(Text)?(Config|Model|{'|'.join(_GENERATORS)})", re.IGNORECASE)
+    generators = [name for name in _AUTO_GENERATORS if name in classes] or ["AutoModel"]
+    for name in filter(None, map(classes.get, ["AutoConfig", *generators])):
+        if not built_in.fullmatch(str(name)):
+            raise ModelError(
+                f"config.json's auto_map names {name}, and a checkpoint's own code is never run. If that computes "
+                f'what a plain {config.model_type} does, give hf_overrides={{"auto_map": None}}.'
             )
 
 
@@ -217,6 +236,18 @@ def _check_numbers(config: Any) -> None:
         for name in _ROPE_NUMBERS:
             if parameters.get(name) is not None:
                 check.number(name, parameters[name], 0, math.inf, above=True)
+
+
+def choose_dtype(config: Any, wanted: str, device: str) -> torch.dtype:
+    overflows = config.model_type in _OVERFLOW_FLOAT16
+    if wanted == "float16" and overflows:
+        raise ConfigError(f"dtype cannot be float16, in which {config.model_type} models overflow. Use bfloat16.")
+    if wanted != "auto":
+        chosen: torch.dtype = getattr(torch, wanted)
+        return chosen
+    if device == "cpu":
+        return torch.float32
+    return torch.float16 if config.dtype == torch.float16 and not overflows else torch.bfloat16
 
 
 def context_length(config: Any, wanted: int | None) -> int:

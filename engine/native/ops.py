@@ -164,11 +164,6 @@ def prefers_skinny(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def argmax(x: Tensor) -> Tensor:
-    """The int32 index of each row's largest value. As in torch, NaN is largest and the first of equals wins."""
-    return x.argmax(1).int()
-
-
 def sample(logits: Tensor, settings: Tensor | None) -> Tensor:
     """An int32 token for each row, or -1 where the row holds NaN or an infinity.
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
 from engine.models.checkpoint import open_checkpoint
 from engine.models.registry import ARCHITECTURES
-from engine.models.settings import context_length, read_config
+from engine.models.settings import choose_dtype, context_length, read_config
 from engine.native import loader
 from engine.runner import memory, rehearsal, threads
 from engine.runner.forward import Forward
@@ -67,15 +67,14 @@ class Runner:
 
         settings = read_config(folder, overrides=config.hf_overrides)
         length = context_length(settings, config.max_model_len)
-        dtype = _dtype(config.dtype, settings, device)
+        dtype = choose_dtype(settings, config.dtype, device.type)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
         checkpoint = open_checkpoint(config, settings, folder)
         adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
         self._adapters = adapters
         weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
         self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
-        if self.group.rank == 0:
-            checkpoint.warn_of_unused()
+        checkpoint.account_for_unused(log=self.group.rank == 0)
         tail = self.model.tail_caches if config.trim_prefill else []
         for cache in tail:
             cache.in_tail = True
@@ -259,12 +258,3 @@ def _begun_blocks(plan: Plan) -> list[int]:
     """Those in which the step writes the first rows and leaves the last as an earlier owner left them."""
     ends = ((chunk, *divmod(chunk.start + len(chunk.tokens), BLOCK_SIZE)) for chunk in plan.chunks)
     return [table[last] for chunk, last, used in ends if 0 < used <= len(chunk.tokens) for table in chunk.tables]
-
-
-def _dtype(name: str, settings: Any, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        chosen: torch.dtype = getattr(torch, name)
-        return chosen
-    if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if settings.dtype == torch.float16 else torch.bfloat16

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from engine.common.decoding import as_text
 from engine.common.sampling_params import check
 from engine.errors import RequestError
-from engine.text.tokenizer_files import BOM, load_tokenizer
+from engine.text.tokenizer_files import load_tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -76,7 +77,7 @@ class Tokenizer:
         check_messages(messages)
         variables = {**variables, "tools": list(tools)} if tools else variables
         plain = [{**message, "content": text_of(message.get("content"))} for message in messages]
-        template = template and template.removeprefix(BOM)
+        template = template and as_text(template)
         try:
             text = self.wrapped.apply_chat_template(
                 plain, chat_template=template, tokenize=False, **options, **variables

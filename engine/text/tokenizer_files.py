@@ -1,18 +1,17 @@
 """Loading a model's tokenizer, or naming the file that is in the way."""
 
-import codecs
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from engine.common.decoding import as_text
 from engine.errors import ModelError
 from engine.models.diagnosis import check_file
 from engine.models.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 _WITHOUT = "To work with token ids alone, give LLM skip_tokenizer_init=True."
-BOM = "\ufeff"
 
 
 def load_tokenizer(folder: Path, config: Any) -> Any:
@@ -31,19 +30,35 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
     for path in paths:
         check_file(path)
     if (path := folder / "tokenizer_config.json") in settings:
-        check_flags(read_json(path), checks_of(path.name))
+        _check_settings(read_json(path))
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        # Without the last option, whether mistral-common is installed would decide which tokenizer this is.
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split()).rstrip(".")
         cause = next(filter(None, map(_fault, paths)), f"Its tokenizer does not load: {reason}. {MEND}")
         raise ModelError(f"{cause} {_WITHOUT}") from None
     template = tokenizer.chat_template
     if isinstance(template, dict):
-        tokenizer.chat_template = {name: text.removeprefix(BOM) for name, text in template.items()}
+        tokenizer.chat_template = {name: as_text(text) for name, text in template.items()}
     elif isinstance(template, str):
-        tokenizer.chat_template = template.removeprefix(BOM)
+        tokenizer.chat_template = as_text(template)
     return tokenizer
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    import transformers
+
+    check_flags(settings, checks_of("tokenizer_config.json"))
+    named = settings.get("auto_map")
+    named = named.get("AutoTokenizer") if isinstance(named, dict) else named
+    for name in filter(None, named if isinstance(named, list) else [named]):
+        # transformers would put a tokenizer of its own in that one's place.
+        if not hasattr(transformers, str(name).rpartition(".")[2].removesuffix("Fast")):
+            raise ModelError(
+                f"tokenizer_config.json's auto_map names {name}, and a checkpoint's own code is never run. "
+                f"If its files alone give the same tokens, remove that setting. {_WITHOUT}"
+            )
 
 
 def _fault(path: Path) -> str | None:
@@ -56,11 +71,10 @@ def _fault(path: Path) -> str | None:
         except (OSError, RuntimeError):
             return f"{path.name} is damaged, or is no sentencepiece model. Download the model's tokenizer.json."
         return None
-    content = path.read_bytes()
-    if content.startswith(codecs.BOM_UTF8) and path.suffix != ".jinja":
-        return f"{path.name} starts with a byte order mark (BOM). Save it as UTF-8 without one."
     try:
-        text = content.decode()
+        text = path.read_text(encoding="utf-8")
+        if text != as_text(text) and path.suffix != ".jinja":
+            return f"{path.name} starts with a byte order mark (BOM). Save it as UTF-8 without one."
         if path.suffix == ".json":
             json.loads(text)
     except UnicodeError:

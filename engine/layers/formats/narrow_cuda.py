@@ -102,5 +102,6 @@ def cuda_matrix(quantised: Quantised, dtype: torch.dtype) -> Matrix:
     zeros = None if quantised.zeros is None else by_group(quantised.zeros)
     weights = NarrowWeights(code, codes.contiguous(), by_group(scales), zeros, row_scales.contiguous())
     torch.cuda.synchronize()
-    has_fp8 = dtype != torch.float32 and torch.cuda.get_device_capability(codes.device) >= _FP8_CAPABILITY
+    # On most GPUs torch's product with a scale for each row gives garbage in float16, and no error (pytorch#187569).
+    has_fp8 = dtype == torch.bfloat16 and torch.cuda.get_device_capability(codes.device) >= _FP8_CAPABILITY
     return NarrowCudaMatrix(weights, in_fp8=quantised.is_fp8 and quantised.rounds_inputs and by_row and has_fp8)

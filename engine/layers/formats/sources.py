@@ -170,7 +170,7 @@ class _Plain(_Stored):
     index_name = "weight_g_idx"
 
     def _rows(self, rows: range, columns: range, groups: range) -> Rows:
-        if self.scheme.activations == "static":
+        if self.scheme.width == "fp8":
             # Inputs either stay wide or get a scale for each token, and both lose less.
             for name in ("input_scale", "input_zero_point", "activation_scale"):
                 self.weights.checkpoint.skip(self.weights.prefix + name)

@@ -65,6 +65,7 @@ def generate(llm, folder):
     "change",
     [
         as_pickle,
+        settings(unsloth_version="2026.3", unsloth_load_in_4bit="false", trained_by={"run": 7}, lorap_lr_ratio=16),
         settings(future_variant=None, lora_dropout=0.1, init_lora_weights="gaussian", modules_to_save=[]),
         lambda folder: (folder / CONFIG).write_text((folder / CONFIG).read_text(), "utf-8-sig", newline="\r\n"),
         one(TABLE, lambda table: table.bfloat16()),
@@ -88,6 +89,8 @@ def test_other_forms_of_the_same_adapter_give_the_same(llm, copy, oracle, change
         (settings(task_type="SEQ_CLS"), "SEQ_CLS"),
         (settings(init_lora_weights="pissa_niter_4"), "pissa_niter_4.*changes the base"),
         (settings(future_variant={"on": 1}), "future_variant"),
+        (settings(use_mora=True), "use_mora"),
+        (settings(layer_replication=[[0, 2]]), "layer_replication"),
         (settings(use_rslora="false"), "use_rslora must be True or False"),
         (settings(r=0), "r must be an integer"),
         (settings(lora_alpha="16"), "lora_alpha must be a number"),

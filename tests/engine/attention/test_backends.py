@@ -92,10 +92,11 @@ def test_a_model_runs_on_a_backend_or_is_refused_by_name(checkpoint, load, name,
     folder, model = checkpoint(family)
     if (name, family) == ("xformers", "gemma2"):
         with pytest.raises(ConfigError, match="needs an attention soft cap, which the xformers backend lacks"):
-            load(folder, attention_backend=name, dtype="float16")
+            load(folder, attention_backend=name, dtype="bfloat16")
         return
-    results = load(folder, attention_backend=name, dtype="float16").generate(*mixed_batch())
-    assert worst_error(model, results) < 2 * rounding_error(model, results, torch.float16)
+    dtype = torch.bfloat16 if family == "gemma2" else torch.float16
+    results = load(folder, attention_backend=name, dtype=dtype).generate(*mixed_batch())
+    assert worst_error(model, results) < 2 * rounding_error(model, results, dtype)
 
 
 def test_the_nan_that_a_failed_request_leaves_in_the_cache_reaches_no_later_one(checkpoint, load, name, tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import FAMILIES, build_model
 
 from engine import LLM
-from engine.layers.linear import PackedLinear, pack
+from engine.layers.formats.packed import PackedLinear, pack
 
 
 def converted(family, dtype):

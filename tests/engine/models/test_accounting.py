@@ -1,4 +1,4 @@
-"""Whatever a checkpoint stores is used, changes nothing, or is named."""
+"""Whatever a checkpoint stores is used, changes nothing, or is refused."""
 
 import copy
 
@@ -7,11 +7,12 @@ import torch
 import transformers
 from oracle import GREEDY, assert_greedy_match, prompt
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, VOCAB, build_model
+from tiny_models import FAMILIES, build_model
 
 from engine import SamplingParams
-from engine.errors import ModelError
+from engine.errors import ConfigError, ModelError
 from engine.models import checkpoint as checkpoint_module
+from engine.models.settings import choose_dtype, read_config
 
 
 def assert_matches_transformers(llm, folder):
@@ -60,13 +61,9 @@ def test_a_model_that_is_not_causal_is_refused(edited, load, family):
     [
         ("llama", {"num_hidden_layers": 1}, "unused: model.layers.1, model.layers.2."),
         ("gpt2", {"n_layer": 2}, "unused: transformer.h.2."),
-        ("opt", {"_remove_final_layer_norm": True}, "unused: model.decoder.final_layer_norm."),
-        ("llama", {"mlp_bias": False}, "model.layers.0.mlp.up_proj.bias"),
-        ("gemma4", {"hidden_size_per_layer_input": 0}, "model.embed_tokens_per_layer,"),
         ("gemma3", {"attn_logit_softcapping": 1.0}, "attn_logit_softcapping, which is not applied"),
         ("llama", {"sliding_window": 8}, "sliding_window, which is not applied"),
         ("opt", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters, which is not applied"),
-        ("llama", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map names code that is never run"),
     ],
     ids=str,
 )
@@ -118,11 +115,56 @@ def test_gemma4_layers_that_cannot_run_are_refused(edited, load, change, message
         load(edited("gemma4", **change))
 
 
-def test_a_bias_beside_a_tied_head_is_named(edited, load, warned):
-    folder = add_tensors(edited("qwen3"), {"lm_head.bias": torch.ones(VOCAB)})
-    assert_matches_transformers(load(folder), folder)
-    (message,) = warned()
-    assert "unused: lm_head." in message
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3", "lm_head.bias"),
+        ("qwen3", "model.layers.0.self_attn.o_proj.bias"),
+        ("qwen3", "model.norm.bias"),
+        ("llama", "model.layers.1.self_attn.q_norm.weight"),
+        ("llama", "model.layers.2.self_attn.sinks"),
+        ("llama", "model.embed_norm.weight"),
+        ("mixtral", "model.layers.0.block_sparse_moe.shared_experts.0.weight"),
+    ],
+)
+def test_a_tensor_that_the_model_would_leave_out_is_refused(edited, load, family, name):
+    with pytest.raises(ModelError, match=rf"hold {name[:7]}.*no place in the model"):
+        load(add_tensors(edited(family), {name: torch.ones(8)}))
+
+
+def test_a_bias_of_zeros_changes_nothing(edited, load, warned):
+    load(add_tensors(edited("qwen3"), {"model.layers.0.self_attn.o_proj.bias": torch.zeros(96)}))
+    assert warned() == []
+
+
+@pytest.mark.parametrize(
+    ("auto_map", "refused"),
+    [
+        ({"AutoModelForCausalLM": "own.Sharper"}, True),
+        ({"AutoModelForCausalLM": "modeling_llama.MyLlamaForCausalLM"}, True),
+        ({"AutoModelForCausalLM": "own.MistralForCausalLM"}, True),
+        ({"AutoModel": "own.Model"}, True),
+        ({"AutoConfig": "own.WiderConfig"}, True),
+        ({"AutoConfig": "own.LlamaConfig", "AutoModelForCausalLM": "other/repo--own.LlamaForCausalLM"}, False),
+        ({"AutoModelForSequenceClassification": "own.Judge"}, False),
+    ],
+    ids=str,
+)
+def test_an_auto_map_may_name_only_the_built_in_classes(edited, warned, auto_map, refused):
+    folder = edited("llama", auto_map=auto_map)
+    if refused:
+        with pytest.raises(ModelError, match=r"auto_map names .*never run.*hf_overrides"):
+            read_config(folder)
+    assert read_config(folder, warn=True, overrides={"auto_map": None} if refused else None).model_type == "llama"
+    assert warned() == []
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3"])
+def test_a_family_that_overflows_float16_never_runs_in_it(edited, load, family):
+    folder = edited(family, dtype="float16")
+    assert choose_dtype(read_config(folder), "auto", "cuda") == torch.bfloat16
+    with pytest.raises(ConfigError, match=r"float16.*overflow\. Use bfloat16"):
+        load(folder, dtype="float16")
 
 
 def test_the_prefix_of_a_wrapper_is_named(edited, load):

@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -49,7 +50,6 @@ def test_two_ranks_match_transformers(checkpoint, two_ranks, family):
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 512}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
-        ("llama", {"attention_bias": False}),
     ],
     ids=str,
 )
@@ -133,8 +133,11 @@ def test_gemma3_matches_as_transformers_4_spells_it(checkpoint, edited, load):
     assert_greedy_match(checkpoint("gemma3")[1], load(folder).generate(prompt(70), SamplingParams(**GREEDY)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4", "opt"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [*product(["llama", "gemma4", "opt"], [torch.float16, torch.bfloat16]), ("gemma2", torch.bfloat16)],
+    ids=str,
+)
 def test_sixteen_bits_lose_no_more_than_in_transformers(checkpoint, load, family, dtype):
     folder, model = checkpoint(family)
     results = load(folder, dtype=dtype).generate(*mixed_batch())

@@ -1,7 +1,12 @@
 """Hub models with no network, from a cache that holds only some of the repository's files."""
 
+import errno
 import json
+import os
 import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub.constants
 import pytest
@@ -10,7 +15,7 @@ from oracle import GREEDY, assert_greedy_match
 from tiny_adapters import save_adapter
 
 from engine import LoRARequest, SamplingParams
-from engine.errors import ModelError
+from engine.errors import EngineError, ModelError
 
 NAME, COMMIT = "example/tiny", "1" * 40
 
@@ -41,12 +46,41 @@ def test_files_that_are_not_needed_may_be_absent(checkpoint, load, warned, revis
     assert warned() == []
 
 
-def test_an_absent_file_that_would_change_the_answers_is_named(snapshot, load, warned):
-    (snapshot / "generation_config.json").unlink()
-    load(NAME)
-    assert warned() == [
-        f"The hub cannot be reached, so {NAME} runs without its generation_config.json, which the cache lacks."
-    ]
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adapter_config.json",
+        "additional_chat_templates/tool_use.jinja",
+        "chat_template.jinja",
+        "generation_config.json",
+        "tokenizer_config.json",
+    ],
+)
+def test_a_cache_that_lacks_a_file_that_would_change_the_answers_is_refused(snapshot, load, name):
+    listing = snapshot.parents[1] / "trees" / f"{COMMIT}.json"
+    tree = json.loads(listing.read_text())
+    tree["files"][name] = tree["files"]["config.json"]
+    listing.write_text(json.dumps(tree))
+    (snapshot / name).unlink(missing_ok=True)
+    with pytest.raises(ModelError, match=f"cache lacks the {name.partition('/')[0]}.* of {NAME}"):
+        load(NAME, skip_tokenizer_init=False)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)), RuntimeError("IO Error: No space left on device (os error 28)")],
+    ids=["python", "xet"],
+)
+def test_a_full_disk_is_named_with_the_folder_of_downloads(load, monkeypatch, tmp_path, error):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=error))
+    with pytest.raises(ModelError, match=f"^The disk of {tmp_path} is full.*another download_dir.$"):
+        load(NAME, download_dir=tmp_path)
+
+
+def test_a_full_temporary_folder_is_named_as_the_ranks_start(checkpoint, load, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").write_bytes(b"1"))
+    with pytest.raises(EngineError, match=f"no room for temporary files in {tempfile.gettempdir()}.*TMPDIR"):
+        load(checkpoint("llama")[0], tensor_parallel_size=2, device="cpu")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from torchrun_job import torchrun
 from engine import SamplingParams
 from engine.distributed.group import Group
 from engine.distributed.sharding import share
+from engine.errors import ModelError
 from engine.layers.formats import arranging
 from engine.layers.formats.composite import Gathered, Joined
 from engine.layers.formats.loading import Projection, input_share, load_matrix
@@ -222,15 +223,14 @@ def test_settings_are_found_where_older_tools_kept_them(quantised, copied, load,
     assert warned() == []
 
 
-def test_the_zero_biases_of_autogptq_are_not_reported_and_other_leftovers_are(quantised, copied, load, warned):
-    mlp = "model.layers.0.mlp"
-    extra = {f"{mlp}.up_proj.bias": torch.zeros(320), f"{mlp}.gate_proj.bias": torch.ones(320)}
-    folder = copied("gptq", extra | {f"{mlp}.down_proj.input_scale": torch.ones(1)})
-    edit_config(folder, quantization_config=GPTQ | {"novelty": 1, "unset": None})
+def test_leftovers_of_quantisers_are_accepted_only_where_they_change_nothing(quantised, copied, load, warned):
+    layer = "model.layers.0"
+    harmless = {f"{layer}.mlp.up_proj.bias": torch.zeros(320), f"{layer}.self_attn.k_scale": torch.ones(1)}
+    edit_config(folder := copied("gptq", harmless), quantization_config=GPTQ | {"novelty": 1, "unset": None})
     assert_greedy_match(quantised("gptq")[1], generate(load(folder)))
-    setting, tensors = warned()
-    assert "sets novelty, which" in setting
-    assert f"unused: {mlp}.down_proj.input_scale, {mlp}.gate_proj.bias." in tensors
+    assert ["sets novelty, which" in message for message in warned()] == [True]
+    with pytest.raises(ModelError, match=f"hold {layer}.mlp.act, {layer}.mlp.up_proj.bias, which"):
+        load(copied("gptq", {f"{layer}.mlp.{name}": torch.ones(320) for name in ("act.scales", "up_proj.bias")}))
 
 
 def test_settings_that_outlived_their_quantised_weights_are_reported(checkpoint, edited, load, warned):

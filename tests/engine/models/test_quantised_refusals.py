@@ -56,6 +56,7 @@ def unfetched(tmp_path, monkeypatch):
         (GPTQ | {"is_marlin_format": True}, "Marlin"),
         (GPTQ | {"pack_dtype": "int16"}, "packed into int16"),
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"online_hadamard": True}, "the setting online_hadamard"),
         (GPTQ | {"activation": {"method": "fp8"}}, "quantised activations"),
         (GPTQ | {"group_size": 4}, "group_size, unless -1, must be an integer from 16"),
         (GPTQ | {"desc_act": "false"}, "desc_act must be True or False"),

@@ -138,8 +138,10 @@ def test_inputs_are_rounded_to_fp8_only_where_the_scheme_and_the_gpu_allow(monke
         return (matrix(x) - expected).norm() / expected.norm()
 
     assert error(rounds_inputs=False) < 0.004
-    if torch.cuda.get_device_capability() >= (8, 9):
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 9):
         assert 0.01 < error(rounds_inputs=True) < 0.04
+    else:
+        assert error(rounds_inputs=True) < 0.004
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     assert error(rounds_inputs=True) < 0.004
 

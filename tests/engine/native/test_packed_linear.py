@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.layers.linear import pack
+from engine.layers.formats.packed import pack
 from engine.native import ops
 
 # Every height of tile, both sides of the switch to widened weights, and more than one block of rows.

@@ -162,18 +162,6 @@ def test_copy_blocks(layout, elements, dtype, device_type):
     assert torch.equal(pool, expected)
 
 
-@pytest.mark.parametrize(("size", "margin"), [(1, 0), (40, 8), (50_257, 0), (128_256, 8), (9000, 3)])
-def test_argmax_agrees_with_torch(size, margin, dtype, device_type):
-    x = rows((8, size), dtype, device_type, margin)
-    x[1, -1] = 9
-    x[2, size // 3 :: 3] = 9
-    x[3] = -math.inf
-    x[4, 0], x[4, size // 2 :] = math.inf, math.nan
-    x[5] = -x[5].abs() - 1
-    x[6, : size // 2], x[6, size // 2 :] = -0.0, 0.0
-    assert_same(ops.argmax(x).cpu(), exact(x).argmax(1).int())
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)

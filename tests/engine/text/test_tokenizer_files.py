@@ -69,6 +69,7 @@ def test_a_lone_tokenizer_model_loads(edited, pieces, family, settings):
         ("chat_template.jinja", STUB, "chat_template.jinja is only a git-lfs stub"),
         ("chat_template.jinja", TEMPLATE.encode("utf-16"), "chat_template.jinja is not in UTF-8"),
         ("tokenizer_config.json", b'{"add_bos_token": "false"}', "In tokenizer_config.json, add_bos_token must be"),
+        ("tokenizer_config.json", b'{"auto_map": {"AutoTokenizer": ["own.Splitter", null]}}', "names own.Splitter"),
         ("merges.txt", None, "no tokenizer"),
     ],
     ids=lambda value: str(value)[:24],
@@ -87,6 +88,15 @@ def test_a_stub_that_is_not_needed_does_no_harm(folder, load):
     Tokenizer(folder).wrapped.save_pretrained(folder)
     (folder / "tokenizer.model").write_bytes(STUB)
     assert chat(load(folder, skip_tokenizer_init=False)) == ("ab\nc", [4, 5, 3])
+
+
+def test_mistral_common_does_not_choose_the_tokenizer(folder, monkeypatch):
+    """transformers acts here as it does where that package is installed and the folder has a tekken.json."""
+    auto, mistral = transformers.models.auto.tokenization_auto, "transformers.integrations.mistral.tokenizer"
+    Tokenizer(folder).wrapped.save_pretrained(folder)
+    monkeypatch.setitem(auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(pytest.importorskip(mistral), "resolve_mistral_format", lambda *_, **__: (True, None))
+    assert Tokenizer(folder, transformers.MistralConfig()).encode("abc") == [4, 3]
 
 
 def save_as_notepad_does(path):

@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from build_tools import commands
 from build_tools.commands._parser import Parser
@@ -54,10 +56,15 @@ def _run(args: argparse.Namespace) -> int:
     try:
         status: int = args.run(args)
         sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has gone, as with `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would complain again when it flushes at exit.
+            error.filename = error.filename or str(Path("/proc/self/fd/1").resolve())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+        return 128 + signal.SIGPIPE  # The reader has gone, as with `| head`.
     return status
 
 
@@ -86,11 +93,13 @@ def _without_nox(message: str) -> str:
 
 def standalone() -> int:
     """The command `pinion-build`."""
-    _unwind_on_signals()
+    _prepare_process()
     return main(is_standalone=True)
 
 
-def _unwind_on_signals() -> None:
+def _prepare_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it is, in any locale.
+        sys.stdout.reconfigure(errors="surrogateescape")
     # A cancelled CI job then cleans up its children and containers, as after Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -98,5 +107,5 @@ def _unwind_on_signals() -> None:
 
 
 if __name__ == "__main__":
-    _unwind_on_signals()
+    _prepare_process()
     sys.exit(main())

@@ -1,6 +1,5 @@
 import gc
 import os
-import socket
 
 import prerequisites  # noqa: F401 - it reads the variables that are removed below
 import pytest
@@ -19,12 +18,6 @@ def pytest_configure(config):
     # Or the verbs under test would annotate the real build, sign as its agent and fill its shared cache.
     for name in [name for name in os.environ if name.startswith(_OF_THE_BUILD)]:
         del os.environ[name]
-
-
-def pytest_sessionstart(session):
-    # Under xdist, pytest-rerunfailures sends two short messages for each test, and TCP would delay the second by 40 ms.
-    if connection := getattr(getattr(session.config, "failures_db", None), "sock", None):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from build_tools.support.disk import writing_in
 from build_tools.support.errors import ToolError, UsageError
 
 MAX_MEMBERS = 100_000
@@ -61,7 +62,7 @@ class Archive:
     @contextmanager
     def unpacked(self, member: ZipInfo) -> Iterator[BinaryIO]:
         """The member in a nameless temporary file."""
-        with tempfile.TemporaryFile() as file:
+        with writing_in(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
             file.writelines(self.chunks(member))
             file.seek(0)
             yield file

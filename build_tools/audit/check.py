@@ -16,7 +16,7 @@ from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, mega
 from build_tools.audit.scan import PATH, Library, Memo, Scan, scan
 from build_tools.descriptions.host import Host
 from build_tools.descriptions.record import BuildRecord, NcclRecord
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import UsageError
 
 SIZE_LIMIT = 100 * MEGABYTE  # the public index's
 SIZE_LIMIT_WITH_FULL_NCCL = 300 * MEGABYTE
@@ -50,16 +50,13 @@ def check_wheel(
             declared_architectures=declared.architectures(archive, record),
         )
         manifest = read_manifest(archive, {str(tag) for tag in tags}, report)
-        try:
-            scans = {
-                member.filename: scan(archive, member, manifest.algorithm(member.filename), memo)
-                for member in archive.members
-            }
-            libraries = {name: each.library for name, each in scans.items() if each.library}
-            if against:
-                check_against(archive, manifest.dist_info, tags, libraries, against, report)
-        except OSError as error:
-            raise ToolError(f"The audit could not write a temporary file: {error}. Free some disk space.") from None
+        scans = {
+            member.filename: scan(archive, member, manifest.algorithm(member.filename), memo)
+            for member in archive.members
+        }
+        libraries = {name: each.library for name, each in scans.items() if each.library}
+        if against:
+            check_against(archive, manifest.dist_info, tags, libraries, against, report)
 
     for name, each in scans.items():
         if each.damage:

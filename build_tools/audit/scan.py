@@ -13,6 +13,7 @@ from zipfile import ZipInfo
 
 from build_tools.audit import elf, fatbin, manylinux
 from build_tools.audit.archive import Archive, DamagedMemberError
+from build_tools.support.disk import writing_in
 
 # Given a key and a way to compute its value, returns that value, perhaps as it was kept from before.
 Memo = Callable[[str, Callable[[], bytes]], bytes]
@@ -80,7 +81,7 @@ def _scan(archive: Archive, member: ZipInfo, algorithm: str) -> Scan:
     chunks = hashed()
     first = next(chunks, b"")
     if first.startswith(elf.MAGIC):
-        with tempfile.TemporaryFile() as spool:
+        with writing_in(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as spool:
             spool.writelines(chain([first], chunks))
             spool.seek(0)
             result.paths, cuda_major = _search_text(iter(lambda: spool.read(1 << 20), b""))

@@ -1,4 +1,4 @@
-"""Running the project's tests, so that the step names those that failed or were flaky."""
+"""Running the project's tests, so that the step names those that failed."""
 
 import subprocess
 import tempfile
@@ -19,10 +19,9 @@ def sharing_options() -> list[str]:
 
 
 def run_pytest(python: Path, arguments: Sequence[str | Path], cwd: Path, variables: Mapping[str, str]) -> int:
-    """Return pytest's exit status. A failed test runs once more, unless the arguments give another --reruns."""
+    """Return pytest's exit status. No test runs twice: a race in a kernel fails only now and then."""
     with tempfile.NamedTemporaryFile("r", prefix="notes-", encoding="utf-8") as file:
-        reruns = [] if "--pdb" in arguments else ["--reruns=1"]  # pytest refuses the two together
-        command = [python, "-m", "pytest", *reruns, *arguments]
+        command = [python, "-m", "pytest", *arguments]
         status = subprocess.run(command, cwd=cwd, env={**variables, NOTE_VARIABLE: file.name}).returncode
         notes = file.read().splitlines()
     if status < 0:

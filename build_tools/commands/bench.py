@@ -8,7 +8,7 @@ import argparse
 from build_tools.automation.against import bench_against
 from build_tools.automation.benchmarks import PARTS, run_benchmarks
 from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import add_content_options, build_options
+from build_tools.commands._options import add_content_options, build_options, given_content_options
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import UsageError
 
@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reports = ROOT / "reports" / "bench"
+    if set(args.parts) == {"extension"} and (given := given_content_options(args)):
+        raise UsageError(f"the extension benchmark builds no wheel of Pinion. Leave out {given[0]}.")
     if args.against is None:
         run_benchmarks(checkout(), build_options(args), args.parts, reports)
     elif others := [part for part in args.parts if part != "cpu"]:

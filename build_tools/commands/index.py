@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-age",
         type=days,
         metavar="DAYS",
-        help="remove the wheels that were added longer ago, but for each platform's newest",
+        help="remove the wheels that were added longer ago, but for the newest of each platform, torch and CUDA",
     )
 
 

@@ -13,4 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.k and any(word.startswith("-k") for word in args.pytest_args):
+        args.refuse("-k is given twice, and pytest would drop the first. Join them with `and`")
     return run_tests(checkout(), args.pytest_args, ["--slow"] * args.slow + (["-k", args.k] if args.k else []))

@@ -1,12 +1,17 @@
-"""Check a wheel's attestation: its signature, its signer and the wheel's hash. With a key, this uses no network."""
+"""Check a wheel's attestation: its signature, its signer and the wheel's hash. With a key, this uses no network.
+
+A pull request's jobs sign as the pipeline too. So --identity passes only the commit that --commit names or, in a clone,
+one that is on the default branch or a tag.
+"""
 
 import argparse
+import re
 from pathlib import Path
 
 from build_tools.audit.report import printable
 from build_tools.commands._signers import add_signer_options
 from build_tools.descriptions.project import Project
-from build_tools.shipping.provenance.attestation import verify
+from build_tools.shipping.provenance.attestation import require_trusted_commit, verify
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import expanded
 
@@ -16,6 +21,7 @@ _DIFFERENCES_SHOWN = 30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("wheel", type=expanded, metavar="WHEEL")
     add_signer_options(parser, required=True)
+    parser.add_argument("--commit", type=_commit, metavar="SHA", help="the commit that it must have been built from")
     parser.add_argument(
         "--rebuild", action="store_true", help="also build its commit again, from this clone, and compare the bytes"
     )
@@ -25,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if args.rebuild and not Path("pyproject.toml").is_file():
         raise UsageError("--rebuild needs the wheel's source. Run it at the root of a clone that has its commit.")
     attestation = verify(args.wheel, args.key, args.identity)
+    if args.commit or args.identity:
+        require_trusted_commit(attestation, args.commit, Path.cwd())
     if args.rebuild:
         _rebuild(args.wheel, Path.cwd())
     found = attestation.provenance
@@ -49,3 +57,10 @@ def _rebuild(wheel: Path, root: Path) -> None:
         raise ToolError(
             f"the signature holds, but the commit builds other bytes:{listed}\nBoth wheels are kept in {evidence}."
         )
+
+
+def _commit(text: str) -> str:
+    # Whoever writes a pull request can choose the first digits of its hash.
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text := text.strip().lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole commit hash. `git rev-parse` prints all 40 digits")
+    return text

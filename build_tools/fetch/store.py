@@ -12,6 +12,7 @@ from build_tools.fetch.index import IndexFile, list_files
 from build_tools.fetch.settings import conda_settings, pip_settings
 from build_tools.support import manifest
 from build_tools.support.cache import Cache
+from build_tools.support.disk import is_full
 from build_tools.support.errors import ToolError
 from build_tools.support.files import fingerprint, sha256_file
 
@@ -80,6 +81,11 @@ class Store:
             for url in urls:
                 try:
                     _download_checked(client, url, partial, filename, sha256)
+                except OSError as error:
+                    if is_full(error):
+                        error.filename = partial
+                        partial.unlink(missing_ok=True)
+                    raise
                 except FetchError as error:
                     if url is urls[-1]:
                         raise

@@ -15,7 +15,7 @@ from build_tools.resolve.outdated import newest_that_fits
 from build_tools.resolve.requirements import resolve_locks
 from build_tools.resolve.versions import generated_locks, locked_versions
 from build_tools.support.errors import UsageError
-from build_tools.support.files import decode, to_json, write_text
+from build_tools.support.files import decode, to_json, write_texts
 
 
 def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
@@ -47,8 +47,7 @@ def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
     texts["pyproject.toml"] = saved.replace(original.encode(), pyproject.encode()).decode()
 
     changed = [name for name, text in texts.items() if not _holds(root / name, text)]
-    for name in changed:
-        write_text(root / name, texts[name])
+    write_texts({root / name: texts[name] for name in changed})
     return changed
 
 

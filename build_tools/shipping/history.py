@@ -1,5 +1,6 @@
 """Other commits of a repository, checked out and built in a clone so that the user's own checkout is never touched."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,19 @@ def commit_of(repository: Path, revision: str) -> str:
     if not (commit := git(repository, *arguments, success=(0, 1, 128)).strip()):
         raise UsageError(f"{repository} has no commit named {revision!r}. Check the name; `git fetch` may bring it.")
     return commit
+
+
+def is_accepted(repository: Path, commit: str) -> bool:
+    """Whether the default branch or a tag leads to the commit. Having fetched it, as for a review, is not enough."""
+    if not (shutil.which("git") and git(repository, "rev-parse", "--git-dir", success=(0, 128))):
+        return False
+    # With a remote, the local branch may hold a pull request that was merged only to be tried.
+    has_remote = "origin" in git(repository, "remote").split()
+    names = [f"refs/{'remotes/origin' if has_remote else 'heads'}/{name}" for name in ("HEAD", "main", "master")]
+    existing = git(repository, "for-each-ref", "--format=%(refname)", *names).split()
+    default = [name for name in names if name in existing][:1]
+    holders = git(repository, "for-each-ref", f"--contains={commit}", "refs/tags", *default, success=(0, 129))
+    return bool(holders)
 
 
 @dataclass(frozen=True)

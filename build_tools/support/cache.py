@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -14,9 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from build_tools.support import manifest
+from build_tools.support import disk, manifest
 from build_tools.support.errors import UsageError
-from build_tools.support.files import expanded, nearest_existing
+from build_tools.support.files import atomic_write, nearest_existing
 from build_tools.support.scratch import removed_if_killed
 
 log = logging.getLogger(__name__)
@@ -50,9 +49,13 @@ class Cache:
 
     @classmethod
     def from_environment(cls) -> "Cache":
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pinion"
-        root = _chosen_folder("ENGINE_BUILD_CACHE", default)
-        return cls(root, _chosen_folder("ENGINE_COMPILE_CACHE", root / "outputs"))
+        folders = disk.cache_folders()
+        for variable, folder in folders.items():
+            if not (file := nearest_existing(folder)).is_dir():
+                raise UsageError(
+                    f"the cache cannot be in {folder}, because {file} is a file. Set {variable} to a folder."
+                )
+        return cls(*folders.values())
 
     def folder(self, kind: str) -> Path:
         return (self.root if kind in _INPUT_KINDS else self.outputs) / kind
@@ -80,12 +83,11 @@ class Cache:
             _remove(folder)
             folder.mkdir()
             try:
-                fill(folder)
-                manifest.write(folder)
-            except BaseException as error:
+                with disk.writing_in(folder):
+                    fill(folder)
+                    manifest.write(folder)
+            except BaseException:
                 _remove(folder)
-                if isinstance(error, OSError):
-                    error.filename = error.filename or str(folder)
                 raise
         return folder
 
@@ -95,15 +97,15 @@ class Cache:
             _remove(entry)
 
     def memo(self, key: str, compute: Callable[[], bytes]) -> bytes:
-        """A small result of the audit. Its checksum turns a torn or damaged file into a miss, so it needs no lock."""
+        """A small result of the audit. Its checksum turns a damaged file into a miss."""
         path = self.folder("audits") / key
         with suppress(OSError):
             checksum, _, body = path.read_bytes().partition(b"\n")
             if checksum == hashlib.sha256(body).hexdigest().encode():
                 return body
         body = compute()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
+        with atomic_write(path) as file:
+            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
         return body
 
     @contextmanager
@@ -113,14 +115,19 @@ class Cache:
         with ExitStack() as stack:
             with _locked(parent):
                 parent.mkdir(exist_ok=True)
-                for folder in parent.iterdir():
-                    with suppress(Timeout, OSError), FileLock(folder / ".lock", timeout=0):
-                        _remove(folder)
+                self._remove_abandoned()
                 folder = Path(tempfile.mkdtemp(dir=parent))
                 stack.enter_context(FileLock(folder / ".lock"))
             stack.enter_context(removed_if_killed(folder))
             stack.callback(_remove, folder)
-            yield folder
+            with disk.writing_in(folder):
+                yield folder
+
+    def _remove_abandoned(self) -> None:
+        # Only names that mkdtemp gives: the cache may be in a folder that has a scratch/ of the user's own.
+        for folder in list((self.outputs / "scratch").glob("tmp????????")):
+            with suppress(Timeout, OSError), FileLock(folder / ".lock", timeout=0):
+                _remove(folder)
 
     def items(self) -> Iterator[Item]:
         for kind in (*_INPUT_KINDS, *_OUTPUT_KINDS):
@@ -133,21 +140,15 @@ class Cache:
 
     def prune(self, unused_for_s: float) -> list[Item]:
         """Remove what has not been used for that long, unless it is being filled right now."""
-        with self.scratch():  # Opening one removes those that killed builds left.
-            removed = []
+        with _locked(self.outputs / "scratch"):
+            self._remove_abandoned()
+        removed = []
         for item in self.items():
             if time.time() - item.last_used >= unused_for_s:
                 with suppress(Timeout), FileLock(f"{str(item.path).removesuffix('.part')}.lock", timeout=0):
                     _remove(item.path)
                     removed.append(item)
         return removed
-
-
-def _chosen_folder(variable: str, default: Path) -> Path:
-    folder = expanded(os.environ.get(variable) or default).resolve()
-    if not (file := nearest_existing(folder)).is_dir():
-        raise UsageError(f"the cache cannot be in {folder}, because {file} is a file. Set {variable} to a folder.")
-    return folder
 
 
 @contextmanager

@@ -10,10 +10,11 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from build_tools.support import disk
 from build_tools.support.errors import ToolError, UsageError
 
 if sys.version_info >= (3, 11):
@@ -117,6 +118,15 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def write_texts(texts: Mapping[Path, str]) -> None:
+    """Files that belong together: none is replaced unless there is room for all."""
+    with ExitStack() as stack:
+        for path, text in texts.items():
+            file = stack.enter_context(atomic_write(path))
+            file.write(text.encode())
+            file.flush()
+
+
 def copy(source: Path, target: Path) -> None:
     with source.open("rb") as reader, atomic_write(target) as writer:
         shutil.copyfileobj(reader, writer, CHUNK)
@@ -174,9 +184,8 @@ def explained_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if disk.is_full(error):
+            raise ToolError(disk.explain_full(error)) from None
         where = f"{error.filename}: " if error.filename else ""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cure = "Free some space (`nox -s cache -- prune`), or move ENGINE_BUILD_CACHE or --out to a larger disk."
-        else:
-            cure = "Check that path and its permissions, then run the command again."
+        cure = "Check that path and its permissions, then run the command again."
         raise ToolError(f"{where}{error.strerror or error}.\n{cure}") from None

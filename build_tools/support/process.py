@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from build_tools.support.disk import raise_if_said_full
 from build_tools.support.errors import ToolError
 
 _LINES_SHOWN = 40
@@ -45,7 +46,7 @@ def run(
     except OSError as error:
         raise ToolError(f"cannot run {words[0]}: {error.strerror}. {cure}".strip()) from None
     if result.returncode not in success:
-        raise _failure(words, result.returncode, result.stdout + result.stderr, cure)
+        raise _failure(words, result.returncode, result.stdout + result.stderr, cure, cwd)
     return result.stdout
 
 
@@ -70,11 +71,12 @@ def run_watched(
             process.kill()
             raise
     if process.returncode:
-        raise _failure(words, process.returncode, "".join(lines), cure)
+        raise _failure(words, process.returncode, "".join(lines), cure, cwd)
     return "".join(lines)
 
 
-def _failure(words: Sequence[str], status: int, output: str, cure: str) -> ToolError:
+def _failure(words: Sequence[str], status: int, output: str, cure: str, cwd: Path | None) -> ToolError:
+    raise_if_said_full(output, cwd)
     said = "\n".join(output.splitlines()[-_LINES_SHOWN:])
     name = shlex.join([Path(words[0]).name, *words[1:3]])
     return ToolError(f"`{name}` ended with status {status}:\n{said}\n{cure}".strip())

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from build_tools.support.disk import writing_in
+
 _PREFIX = "pinion-scratch-"
 # A line means that all went well. Without one, the children that die with their parent get a moment to do so.
 _CLEANER = 'read -r _ || { sleep 1; chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
@@ -48,7 +50,8 @@ def scratch_folder() -> Iterator[Path]:
     with ExitStack() as guards, tempfile.TemporaryDirectory(prefix=_PREFIX) as name:
         guards.enter_context(_held(folder := Path(name).resolve()))
         guards.enter_context(removed_if_killed(folder))
-        yield folder
+        with writing_in(folder):
+            yield folder
 
 
 @contextmanager

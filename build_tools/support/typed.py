@@ -80,6 +80,8 @@ def convert(document: object, kind: type[T], where: str | Path, cure: str) -> T:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"{where} is not valid: {_explain(document, kind, '', str(error))} {cure}") from None
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{where} holds {error.object!a:.60}, which is not valid text. {cure}") from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

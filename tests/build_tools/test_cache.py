@@ -61,7 +61,7 @@ def test_a_failed_fill_leaves_nothing(cache):
 
 def test_scratch_folders_of_dead_builds_go_and_those_of_live_ones_stay(cache):
     with cache.scratch() as live:
-        dead = live.with_name("dead")
+        dead = live.with_name("tmp_is_dead")
         dead.mkdir()
         with cache.scratch():
             assert (live.exists(), dead.exists()) == (True, False)
@@ -98,3 +98,9 @@ def test_cut_bytecode_in_an_environment_heals(cache, written_by_install):
     assert subprocess.run([sys.executable, "-c", "import module"], cwd=folder, capture_output=True).returncode
     assert cache.find("environments", "key") == folder
     assert subprocess.check_output([sys.executable, "-c", "import module"], cwd=folder).startswith(b"right")
+
+
+def test_a_scratch_folder_of_the_users_own_is_left_alone(tmp_path):
+    (mine := tmp_path / "scratch/results").mkdir(parents=True)
+    Cache(tmp_path, tmp_path).prune(0)
+    assert mine.is_dir()

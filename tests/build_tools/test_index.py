@@ -15,7 +15,7 @@ from mutations import mutated_settings, outcomes
 from release_index import write_wheel
 
 from build_tools.__main__ import main
-from build_tools.shipping.index import update
+from build_tools.shipping.index import staging, upload
 
 OLD, NEW = "0.0.0.dev20260101000000+gffff", "0.0.0.dev20260102000000+g0000"
 
@@ -66,12 +66,19 @@ def test_installers_take_the_newest_or_any_commit_by_its_version(wheel, folder, 
 
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"--index-url=http://127.0.0.1:{server.server_port}/simple/"
+        url = f"--find-links=http://127.0.0.1:{server.server_port}/simple/my-lib/"
+        url = url if page == "html" else f"--index-url=http://127.0.0.1:{server.server_port}/simple/"
         program = ["uv", "pip", "install", "--no-cache", "--no-config", f"--python={sys.executable}"]
         program = program if tool == "uv" else ["pip", "install", "--no-cache-dir", "--disable-pip-version-check"]
+        variables = {"PIP_CONFIG_FILE": os.devnull, "HOME": str(tmp_path)}
+        if page == "html":  # as the docs teach it, which holds even against an index in the user's settings
+            (public := tmp_path / "public/my-lib").mkdir(parents=True)
+            (public / "index.html").write_text(f'<a href="{write_wheel(public, "my-lib", "99", {}).name}">a</a>')
+            variables |= dict.fromkeys(("PIP_EXTRA_INDEX_URL", "UV_INDEX"), public.parent.as_uri())
+            program.append("--no-index")
         for wanted, version in (("My_Lib", NEW), (f"my-lib=={OLD}", OLD)):
             command = [sys.executable, "-m", *program, "--pre", url, "--target", tmp_path / version, wanted]
-            subprocess.run(command, env={"PIP_CONFIG_FILE": os.devnull, "HOME": str(tmp_path)}, check=True)
+            subprocess.run(command, env=variables, check=True)
             assert (tmp_path / version / "my_lib.py").read_text() == repr(version)
         server.shutdown()
     assert any(path.endswith(".whl.metadata") for path in asked)
@@ -90,9 +97,9 @@ def test_both_pages_give_the_hashes_of_the_wheel_and_of_its_metadata(wheel, fold
 
 
 def test_a_wheel_that_changes_while_it_is_added_is_left_out(wheel, folder, monkeypatch, capsys):
-    first, copy = wheel("1"), update.copy
+    first, copy = wheel("1"), upload.copy
     index(folder, first)
-    monkeypatch.setattr(update, "copy", lambda _, target: copy(wheel("2", "rebuilt"), target))
+    monkeypatch.setattr(upload, "copy", lambda _, target: copy(wheel("2", "rebuilt"), target))
     assert index(folder, wheel("2")) == 1
     assert "changed while it was being added" in capsys.readouterr().err
     assert listed(folder) == [first.name]
@@ -127,12 +134,48 @@ def test_pruning_keeps_the_young_and_each_platforms_newest_and_frees_no_name(whe
     assert index(folder, wheel("1", "other")) == 1
 
 
-def test_a_run_that_died_before_its_pages_is_completed_by_the_next(wheel, folder):
+def test_the_wheels_of_a_removed_page_are_listed_anew(wheel, folder):
     index(folder, wheel("1"))
     (folder / "simple/my-lib/index.json").unlink()
     (left := folder / "simple/my-lib/my_lib-2-py3-none-any.whl.metadata").write_text("of other bytes")
     assert (index(folder, wheel("1", "other")), index(folder, wheel("2")), len(listed(folder))) == (1, 0, 2)
     assert "Version: 2" in left.read_text()
+
+
+def test_pruning_keeps_the_newest_for_each_torch_and_cuda(wheel, folder):
+    labels = ("torch2.13.0.cu12", "torch2.13.0.cu13", "torch2.14.1.cu13", "torch2.14.1.cpu", "cu128torch2.9", "cu126")
+    kept = [wheel(f"1+gabc.{label}") for label in labels[:3]] + [wheel(f"2+g123.{label}") for label in labels[3:]]
+    index(folder, *kept, *(wheel(f"0.9+gdef.{label}") for label in labels))
+    assert index(folder, "--max-age", "0") == 0
+    assert {path.name for path in folder.rglob("*.whl")} == {each.name for each in kept}
+
+
+@pytest.mark.parametrize("moved", range(-1, 7))
+def test_after_a_kill_the_next_run_publishes_all_of_the_wheels_or_none(wheel, folder, tmp_path, moved):
+    index(folder, first := wheel("1"))
+    given = [wheel("2"), write_wheel(tmp_path, "other", "1", {})]
+    if not (child := os.fork()):
+        calls, real = iter(range(moved)), staging.move
+        staging.move = lambda *paths: os._exit(0) if next(calls, None) is None else real(*paths)
+        if moved < 0:
+            upload.atomic_write = lambda _: os._exit(0)
+        os._exit(index(folder, *given) + 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert index(folder) == 0
+    assert listed(folder) == [first.name, *[given[0].name] * (moved >= 0)]
+    assert (folder / "simple/other/index.html").exists() == (moved >= 0)
+
+
+def test_a_name_that_is_no_text_is_refused_and_breaks_no_later_run(wheel, folder, tmp_path, capsys):
+    index(folder, first := wheel("1"))
+    odd = wheel("2").rename(tmp_path / os.fsdecode(b"my_lib-2-1\xff-py3-none-any.whl"))
+    assert index(folder, odd) == 2
+    (folder / "simple" / os.fsdecode(b"\xff")).mkdir()
+    (folder / "simple/my-lib/index.json").unlink()
+    left = odd.rename(folder / "simple/my-lib" / odd.name)
+    assert index(folder, last := wheel("3")) == 0
+    left.unlink()
+    assert listed(folder) == [first.name, last.name]
 
 
 def test_a_damaged_page_is_read_or_named_before_anything_is_added(wheel, folder, capsys):

@@ -14,7 +14,9 @@ from sample_wheels import RECORD_MEMBER, build_record, make_wheel
 from signing import write_key
 
 from build_tools.__main__ import main
+from build_tools.shipping.history import is_accepted
 from build_tools.shipping.provenance.keys import read_private_key, sign
+from build_tools.support.git import git
 
 COMMIT = "c" * 40
 
@@ -116,3 +118,31 @@ def test_what_cannot_sign_is_refused_by_name(wheel, bundle, keys, tmp_path, caps
     for key, message in (cases | {write_key(tmp_path / "big.pem", ec.SECP384R1)[0]: "not a P-256 key"}).items():
         assert (run("attest", wheel, key), message in capsys.readouterr().err) == (2, True)
     assert (main(["attest", str(wheel)]), bundle.exists()) == (2, False)
+
+
+def test_only_the_named_commit_passes(wheel, keys, capsys):
+    run("attest", wheel, keys[0])
+    words = ["verify", str(wheel), "--key", str(keys[1]), "--commit"]
+    assert [main([*words, commit]) for commit in (COMMIT.upper(), "d" * 40)] == [0, 1]
+    with pytest.raises(SystemExit, match="2"):
+        main([*words, COMMIT[:10]])
+    assert "not a whole commit hash" in capsys.readouterr().err
+
+
+def test_a_clone_trusts_its_default_branch_and_tags_and_nothing_that_it_only_fetched(tmp_path):
+    def commit(folder):
+        git(folder, "-c", "user.name=A", "-c", "user.email=a@example.invalid", "commit", "--allow-empty", "-m", "Edit")
+        return git(folder, "rev-parse", "HEAD").strip()
+
+    origin, clone = tmp_path / "origin", tmp_path / "clone"
+    git(tmp_path, "init", "--initial-branch=trunk", origin)
+    old, head = commit(origin), commit(origin)
+    git(origin, "switch", "--create", "main")
+    released = commit(origin)
+    git(origin, "tag", "v1")
+    proposed = commit(origin)
+    git(origin, "switch", "trunk")
+    git(tmp_path, "clone", origin, clone)
+    git(clone, "merge", proposed)
+    assert [is_accepted(clone, each) for each in (old, head, released, proposed, COMMIT)] == [True] * 3 + [False] * 2
+    assert not is_accepted(tmp_path, head)

@@ -24,6 +24,7 @@ from build_tools.__main__ import main
         ("build_extension . --torch 2.13.0 --torch=2.14.1", "--torch: takes one value, and was given 2.13.0 and 2.14"),
         ("cache prune --days 1 --days 2", "--days: takes one value"),
         ("verify a.whl --identity https://a --identity https://b", "--identity: takes one value"),
+        ("tests -k one -- -k other", "-k is given twice"),
         ("ci --all --step lint", "not allowed with"),
         ("ci --all --base main", "not allowed with"),
         ("cache prune --days nan", "not a number of days"),

@@ -17,9 +17,13 @@ def missing(reason):
     pytest.skip(reason)
 
 
-def without_network():
-    """The words that start a command in a namespace with no network."""
-    prefix = ["unshare", "--map-root-user", "--net"]
+def in_namespace(*options):
+    """The words that start a command as root of its own namespaces."""
+    prefix = ["unshare", "--map-root-user", *options]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         missing("this machine allows no namespaces")
     return prefix
+
+
+def without_network():
+    return in_namespace("--net")

@@ -55,7 +55,7 @@ def _command_step(step: Step, depends_on: Sequence[str], conditions: Collection[
         "agents": {"queue": step.queue.name},
         "timeout_in_minutes": step.minutes,
         "artifact_paths": artifacts,
-        "retry": _RETRY_LOST_AGENT,
+        "retry": step.retry and _RETRY_LOST_AGENT,
     }
     # What a build of main writes to is shared by all such builds.
     is_alone = step.when == "main"

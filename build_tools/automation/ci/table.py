@@ -28,6 +28,7 @@ _OPTIONAL_FIELDS = {
     "secrets": list,
     "needs_container": bool,
     "approval": str,
+    "retry": bool,
 }
 _CHOICES = {
     "when": ("change", "always", "main", "nightly", "release"),
@@ -63,6 +64,7 @@ class Step:
     secrets: Sequence[str]
     needs_container: bool
     approval: str | None
+    retry: bool
 
     @property
     def inputs(self) -> list[str]:
@@ -141,6 +143,8 @@ def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
         )
     if "paths" in fields and fields.get("when", "change") != "change":
         raise ValueError(f'{where}: paths have no effect with when = "{fields["when"]}". Remove one of the two.')
+    if fields.get("retry") and (queues[queue].gpu or "models" in fields):
+        raise ValueError(f"{where} tests on a GPU or a model, where a second try could hide a race. Remove retry.")
     return Step(
         key=key,
         group=key,
@@ -155,6 +159,7 @@ def _step(key: str, fields: Any, queues: Mapping[str, Queue]) -> Step:
         secrets=fields.get("secrets", []),
         needs_container=fields.get("needs_container", False),
         approval=fields.get("approval"),
+        retry=fields.get("retry", False),
     )
 
 

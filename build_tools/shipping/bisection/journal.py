@@ -44,7 +44,7 @@ class Journal(Generic[Candidate]):
         document = read_versioned_json(self._path, FORMAT_VERSION, _CURE)
         try:
             saved = dict(document["conditions"])
-            if changed := [key for key, value in self._conditions.items() if saved.get(key) != value]:
+            if changed := [key for key, value in self._conditions.items() if saved.get(key, value) != value]:
                 logger.info("Starting afresh: the interrupted run had another %s", " and ".join(changed))
                 return []
             return [

@@ -24,8 +24,6 @@ def bisect(experiment: Experiment[Candidate], *, restart: bool = False) -> Candi
         lock.acquire()
     except filelock.Timeout:
         raise UsageError(f"another bisection is using {folder}. Wait for it, or pass --reports DIR.") from None
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}. Pass --reports DIR.") from None
     try:
         if restart:
             (folder / "trials.json").unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Tries one candidate: a fresh environment with the candidate in it, then the command."""
 
+import os
 import shutil
 import time
 from abc import ABC, abstractmethod
@@ -12,7 +13,9 @@ from packaging.version import Version
 
 from build_tools.shipping.bisection.search import Candidate, Trial, Verdict, search
 from build_tools.shipping.bisection.surroundings import Surroundings
+from build_tools.support.disk import raise_if_full
 from build_tools.support.errors import ToolError
+from build_tools.support.files import sha256_file, write_text
 from build_tools.support.isolation import Job, Result, Status, run_isolated
 
 _SKIP_STATUS, _NOT_FOUND_STATUS = 125, 127
@@ -53,7 +56,9 @@ class Experiment(ABC, Generic[Candidate]):
 
     def conditions(self) -> dict[str, object]:
         """Whatever else a verdict depends on."""
-        return {"command": list(self.command), "folder": str(Path.cwd()), "timeout": self.timeout}
+        files = (word.partition("::")[0] for word in self.command)  # pytest names a test as FILE::NAME.
+        scripts = [sha256_file(Path(file)) for file in files if os.path.isfile(file)]  # noqa: PTH113
+        return {"command": list(self.command), "script": scripts, "folder": str(Path.cwd()), "timeout": self.timeout}
 
     def log(self, candidate: Candidate) -> Path:
         return self.folder / f"{candidate}.log"
@@ -64,9 +69,12 @@ class Experiment(ABC, Generic[Candidate]):
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             job = Job(self.label(candidate), self.command, self.timeout, env=self.install(candidate, scratch))
-            verdict, detail = _verdict(run_isolated(job, self.log(candidate)))
+            if (result := run_isolated(job, self.log(candidate))).status.is_failure:
+                raise_if_full(self.folder, Path.cwd())  # which would blame the wrong candidate
+            verdict, detail = _verdict(result)
         except NotInstalledError as error:
-            self.log(candidate).write_text(f"{error}\n", encoding="utf-8")
+            raise_if_full(self.folder)
+            write_text(self.log(candidate), f"{error}\n")
             verdict, detail = Verdict.NOT_INSTALLED, "the installer's message is in the log"
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

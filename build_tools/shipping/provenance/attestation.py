@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_tools.shipping.history import is_accepted
 from build_tools.shipping.provenance import keyless, keys
 from build_tools.shipping.provenance.bundle import bundle_path, read_bundle
 from build_tools.shipping.provenance.statement import Provenance, check_statement, make_statement
 from build_tools.support import buildkite
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import write_text
 
 
@@ -44,3 +45,19 @@ def verify(wheel: Path, key_files: Sequence[Path], identity: str | None) -> Atte
         return Attestation(keys.signer_of(bundle, trusted), check_statement(bundle.payload, wheel))
     provenance = check_statement(bundle.payload, wheel)
     return Attestation(keyless.signer_of(bundle, wheel, identity, provenance.commit), provenance)
+
+
+def require_trusted_commit(attestation: Attestation, wanted: str | None, folder: Path) -> None:
+    """It must be of `wanted` or, with none, of a commit that the repository around `folder` has accepted."""
+    commit = attestation.provenance.commit
+    if not commit or attestation.provenance.dirty:
+        raise ToolError(
+            "the signature holds, but the wheel was built from files that no commit has. Do not install it."
+        )
+    if wanted and commit != wanted:
+        raise ToolError(f"the signature holds, but the wheel is of commit {commit}, not {wanted}. Do not install it.")
+    if not (wanted or is_accepted(folder, commit)):
+        raise ToolError(
+            f"the signature holds, but commit {commit} may be a pull request's: no default branch or tag here has it.\n"
+            "Run this in a clone, after `git fetch --tags`, or name the commit that you trust with --commit."
+        )

@@ -13,8 +13,8 @@ from build_tools.support.process import run
 
 logger = logging.getLogger(__name__)
 
-# How a note starts, after the names of the jobs that passed it on. tests/support/outcome_notes.py writes the first two.
-FAILED, FLAKY, STAND_IN = "FAILED ", "FLAKY ", "stand-in weights"
+# How a note starts, after the names of the jobs that passed it on. tests/support/outcome_notes.py writes the first.
+FAILED, STAND_IN = "FAILED ", "stand-in weights"
 
 # These keep an annotation far below Buildkite's limit of 1 MiB.
 _MOST_NOTES, _LONGEST_NOTE = 50, 1000

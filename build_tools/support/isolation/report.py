@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from build_tools.support.files import write_text
 from build_tools.support.isolation.job import Result, Status
-from build_tools.support.isolation.notes import FLAKY, STAND_IN, has_note
+from build_tools.support.isolation.notes import STAND_IN, has_note
 
 _TAIL_BYTES = 64 << 10
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -47,8 +48,6 @@ def describe(result: Result) -> str:
     text = result.status.value
     if result.status is Status.FAILED and result.exit_code:
         text = f"failed (exit {result.exit_code})"
-    elif result.status is Status.PASSED and has_note(result.notes, FLAKY):
-        text = "flaky"
     return f"{text} on stand-in weights" if has_note(result.notes, STAND_IN) else text
 
 
@@ -80,4 +79,4 @@ def write_junit(suite: str, results: Sequence[Result], path: Path) -> None:
         ET.SubElement(case, "system-out").text = "\n".join(result.notes)
     ET.indent(root)
     document = _NOT_XML.sub("\ufffd", ET.tostring(root, encoding="unicode"))
-    path.write_text(f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n', encoding="utf-8")
+    write_text(path, f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n')

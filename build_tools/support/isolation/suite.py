@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from build_tools.support.disk import raise_if_full, raise_if_said_full
 from build_tools.support.errors import UsageError
 from build_tools.support.isolation import gpu
 from build_tools.support.isolation.job import Job, Result, Status
-from build_tools.support.isolation.notes import FAILED, FLAKY, STAND_IN, errors_in, has_note, pass_on, shortened
+from build_tools.support.isolation.notes import FAILED, STAND_IN, errors_in, has_note, pass_on, shortened
 from build_tools.support.isolation.report import describe, log_tail, print_table, write_junit
 from build_tools.support.isolation.runner import exit_on_signals, run_isolated
 
@@ -41,6 +42,7 @@ class Suite:
             # An earlier run's report must not be taken for this one's if this one is killed.
             self.junit.unlink(missing_ok=True)
         except OSError as error:
+            raise_if_said_full(str(error))
             raise UsageError(f"cannot write reports to {self.folder}: {error.strerror}. Use another folder.") from None
         self._exit_stack.enter_context(exit_on_signals())
         return self
@@ -48,10 +50,12 @@ class Suite:
     def __exit__(self, *_: object) -> None:
         with self._exit_stack:
             if self.results:
-                write_junit(self.name, self.results, self.junit)
-                print_table(("Name", "Result", "Time", "Notes"), self._rows())
+                try:
+                    write_junit(self.name, self.results, self.junit)
+                finally:  # The results are shown even if the disk has no room for them.
+                    print_table(("Name", "Result", "Time", "Notes"), self._rows())
+                    pass_on(list(self._findings()), failed=bool(self.exit_status))
                 logger.info("Logs and JUnit XML are in %s", self.folder)
-                pass_on(list(self._findings()), failed=bool(self.exit_status))
 
     @property
     def junit(self) -> Path:
@@ -80,7 +84,10 @@ class Suite:
             result = replace(result, notes=(*result.notes, *errors_in(log_tail(log))))
         if result.status.is_failure and not self._echo:
             logger.info("%s", "\n".join(log_tail(log).splitlines()[-_TAIL_LINES:]))
-        return self.record(result)
+        self.record(result)
+        if result.status.is_failure:
+            raise_if_full(self.folder)
+        return result
 
     def skip(self, name: str, reason: str) -> Result:
         """Report a job as not run."""
@@ -113,7 +120,7 @@ class Suite:
     def _findings(self) -> Iterator[str]:
         """What the step that runs this suite must not hide behind its own exit status."""
         for result in self.results:
-            notes = [note for note in result.notes if any(has_note([note], kind) for kind in (FAILED, FLAKY, STAND_IN))]
+            notes = [note for note in result.notes if any(has_note([note], kind) for kind in (FAILED, STAND_IN))]
             if result.status.is_failure and not has_note(notes, FAILED):
                 notes = [f"{FAILED}as a whole: {describe(result)}", *result.notes]
             yield from (f"{result.name}: {note}" for note in notes)

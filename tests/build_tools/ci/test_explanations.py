@@ -37,7 +37,6 @@ def suite(tmp_path, monkeypatch):
     (tmp_path / "test_a.py").write_text(TESTS)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("PYTEST_PLUGINS", "pytest_rerunfailures")
 
 
 @pytest.fixture
@@ -52,32 +51,26 @@ def annotations(tmp_path, monkeypatch):
     return agent.with_suffix(".log")
 
 
-def test_the_local_table_names_failed_and_flaky_tests_and_other_errors(suite, table_of, tmp_path, capsys):
-    command = f"{shlex.quote(sys.executable)} -m pytest --reruns=1 --junitxml=junit.xml -k"
-    steps = {
-        "red": f"{command} broken",
-        "amber": f"{command} 'unsteady or container'",
-        "other": "echo error: why; false",
-    }
+def test_the_local_table_names_failed_tests_and_other_errors(suite, table_of, tmp_path, capsys):
+    command = f"{shlex.quote(sys.executable)} -m pytest -k"
+    steps = {"red": f"{command} broken", "other": "echo error: why; false"}
     table = table_of("".join(f'[steps.{key}]\nminutes = 1\nrun = "{run}"\n' for key, run in steps.items()))
     assert run_steps(tmp_path, table.steps, [], Machine(gpu=False, container=False)) == 1
-    red, amber, other = capsys.readouterr().out.splitlines()[2:]
+    red, other = capsys.readouterr().out.splitlines()[2:]
     assert red.endswith("FAILED test_a.py::test_broken: ValueError: <b>no</b> good")
-    assert amber.split()[1] == "flaky"
-    assert amber.endswith("FLAKY test_a.py::test_unsteady: AssertionError: cold start")
     assert other.endswith("error: why")
-    assert 'name="flaky"' in (tmp_path / "junit.xml").read_text()
+
+
+def test_a_test_that_would_pass_a_second_time_fails_the_step(suite, tmp_path):
+    assert [run_pytest(sys.executable, ["-k", "unsteady"], tmp_path, os.environ) for _ in range(2)] == [1, 0]
 
 
 def test_on_buildkite_they_are_annotated_as_text_and_a_missing_prerequisite_fails(suite, annotations, tmp_path, capfd):
     assert run_pytest(sys.executable, [], tmp_path, os.environ) == 1
-    assert "2 failed, 1 passed, 3 rerun, 1 flaky" in capfd.readouterr().out.replace(
-        "1 flaky, 3 rerun", "3 rerun, 1 flaky"
-    )
+    assert "3 failed, 1 passed" in capfd.readouterr().out
     text = annotations.read_text()
     assert text.startswith("annotate --style=error")
     assert "FAILED test_a.py::test_broken: ValueError: &lt;b&gt;no&lt;/b&gt; good\n" in text
-    assert "FLAKY test_a.py::test_unsteady" in text
     assert "FAILED test_a.py::test_container" in text
     assert "test_good" not in text
 

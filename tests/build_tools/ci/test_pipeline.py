@@ -113,7 +113,9 @@ def test_steps_are_bounded_keep_their_reports_and_are_retried_only_for_a_lost_ag
     for step in uploaded(generate("nightly")).values():
         assert step["timeout_in_minutes"] > 0
         assert "reports/**/*" in step["artifact_paths"]
-        assert step["retry"] == {"automatic": [{"exit_status": -1, "signal_reason": "none", "limit": 2}]}
+        only_builds_or_reads = re.fullmatch(r"lint|pins|advisories|(arm-)?wheel|audit(-arm)?|ship", step["key"])
+        lost_agent = {"automatic": [{"exit_status": -1, "signal_reason": "none", "limit": 2}]}
+        assert step.get("retry") == (only_builds_or_reads and lost_agent)
         assert ("concurrency_group" in step) == (step["agents"]["queue"] == "pinion-gpu")
 
 

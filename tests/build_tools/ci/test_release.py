@@ -156,6 +156,9 @@ def test_two_jobs_sign_a_release_without_a_key_through_the_real_cosign(folders, 
         assert main(check) == 0
         assert "no matching CertificateIdentity" in refusal(*verify, "--identity", f"{PIPELINE}-other")
         assert "signed without a key" in refusal(*verify, "--key", tmp_path / "wheel.pub")
+        monkeypatch.chdir(tmp_path)
+        assert "may be a pull request's" in refusal(*verify, "--identity", PIPELINE)
+        assert main([*map(str, verify), "--identity", PIPELINE, "--commit", COMMIT]) == 0
         sigstore.commit = "d" * 40
         sign(folders[1], "two", "of-a-pull-request")
         assert f"its job ran on {sigstore.commit}" in refusal(*verify, "--identity", PIPELINE)

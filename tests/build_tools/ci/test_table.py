@@ -64,6 +64,7 @@ def test_the_first_releases_table_reads_the_same_under_its_old_names(first_relea
         (STEP + "needs_engine = true\nneeds_container = true", "both needs_container and its old name, needs_engine"),
         (STEP + 'options = { container = "-x", engine = "-x" }', "both options.container and its old name"),
         (STEP + "env.JOBS = 2", "JOBS must be a string"),
+        (STEP + 'models = "small"\nretry = true', "could hide a race"),
         (STEP + 'when = "always"\npaths = ["a"]', "paths have no effect"),
         (STEP.replace("steps.a", 'steps."a b"'), "'a b' cannot be a key"),
         (STEP.replace("true", "use {a}"), "uses {a}, but no step above it"),

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from checkout import LOCKS
 from loopback_mirror import Mirror
-from prerequisites import missing
+from prerequisites import in_namespace
 from process_checks import all_gone
 from tiny_project import CPU_ONLY, finish
 
@@ -23,13 +23,6 @@ from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
 from build_tools.support.files import stamp
 from build_tools.support.manifest import NAME as MANIFEST
-
-
-def in_namespace(*options):
-    prefix = ["unshare", "--map-root-user", *options]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        missing("this machine allows no namespaces")
-    return prefix
 
 
 def assert_right_or_absent(folder, right):

@@ -80,3 +80,14 @@ def full_temporary_folder(error: BaseException) -> EngineError | None:
         return None
     folder = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
     return EngineError(f"There is no room for temporary files in {folder}. Free some space, or set TMPDIR elsewhere.")
+
+
+@contextmanager
+def writing(place: object, otherwise: str) -> Iterator[None]:
+    """Explain a full disk. `otherwise` is the cure beside freeing space."""
+    try:
+        yield
+    except OSError as error:
+        if not (is_full_disk(error) or error.errno == errno.EFBIG):
+            raise
+        raise EngineError(f"Cannot write to {place}: {error.strerror}. Free some space, or {otherwise}.") from None

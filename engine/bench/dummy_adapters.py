@@ -7,9 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from engine.common.lora import LoRARequest
+from engine.errors import writing
 from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.scheduling.adapters import AdapterRoom
 
@@ -17,7 +18,9 @@ from engine.scheduling.adapters import AdapterRoom
 @contextmanager
 def dummy_adapters(room: AdapterRoom, count: int) -> Iterator[list[LoRARequest]]:
     with TemporaryDirectory(prefix="engine-") as folder:
-        yield [_save(room, Path(folder, f"dummy-{number}"), number) for number in range(1, count + 1)]
+        with writing(Path(folder).parent, "set TMPDIR elsewhere"):
+            adapters = [_save(room, Path(folder, f"dummy-{number}"), number) for number in range(1, count + 1)]
+        yield adapters
 
 
 def _save(room: AdapterRoom, folder: Path, number: int) -> LoRARequest:
@@ -29,6 +32,6 @@ def _save(room: AdapterRoom, folder: Path, number: int) -> LoRARequest:
                 factor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.02, 0.02, generator=generator)
                 tensors[f"base_model.model.{name}.lora_{side}.weight"] = factor
     folder.mkdir()
-    save_file(tensors, folder / ADAPTER_WEIGHTS[0])
+    (folder / ADAPTER_WEIGHTS[0]).write_bytes(save(tensors))
     (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": room.max_rank, "lora_alpha": room.max_rank}))
     return LoRARequest(folder.name, number, folder)

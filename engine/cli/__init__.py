@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from engine.cli import bench, chat, doctor, generate, run_batch, serve
-from engine.cli.command_line import config_flags, with_dashes
+from engine.cli.command_line import CommandParser, config_flags, with_dashes
 from engine.cli.engine_options import in_flags
-from engine.errors import EngineError
+from engine.errors import EngineError, writing
 
 _COMMANDS = {
     "generate": generate,
@@ -23,17 +23,22 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 the engine or a check failed, 2 bad usage or input."""
     parser = argparse.ArgumentParser(prog="engine", description="Pinion, an LLM inference engine.")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=CommandParser)
     for name, module in _COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
     words = with_dashes(sys.argv[1:] if argv is None else argv)
     command = subparsers.choices.get(words[0], parser) if words else parser
     try:
         args = _parse(parser, command, words)
-        status: int = args.run(args)
-        sys.stdout.flush()
+        with writing(_output(), "send the output elsewhere"):
+            try:
+                status: int = args.run(args)
+                sys.stdout.flush()
+            except OSError:
+                _drop_output()
+                raise
     except EngineError as error:
         print(f"error: {in_flags(str(error), command)}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
@@ -41,20 +46,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # As after `| head`. Python would flush once more as it exits, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # As after `| head`.
     return status
 
 
+def _output() -> str:
+    return f"standard output ({os.path.realpath('/proc/self/fd/1')})"
+
+
+def _drop_output() -> None:
+    """If it cannot be written. Python would flush once more as it exits, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _parse(parser: argparse.ArgumentParser, command: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    finder = argparse.ArgumentParser(command.prog, add_help=False, allow_abbrev=False)
+    finder = CommandParser(command.prog, add_help=False)
     finder.add_argument("--config")
     finder.add_argument("--model")
     given = finder.parse_known_args(words)[0]
     if given.config is not None and "--config" in command.format_usage():
         # The flag comes once more, to end any list before the command line's own words.
-        words = [words[0], *config_flags(given.config, command), f"--config={given.config}", *words[1:]]
+        words = [words[0], *config_flags(given.config, command, words), f"--config={given.config}", *words[1:]]
     args, unknown = parser.parse_known_args(words)
     if unknown:
         # argparse would show the usage of `engine` alone, which lists no option.

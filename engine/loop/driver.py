@@ -11,6 +11,7 @@ from engine.errors import RankError
 from engine.executor.processes import FORKED
 from engine.loop.core import Engine
 from engine.loop.request import Request
+from engine.loop.share import Share
 
 # How often an idle engine looks whether a rank has died.
 _IDLE_SECONDS = 0.1
@@ -26,13 +27,20 @@ class Driver:
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
+        self._shares: list[Share] = []
         self._stopped = False
         self._turn = threading.Condition()
         self._stepper: tuple[int, int] | None = None
         self._recovering = False
 
-    def add(self, requests: Sequence[Request], listener: Listener) -> None:
-        self._inbox.put(partial(self._add, requests, listener))
+    @property
+    def held(self) -> int:
+        """Prompts that wait here, and are not yet in the scheduler's queue."""
+        return sum(len(share.held) for share in self._shares)
+
+    def add(self, requests: Sequence[Request], listener: Listener, *, leave_room: bool = False) -> None:
+        """With `leave_room`, these requests never take the whole engine."""
+        self._inbox.put(partial(self._add, requests, listener, leave_room))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         self._inbox.put(partial(self._cancel, requests))
@@ -43,7 +51,7 @@ class Driver:
     def run(self) -> None:
         """Until `stop`, or until the engine fails."""
         while not self._stopped:
-            if not self._engine.busy:
+            if not (self._engine.busy or self._shares):
                 with suppress(queue.Empty):
                     self._inbox.get(timeout=_IDLE_SECONDS)()
             self._step()
@@ -80,15 +88,25 @@ class Driver:
             self._inbox.get()()
         if failure := self._engine.executor.failure:
             raise failure
+        for share in self._shares:
+            for request in share.due():
+                self._engine.add(request)
+        self._shares = [share for share in self._shares if share.held]
         self._tell(self._engine.step())
 
-    def _add(self, requests: Sequence[Request], listener: Listener) -> None:
+    def _add(self, requests: Sequence[Request], listener: Listener, leave_room: bool) -> None:
         self._listeners.update(dict.fromkeys(requests, listener))
+        if leave_room and len(requests) > 1:
+            self._shares.append(Share(requests, self._engine.limits))
+            return
         for request in requests:
             self._engine.add(request)
 
     def _cancel(self, requests: Sequence[Request]) -> None:
         running = [request for request in requests if request in self._listeners]
+        for share in self._shares:
+            while share.held and share.held[-1] in running:
+                self._engine.add(share.held.pop())
         for request in running:
             self._engine.abort(request)
         self._tell(running)
@@ -110,6 +128,7 @@ class Driver:
         self._recovering = True
         self._tell([request for request in self._listeners if request.finished])
         self._engine.reset()
+        self._shares = []
         for request in self._listeners:
             self._engine.intake.rewind(request)
             self._engine.add(request)

@@ -24,8 +24,6 @@ from engine.text.tokenizer import Tokenizer
 
 Prompt = str | list[int] | Mapping[str, Any]
 
-# No text this many times longer than the context can fit it, so it is refused without being tokenised.
-MAX_CHARACTERS_A_TOKEN = 256
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 
 
@@ -94,6 +92,12 @@ class Intake:
         self.rewind(request)
         return request
 
+    def keep_apart(self, request: Request, owner: str) -> None:
+        """Let it share the prefix cache only with this owner's requests, whatever salts the others choose."""
+        request.salt = hashlib.blake2b(request.salt + _salt(owner), person=b"owner", digest_size=32).digest()
+        for completion in request.completions:
+            completion.sequence.salt = request.salt
+
     def rewind(self, request: Request) -> None:
         """Put a request at its start."""
         params, tokens = request.params, request.prompt_token_ids
@@ -135,8 +139,6 @@ class Intake:
         if ids is None:
             if not isinstance(text, str):
                 check.refuse("prompt", "a string", text)
-            if len(text) > (most := MAX_CHARACTERS_A_TOKEN * self._limits.max_model_len):
-                raise ContextLengthError(f"The prompt has {len(text)} characters, and the limit is {most}.", "prompt")
             ids = []
             if text:
                 tokenizer = self._need_tokenizer("prompt", "A text prompt")

@@ -48,14 +48,14 @@ def load_model(config: EngineConfig) -> LoadedModel:
     with loading(config.model), ExitStack() as on_failure:
         settings = read_config(files.folder, warn=True, overrides=config.hf_overrides)
         # Refused here, before the weights are downloaded and the ranks started.
-        context_length(settings, config.max_model_len)
+        context = context_length(settings, config.max_model_len)
         choose_quantisation(settings, config.quantization)
         check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
         words = hub(other_tokenizer) if other_tokenizer else given if given.has_tokenizer else files
         tokenizer = None
         if not config.skip_tokenizer_init:
             whole = None if other_tokenizer else read_whole_config(files.folder, files.repository, config.hf_overrides)
-            tokenizer = Tokenizer(words.folder, whole)
+            tokenizer = Tokenizer(words.folder, whole, context)
         tokenizer_end = tokenizer.wrapped.eos_token_id if tokenizer else None
         generation = read_generation_config(
             files.folder, settings, tokenizer_end, text=bool(tokenizer), source=config.generation_config

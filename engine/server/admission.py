@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from engine.server.api.errors import ApiError
-from engine.server.config import DEFAULT_CONNECTIONS
+
+_LARGEST_BODIES = 64
+# No request is refused for this much, so that large bodies cannot lock out small ones.
+_FREE_BYTES = 64 * 1024
 
 
 @dataclass(eq=False)
@@ -15,12 +18,14 @@ class Ticket:
 
     revoked: "asyncio.Future[ApiError]"
     seats: int = 0
+    body_bytes: int = 0
 
 
 class Admission:
     """A sequence holds a seat from before it is tokenised until its last byte is sent."""
 
-    def __init__(self, capacity: int, connections: int = DEFAULT_CONNECTIONS) -> None:
+    def __init__(self, capacity: int, connections: int, max_body_size: int) -> None:
+        self._free_bytes = _LARGEST_BODIES * max_body_size
         self.capacity, self.taken = capacity, 0
         # Some connections are left over, so that probes are answered under any load.
         self._most_requests = connections - min(connections // 8, 64)
@@ -53,12 +58,20 @@ class Admission:
         finally:
             self._tickets.remove(ticket)
             self.taken -= ticket.seats
+            self._free_bytes += ticket.body_bytes
 
     def seat(self, ticket: Ticket, seats: int) -> None:
         """Bring a ticket up to this many seats."""
         self.require_room(seats - ticket.seats)
         self.taken += seats - ticket.seats
         ticket.seats = seats
+
+    def hold(self, ticket: Ticket, body_bytes: int) -> None:
+        """Count the body that a ticket has sent so far."""
+        if (more := max(0, body_bytes - _FREE_BYTES) - ticket.body_bytes) > self._free_bytes:
+            raise ApiError(429, "The server holds its limit of large bodies. Try again shortly.", code="queue_full")
+        self._free_bytes -= more
+        ticket.body_bytes += more
 
     def close(self, reason: str) -> None:
         """Refuse new requests."""

@@ -22,6 +22,7 @@ from engine.server.api.readers import Readers
 from engine.server.api.replies import Progress, Reply
 from engine.server.batch_files import Line, Results, open_results, read_lines
 from engine.server.config import MAX_CHOICES, ServerConfig
+from engine.server.fingerprint import Fingerprint
 
 _FIELDS = {"custom_id", "method", "url", "body"}
 
@@ -53,6 +54,8 @@ class _Open(NamedTuple):
 class _Batch:
     def __init__(self, engine: Engine, config: ServerConfig, results: Results) -> None:
         readers = Readers(engine, config, MAX_CHOICES)
+        self._models, self._fingerprint = readers.models, Fingerprint(engine.model, config)
+        results.refuse_others(self._fingerprint_of)
         self._routes = {"/v1/chat/completions": readers.chat, "/v1/completions": readers.completion}
         self._driver, self._results = Driver(engine), results
         self._most_open = 2 * engine.limits.max_num_seqs
@@ -68,6 +71,12 @@ class _Batch:
             self._work(leaving=0)
         finally:
             self._write_ended()
+
+    def _fingerprint_of(self, name: str) -> str | None:
+        try:
+            return self._fingerprint.of(self._models.require(name))
+        except ApiError:
+            return None
 
     def _start(self, line: Line) -> None:
         custom_id = None
@@ -116,6 +125,7 @@ class _Batch:
                 self._fail(line, custom_id, ApiError(500, error, code="generation_failed"))
                 continue
             body = json.loads(reply.whole(dict(enumerate(map(Progress.of, reply.choices)))))
+            body["system_fingerprint"] = self._fingerprint_of(body["model"])
             response = {"status_code": 200, "request_id": body["id"], "body": body}
             self._results.add(line, {"custom_id": custom_id, "response": response, "error": None})
 

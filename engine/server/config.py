@@ -17,7 +17,6 @@ MAX_ADAPTERS = 1024
 MAX_N = 128
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20
-MAX_PROMPT_SCORES = 2**22
 MAX_MESSAGES = 4096
 MAX_ENTRIES = 1024
 """Of logit_bias, stop_token_ids and other small collections."""

@@ -53,13 +53,14 @@ class Driver(driver.Driver):
     def __init__(self, engine: Engine, metrics: Metrics, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(engine)
         self._metrics, self._loop = metrics, loop
+        metrics.scheduler.held = lambda: self.held
         self._running: dict[Request, _Running] = {}
 
     def submit(self, job: Job) -> None:
         for index, request in enumerate(job.requests):
             n = len(request.completions)
             self._running[request] = _Running(job, index * n, dict.fromkeys(range(n), 0))
-        self.add(job.requests, self._hear)
+        self.add(job.requests, self._hear, leave_room=True)
 
     def abort(self, job: Job) -> None:
         self.cancel(job.requests)

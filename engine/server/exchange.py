@@ -18,6 +18,8 @@ from engine.server.gateway import Record, record_of
 from engine.server.service import Reader, Service
 
 _PART_BYTES = 64 * 1024
+# Bytes a second. A client that falls behind this by --client-timeout is dropped, so none can trickle for ever.
+_SLOWEST = 16 * 1024
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -36,6 +38,7 @@ class Exchange(Response):
         self._service, self._reader, self._threads = service, reader, threads
         self._arrived = time.monotonic()
         self._streaming = False
+        self._patience = service.config.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send, self._record = receive, send, record_of(scope)
@@ -56,7 +59,7 @@ class Exchange(Response):
 
     async def _answer(self, headers: Headers, ticket: Ticket) -> None:
         service = self._service
-        raw = await self._body(int(headers.get("content-length", 0)))
+        raw = await self._body(int(headers.get("content-length", 0)), ticket)
         watching = asyncio.create_task(self._watch())
         try:
             service.admission.seat(ticket, 1)
@@ -65,6 +68,8 @@ class Exchange(Response):
                 await self._write_json(reply)
                 return
             service.admission.seat(ticket, len(reply.choices))
+            for request in reply.requests if self._record.key else ():
+                service.intake.keep_apart(request, self._record.key)
             await service.compile(reply)
             if service.config.log_prompts:
                 _log_prompts(self._record, reply)
@@ -72,21 +77,29 @@ class Exchange(Response):
         finally:
             watching.cancel()
 
-    async def _body(self, declared: int) -> bytes:
+    async def _body(self, declared: int, ticket: Ticket) -> bytes:
         limit, body, more = self._service.config.max_body_size, bytearray(), True
         while more and max(declared, len(body)) <= limit:
             try:
-                message = await asyncio.wait_for(self._receive(), self._service.config.client_timeout)
+                since = time.monotonic()
+                message = await asyncio.wait_for(self._receive(), self._patience)
             except asyncio.TimeoutError:
-                raise ApiError(408, "The body stopped arriving. Send the request again.") from None
+                raise ApiError(408, "The body stopped arriving, or came too slowly. Send the request again.") from None
             if message["type"] == "http.disconnect":
                 self._abandon("the client left")
                 await asyncio.Future()  # Until this task is cancelled.
             body += message.get("body", b"")
             more = message.get("more_body", False)
+            self._waited(since, len(message.get("body", b"")))
+            self._service.admission.hold(ticket, len(body))
         if max(declared, len(body)) > limit:
             raise ApiError(413, f"The body is over the limit of {limit} bytes. Send less.", code="request_too_large")
+        self._patience = self._service.config.client_timeout
         return bytes(body)
+
+    def _waited(self, since: float, size: int) -> None:
+        earned = size / _SLOWEST - (time.monotonic() - since)
+        self._patience = min(self._patience + earned, self._service.config.client_timeout)
 
     async def _generate(self, reply: Reply) -> None:
         job = Job(reply.requests, self._arrived, streamed=reply.streamed)
@@ -126,15 +139,16 @@ class Exchange(Response):
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         """In parts, so that a reader who has stopped is noticed, and the reply does not wait in a buffer for ever."""
-        loop, timeout = asyncio.get_running_loop(), self._service.config.client_timeout
+        loop = asyncio.get_running_loop()
         for start in range(0, len(data), _PART_BYTES):
-            end = start + _PART_BYTES
-            timer = loop.call_later(timeout, self._abandon, "the client stopped reading")
+            end, since = min(start + _PART_BYTES, len(data)), time.monotonic()
+            timer = loop.call_later(self._patience, self._abandon, "the client stopped reading")
             try:
                 more = not last or end < len(data)
                 await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more})
             finally:
                 timer.cancel()
+            self._waited(since, end - start)
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

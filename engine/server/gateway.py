@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -27,6 +27,7 @@ class Record:
     status: int = _UNANSWERED
     note: str = ""
     """For the log, so never a client's text."""
+    key: str = field(default="", repr=False)
 
 
 def record_of(scope: Scope) -> Record:

@@ -1,6 +1,6 @@
 """What /metrics reports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -27,7 +27,8 @@ class Metrics:
     def __init__(self, engine: Engine, vllm_model_name: str | None = None) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(scheduler := _SchedulerCollector(engine))
+        self.scheduler = _SchedulerCollector(engine)
+        registry.register(self.scheduler)
 
         def seconds(name: str, description: str) -> Histogram:
             return Histogram(f"pinion_{name}_seconds", description, buckets=_SECONDS, registry=registry)
@@ -42,7 +43,7 @@ class Metrics:
         self.dropped = Counter("pinion_connections_dropped", "By reason.", ["reason"], registry=registry)
         self.open = Gauge("pinion_sequences_open", "Counted against the queue's limit.", registry=registry)
         if vllm_model_name:
-            sources = [scheduler, self.first_token, self.next_token, self.duration, self.generated]
+            sources = [self.scheduler, self.first_token, self.next_token, self.duration, self.generated]
             registry.register(_VllmNames(sources, vllm_model_name))
 
 
@@ -67,6 +68,7 @@ class _SchedulerCollector(Collector):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.held: Callable[[], int] = int
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
@@ -74,7 +76,9 @@ class _SchedulerCollector(Collector):
         used = pool.num_blocks - pool.num_free
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield gauge("pinion_sequences_running", "In the running batch.", len(scheduler.running))
-        yield gauge("pinion_sequences_waiting", "Queued for a seat or for KV blocks.", len(scheduler.waiting))
+        yield gauge(
+            "pinion_sequences_waiting", "Queued for a seat or for KV blocks.", len(scheduler.waiting) + self.held()
+        )
         yield gauge("pinion_kv_blocks", "The size of the KV cache.", pool.num_blocks)
         yield gauge("pinion_kv_blocks_used", "Held by sequences; merely cached ones are free.", used)
         yield gauge("pinion_kv_cache_usage_ratio", "The share of blocks that sequences hold.", used / pool.num_blocks)

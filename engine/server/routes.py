@@ -1,6 +1,5 @@
 """The routes."""
 
-import hmac
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,8 @@ from engine.server.api.bodies import (
 from engine.server.api.errors import ApiError
 from engine.server.config import UPDATING_VARIABLES
 from engine.server.exchange import Exchange
-from engine.server.gateway import Gateway
+from engine.server.gateway import Gateway, record_of
+from engine.server.keys import authorise
 from engine.server.service import Service
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -65,15 +65,10 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _key_check(service: Service) -> Sequence[params.Depends]:
-    keys = [key.encode() for key in service.config.api_keys]
+    async def check(request: Request) -> None:
+        record_of(request.scope).key = authorise(request.headers, service.config.api_keys)
 
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not any(hmac.compare_digest(given.strip().encode(), key) for key in keys):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise ApiError(401, message, code="invalid_api_key")
-
-    return [Depends(authorise)] if keys else []
+    return [Depends(check)]
 
 
 def _tokenizer_routes(service: Service) -> APIRouter:

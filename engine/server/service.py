@@ -13,7 +13,7 @@ from engine.server.connections import connection_limit
 from engine.server.driver import Driver
 from engine.server.metrics import Metrics
 
-_LARGE_BODY_BYTES = 32 * 1024
+_LARGE_BODY_BYTES = 256 * 1024
 _LARGE_REPLY_SCORES = 512
 
 Reader = Callable[[bytes], Reply | bytes]
@@ -24,8 +24,10 @@ class Service:
     def __init__(self, engine: Engine, config: ServerConfig, loop: asyncio.AbstractEventLoop) -> None:
         self.config, self.limits = config, engine.limits
         self.max_connections = connection_limit(config.max_connections)
-        self.failed = False
-        self.admission = Admission(engine.limits.max_num_seqs + config.max_queue_length, self.max_connections)
+        self.failed, self.intake = False, engine.intake
+        self.admission = Admission(
+            engine.limits.max_num_seqs + config.max_queue_length, self.max_connections, config.max_body_size
+        )
         self.metrics = Metrics(engine, config.names[0] if config.enable_vllm_metrics else None)
         self.metrics.open.set_function(lambda: self.admission.taken)
         self.driver = Driver(engine, self.metrics, loop)
@@ -34,10 +36,10 @@ class Service:
         self.require_model = self.readers.models.require
         if engine.intake.grammars:
             engine.intake.grammars.warm_up()
-        # Each kind of heavy work has a thread of its own, so that it delays only its like.
-        self._small_bodies = ThreadPoolExecutor(2, "server-small-bodies")
-        self._large_bodies = ThreadPoolExecutor(1, "server-large-bodies")
-        self._large_replies = ThreadPoolExecutor(1, "server-large-replies")
+        # Each kind of heavy work has threads of its own, so that it delays only its like.
+        self._small_bodies = ThreadPoolExecutor(4, "server-small-bodies")
+        self._large_bodies = ThreadPoolExecutor(2, "server-large-bodies")
+        self._large_replies = ThreadPoolExecutor(2, "server-large-replies")
         self._grammars = ThreadPoolExecutor(4, "server-grammars")
         self.adapter_updates = ThreadPoolExecutor(1, "server-adapters")
 

@@ -10,6 +10,7 @@ from typing import Any
 from engine.common.decoding import as_text
 from engine.common.sampling_params import check
 from engine.errors import RequestError
+from engine.text.limits import TextLimit, bounded_templates
 from engine.text.tokenizer_files import load_tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -18,7 +19,8 @@ _MESSAGE_BODIES = {"content", "tool_calls"}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Any = None) -> None:
+    def __init__(self, folder: Path, config: Any = None, context: int = 2**20) -> None:
+        self.limit = TextLimit(context)
         self.wrapped: Any = load_tokenizer(folder, config)
         self._lead = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, str] = {}
@@ -37,7 +39,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The text is not valid Unicode at character {error.start}.", parameter) from None
-        return list(self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        encode = functools.partial(self.wrapped.encode, add_special_tokens=add_special_tokens, verbose=False)
+        self.limit.check(text, encode, parameter)
+        return list(encode(text))
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
         if backend := getattr(self.wrapped, "backend_tokenizer", None):
@@ -79,9 +83,10 @@ class Tokenizer:
         plain = [{**message, "content": text_of(message.get("content"))} for message in messages]
         template = template and as_text(template)
         try:
-            text = self.wrapped.apply_chat_template(
-                plain, chat_template=template, tokenize=False, **options, **variables
-            )
+            with bounded_templates():
+                text = self.wrapped.apply_chat_template(
+                    plain, chat_template=template, tokenize=False, **options, **variables
+                )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
         return text, self.encode(text, add_special_tokens=False, parameter="messages")

@@ -108,6 +108,44 @@ def test_the_help_states_the_limits_that_an_engine_gets(checkpoint, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--port", "1", "--port=2"],
+        ["-tp", "1", "--tensor_parallel_size", "2"],
+        ["--enforce-eager", "--no-enforce-eager"],
+        ["--hf-overrides", '{"a": 1}', "--hf-overrides", '{"b": 2}'],
+        ["--hf-overrides", '{"a": 1, "a": 2}'],
+        ["--config", "a.yaml", "--config", "b.yaml"],
+        ["--model", "a", "--model", "b"],
+    ],
+)
+def test_a_repeated_option_is_not_dropped(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", *flags])
+    assert " twice" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_repeated_lists_add_up_and_replace_those_of_a_config(tmp_path, monkeypatch, capsys):
+    got, config = [], tmp_path / "config.yaml"
+    monkeypatch.setattr("engine.cli.serve.run", lambda args: got.append(args) or 0)
+    config.write_text("api-key: [old]\nport: 1\nserved_model_name: [n]")
+    main(["serve", "m", "--config", str(config), "--api-key", "a", "--api-key", "b", "--port", "2", "--port", "2"])
+    assert (got[0].api_key, got[0].port, got[0].served_model_name) == (["a", "b"], 2, ["n"])
+    for text in ("port: 1\nport: 2", "max_model_len: 1\nmax-model-len: 2"):
+        config.write_text(text)
+        assert main(["serve", "m", "--config", str(config)]) == 2
+        assert " twice" in capsys.readouterr().err
+
+
+def test_a_full_disk_under_standard_output_is_one_line():
+    printing = "import sys, engine.cli as c; c.doctor.run = lambda _: print('a'); sys.exit(c.main(['doctor']))"
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([sys.executable, "-c", printing], stdout=full, stderr=subprocess.PIPE, text=True)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, line.split(": ")[1]) == (1, "Cannot write to standard output (/dev/full)")
+
+
 def test_a_reader_that_leaves_early_gets_no_traceback():
     command = [sys.executable, "-m", "engine", "doctor"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -67,7 +67,7 @@ def test_a_script_with_engine_args_runs(checkpoint):
 
 
 def test_trust_remote_code_runs_no_code(edited, load):
-    folder = edited("llama", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    folder = edited("llama", auto_map={"AutoConfig": "own.LlamaConfig", "AutoModelForCausalLM": "own.LlamaForCausalLM"})
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     assert tokens(load(folder, trust_remote_code=True), prompt(3))
     assert not (folder / "ran").exists()

@@ -1,8 +1,10 @@
 """From a body to the engine's requests. All of it is safe on any thread, and none of it belongs on the event loop."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
@@ -12,9 +14,9 @@ from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import ConfigError, ContextLengthError, RequestError
 from engine.loop.chat import Chat
 from engine.loop.core import Engine
-from engine.loop.intake import MAX_CHARACTERS_A_TOKEN
 from engine.loop.request import Request
 from engine.scheduling.adapters import Adapter
+from engine.server.api import limits
 from engine.server.api.bodies import (
     Body,
     ChatBody,
@@ -25,7 +27,6 @@ from engine.server.api.bodies import (
     TokenizeBody,
     Tool,
 )
-from engine.server.config import MAX_PROMPT_SCORES
 from engine.text.tokenizer import text_of
 from engine.text.tools import Offer
 
@@ -60,7 +61,7 @@ class Translator:
         if body.echo and body.logprobs is not None:
             options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         params = self._params(body, len(prompts), _COMPLETION_TOKENS, options)
-        requests = []
+        requests, tokens = [], 0
         for index, prompt in enumerate(prompts):
             try:
                 fields = {
@@ -73,7 +74,12 @@ class Translator:
                 requests.append(self._checked(request, body, body.max_tokens))
             except RequestError as error:
                 raise error.about(f"Prompt {index}") if several else error from None
-        return _within_score_limit(requests, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+            limits.check_prompt_tokens(tokens := tokens + body.n * len(request.prompt_token_ids))
+        if body.echo:
+            echoed = Counter(token for request in requests for token in request.prompt_token_ids)
+            limits.check_spelling(self.tokenizer, Counter({k: count * body.n for k, count in echoed.items()}), "echo")
+        name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
+        return self._within_score_limit(requests, body, body.max_tokens, name)
 
     def chat(self, body: ChatBody, adapter: Adapter | None = None) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
@@ -96,7 +102,9 @@ class Translator:
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
             )
-            return _within_score_limit([self._checked(request, body, asked)], "prompt_logprobs")
+            limits.check_prompt_tokens(body.n * len(request.prompt_token_ids))
+            name = "top_logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
+            return self._within_score_limit([self._checked(request, body, asked)], body, asked, name)
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         if body.messages is not None and body.prompt is None:
@@ -124,6 +132,9 @@ class Translator:
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
         for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
             check.integer("tokens", token, 0, self._vocab_size - 1)
+        if len(body.tokens) > (most := self.tokenizer.limit.tokens):
+            raise RequestError(f"There are {len(body.tokens)} tokens, and the limit is {most}. Send fewer.", "tokens")
+        limits.check_spelling(self.tokenizer, Counter(body.tokens), "tokens")
         return {"prompt": self.tokenizer.decode(body.tokens)}
 
     def _params(self, body: Body, prompts: int, max_tokens: int | None, options: Mapping[str, Any]) -> SamplingParams:
@@ -139,7 +150,18 @@ class Translator:
         if body.logit_bias:
             given["logit_bias"] = {_token_id(token): bias for token, bias in body.logit_bias.items()}
         given["structured_outputs"] = _structure(body)
-        return SamplingParams(**{"max_tokens": max_tokens, **self._defaults, **given, **options})
+        params = SamplingParams(**{"max_tokens": max_tokens, **self._defaults, **given, **options})
+        limits.check_entries(params, prompts)
+        return params
+
+    def _within_score_limit(self, requests: list[Request], body: Body, asked: int | None, name: str) -> list[Request]:
+        if most := limits.tokens_within_scores(requests, name, streamed=body.stream, asked=asked is not None):
+            for request in requests:
+                sequence = request.completions[0].sequence
+                own = sequence.max_length - sequence.prompt_length
+                request.params = replace(request.params, max_tokens=max(request.params.min_tokens, min(most, own)))
+                self._intake.rewind(request)
+        return requests
 
     def _checked(self, request: Request, body: Body, asked: int | None) -> Request:
         """`asked` is the client's own limit of output tokens."""
@@ -158,7 +180,7 @@ class Translator:
     def _messages(self, given: list[Message]) -> list[dict[str, Any]]:
         messages = [self._message(message) for message in given]
         size = sum(len(str(value)) for message in messages for key, value in message.items() if key != "role")
-        if size > (most := MAX_CHARACTERS_A_TOKEN * self._context):
+        if size > (most := self.tokenizer.limit.characters):
             raise ContextLengthError(f"The messages have {size} characters, and the limit is {most}.", "messages")
         return messages
 
@@ -210,19 +232,6 @@ def _structure(body: Body) -> StructuredOutputsParams | None:
         raise RequestError("Send only one of response_format and structured_outputs.", "response_format")
     with _known_as({"structured_outputs": "response_format"}):
         return StructuredOutputsParams(json=form.json_schema.definition if form.json_schema else {"type": "object"})
-
-
-def _within_score_limit(requests: list[Request], parameter: str) -> list[Request]:
-    """Every choice repeats its prompt's scores, so a little work could otherwise ask for gigabytes."""
-    params = requests[0].params
-    each = 0 if params.prompt_logprobs is None else params.n * (params.prompt_logprobs + 1)
-    if (scores := each * sum(len(request.prompt_token_ids) for request in requests)) > MAX_PROMPT_SCORES:
-        raise RequestError(
-            f"The reply would hold {scores} log-probabilities of prompt tokens, and the limit is {MAX_PROMPT_SCORES}. "
-            f"Lower n or {parameter}, or send fewer prompts.",
-            parameter,
-        )
-    return requests
 
 
 def _token_id(key: str) -> int:

@@ -2,6 +2,8 @@
 
 import json
 import random
+import resource
+import shutil
 
 import pytest
 from mutations import mutate_file, mutated_settings, outcomes
@@ -22,10 +24,10 @@ def batch(tiny_model, template, tmp_path, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
-    def run(*lines):
+    def run(*lines, model=tiny_model, flags=()):
         source.write_text("\r\n".join(lines), encoding="utf-8-sig", errors="surrogateescape")
         options = ["--served-model-name", "m", "--chat-template", template, "--device", "cpu", "--num-kv-blocks", 32]
-        status = main(list(map(str, ["run-batch", tiny_model, "-i", source, "-o", target, *options])))
+        status = main(list(map(str, ["run-batch", model, "-i", source, "-o", target, *options, *flags])))
         return status, target.read_text()
 
     run.source, run.target = source, target
@@ -74,6 +76,41 @@ def test_an_interrupted_batch_keeps_what_it_had_and_goes_on(batch, monkeypatch):
     assert (status, [row["custom_id"] for row in rows(second)]) == (0, ["slow", "quick"])
     assert second.endswith(first)
     assert batch(line("another", prompt="c")) == (2, second)
+
+
+def test_answers_of_another_model_or_other_options_are_not_resumed(batch, tiny_model, tmp_path, capsys):
+    lines, copy = [line("a", prompt="a"), line("b", prompt="b")], shutil.copytree(tiny_model, tmp_path / "copy")
+    _, first = batch(lines[0])
+    for flags in (["--dtype", "bfloat16"], ["--seed", 1], ["--max-model-len", 99], ["--reasoning-parser", "qwen3"]):
+        assert batch(*lines, flags=flags) == (2, first)
+        assert "under other options" in capsys.readouterr().err
+    status, both = batch(*lines, model=copy, flags=["--dtype", "float32", "--max-num-seqs", 3])
+    assert (status, both.startswith(first), len(rows(both))) == (0, True, 2)
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert batch(*lines, model=copy) == (2, both)
+    assert "another model" in capsys.readouterr().err
+
+
+def test_results_that_record_no_model_still_resume(batch):
+    lines = [line("a", prompt="a"), line("b", prompt="b")]
+    (result,) = rows(batch(lines[0])[1])
+    del result["response"]["body"]["system_fingerprint"]
+    batch.target.write_text(json.dumps(result) + "\n")
+    status, text = batch(*lines)
+    assert (status, rows(text)[0], len(rows(text))) == (0, result, 2)
+
+
+def test_a_full_disk_keeps_whole_results_and_names_the_folder(batch, capsys):
+    lines, limits = [line(name, prompt="a") for name in "abc"], resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        status, text = batch(*lines)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, len(rows(text)), text[-1]) == (1, 2, "\n")
+    assert f"error: Cannot write to {batch.target.parent}: " in capsys.readouterr().err
+    assert batch(*lines)[1].startswith(text)
 
 
 def test_a_file_of_something_else_is_not_overwritten(batch, capsys):

@@ -1,6 +1,7 @@
 """What one client does must not harm another. These tests compare the order of events, never their times."""
 
 import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -31,10 +32,19 @@ def test_a_request_joins_the_running_batch(tiny):
 def test_a_disconnect_ends_running_and_waiting_sequences_and_frees_their_blocks(tiny, stream):
     aborted = tiny.metrics().get("sequences_ended_total:abort", 0)
     with tiny.send_raw(endless(prompt=["a", "b", "c"], n=2, stream=stream)):
-        tiny.wait_for(sequences_running=4, sequences_waiting=1)
+        tiny.wait_for(sequences_running=2, sequences_waiting=2)
         assert tiny.metrics()["kv_cache_usage_ratio"] > 0
     tiny.wait_until_idle()
     assert tiny.metrics()["sequences_ended_total:abort"] == aborted + 6
+
+
+def test_a_request_of_many_prompts_leaves_room_for_another(tiny):
+    with tiny.send_raw(endless(prompt=["a"] * 6, max_tokens=20_000)):
+        tiny.wait_for(sequences_running=3, sequences_waiting=3)
+        ended = tiny.metrics().get("sequences_ended_total:length", 0)
+        assert tiny.complete(max_tokens=3).usage.completion_tokens == 3
+        assert tiny.metrics()["sequences_ended_total:length"] == ended + 1
+    assert len(tiny.complete(["a"] * 8, max_tokens=2).choices) == 8
 
 
 def test_a_full_queue_is_a_429_until_there_is_room(tiny):
@@ -72,4 +82,12 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(tiny):
 def test_a_client_that_stops_sending_gets_a_408(tiny):
     tiny.send_raw("{", length=100).close()
     with tiny.send_raw("{", length=100) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.slow
+def test_a_body_cannot_trickle_in_for_ever(tiny):
+    with tiny.send_raw("{", length=10**6) as connection:
+        while not select.select([connection], [], [], 0.5)[0]:
+            connection.sendall(b" ")
         assert connection.recv(12) == b"HTTP/1.1 408"

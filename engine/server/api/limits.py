@@ -1,0 +1,66 @@
+"""Bounds on the products of a request's fields, each of which may be modest by itself."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from engine.common.sampling_params import SamplingParams
+from engine.errors import RequestError
+from engine.loop.request import Request
+from engine.text.tokenizer import Tokenizer
+
+MAX_SCORES = 2**20
+MAX_STREAMED_SCORES = 2**22
+MAX_PROMPT_TOKENS = 2**24
+MAX_SPELLED_CHARACTERS = 2**24
+MAX_ENTRIES_A_STEP = 2**16
+
+
+def check_entries(params: SamplingParams, prompts: int) -> None:
+    """The host goes through them for each choice in every step, while all other requests wait."""
+    sizes = {name: len(getattr(params, name) or ()) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
+    sizes |= {"stop": len(params.stop or ()), "bad_words": sum(map(len, params.bad_words or ()))}
+    if (entries := prompts * params.n * sum(sizes.values())) > MAX_ENTRIES_A_STEP:
+        raise RequestError(
+            f"Over all choices, logit_bias, stop, stop_token_ids, allowed_token_ids and the characters of bad_words "
+            f"come to {entries} entries, and the limit is {MAX_ENTRIES_A_STEP}. Send fewer, or ask for fewer choices.",
+            max(sizes, key=sizes.__getitem__),
+        )
+
+
+def check_prompt_tokens(count: int) -> None:
+    """Each choice has its own copy of its prompt."""
+    if count > MAX_PROMPT_TOKENS:
+        message = f"The prompts' tokens times n come to over {MAX_PROMPT_TOKENS}. Split the request."
+        raise RequestError(message, "prompt")
+
+
+def check_spelling(tokenizer: Tokenizer, tokens: Counter[int], parameter: str) -> None:
+    """Before they are decoded. One token can spell hundreds of characters."""
+    if (size := sum(count * len(tokenizer.piece(token)) for token, count in tokens.items())) > MAX_SPELLED_CHARACTERS:
+        message = f"The reply would spell {size} characters, and the limit is {MAX_SPELLED_CHARACTERS}. Send less."
+        raise RequestError(message, parameter)
+
+
+def tokens_within_scores(requests: Sequence[Request], parameter: str, *, streamed: bool, asked: bool) -> int | None:
+    """The max_tokens that keeps a reply's log-probabilities within their limit, where the request's own does not.
+
+    It is refused if its prompts' scores alone pass the limit, or if the client `asked` for its length.
+    """
+    params, limit = requests[0].params, MAX_STREAMED_SCORES if streamed else MAX_SCORES
+    of_prompt, of_output = (
+        0 if top is None else params.n * (top + 1) for top in (params.prompt_logprobs, params.logprobs)
+    )
+    scores = of_prompt * sum(len(request.prompt_token_ids) for request in requests)
+    if scores <= limit:
+        sequences = [request.completions[0].sequence for request in requests]
+        later = of_output * sum(each.max_length - each.prompt_length for each in sequences)
+        if scores + later <= limit:
+            return None
+        if not asked and (fitting := (limit - scores) // (of_output * len(requests))) >= max(1, params.min_tokens):
+            return fitting
+        scores += later
+    raise RequestError(
+        f"The reply could hold {scores} log-probabilities, and the limit is {limit}. "
+        f"Lower n, max_tokens or {parameter}, or send fewer prompts.",
+        parameter,
+    )

@@ -11,11 +11,11 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
 from build_tools.making.extension.build import plan, scratch_folder
-from build_tools.making.extension.recipe import Choices
 from build_tools.making.extension.workspace import SOURCE, prepare
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json, write_text

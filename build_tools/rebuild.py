@@ -14,7 +14,7 @@ from pathlib import Path
 from setuptools import build_meta
 
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.making.wheel.copied import IDENTITY_FILE, noted_files
 from build_tools.making.wheel.inputs import gather_inputs
 from build_tools.making.wheel.options import BuildOptions
@@ -24,7 +24,7 @@ from build_tools.support.files import write_text
 
 
 def main(record_file: str, out: str | None = None) -> None:
-    record = BuildRecord.parse(Path(record_file).read_bytes(), record_file)
+    record = Record.parse(Path(record_file).read_bytes(), record_file)
     options = BuildOptions.of_record(record)
     if out is None:
         project = Project.load(Path.cwd())

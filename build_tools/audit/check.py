@@ -15,7 +15,7 @@ from build_tools.audit.manifest import check_record, read_manifest
 from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, megabytes, several, some
 from build_tools.audit.scan import PATH, Library, Memo, Scan, scan
 from build_tools.descriptions.host import Host
-from build_tools.descriptions.record import BuildRecord, NcclRecord
+from build_tools.descriptions.record import NcclRecord, Record
 from build_tools.support.errors import UsageError
 
 SIZE_LIMIT = 100 * MEGABYTE  # the public index's
@@ -80,7 +80,7 @@ def _report_size(add: Callable[[str, str, list[str]], None], report: Report) -> 
     add("size", f"{sizes} Its largest members are {', '.join(largest[:3])}.", largest)
 
 
-def _default_size_limit(record: BuildRecord | None) -> int:
+def _default_size_limit(record: Record | None) -> int:
     return SIZE_LIMIT_WITH_FULL_NCCL if record and record.nccl_mode == "full" else SIZE_LIMIT
 
 

@@ -7,34 +7,36 @@ from pathlib import Path, PurePosixPath
 
 from build_tools.audit.archive import Archive, DamagedMemberError, open_wheel
 from build_tools.audit.report import GpuCode
-from build_tools.descriptions.record import FILE_NAME, BuildRecord
+from build_tools.descriptions.record import EXTENSION_FILE_NAME, FILE_NAME, Record
 from build_tools.support.errors import UsageError
 
-_RECORD_MEMBER = re.compile(rf"[^/]+/lib/{re.escape(FILE_NAME)}")
 _MAX_NOTE_BYTES = 64 << 10
 _ARCHITECTURE_LIST = re.compile(rb'"TORCH_CUDA_ARCH_LIST"\s*:\s*"([^"]*)"')
 
 
 def record_text(archive: Archive) -> tuple[str, bytes] | None:
     """The name and content of our build record, if the wheel has one."""
-    member = next((member for member in archive.members if _RECORD_MEMBER.fullmatch(member.filename)), None)
+    places = [rf"[^/]+\.dist-info/{EXTENSION_FILE_NAME}", rf"[^/]+/lib/{FILE_NAME}"]
+    if metadata(archive, "WHEEL")["Generator"] == "pinion":  # whose project may keep its libraries in any folder
+        places.append(rf".+/{FILE_NAME}")
+    member = next((each for place in places for each in archive.members if re.fullmatch(place, each.filename)), None)
     try:
         return (member.filename, archive.read(member)) if member else None
     except DamagedMemberError as error:
-        raise UsageError(f"the wheel's {FILE_NAME} is not a build record: {error}. Build the wheel again.") from None
+        raise UsageError(f"the wheel's build record is damaged: {error}. Build the wheel again.") from None
 
 
-def build_record(archive: Archive) -> BuildRecord | None:
+def build_record(archive: Archive) -> Record | None:
     """UsageError if it is unreadable or of a newer format."""
     found = record_text(archive)
-    return found and BuildRecord.parse(found[1], found[0])
+    return found and Record.parse(found[1], found[0])
 
 
-def record_of(wheel: Path) -> BuildRecord:
+def record_of(wheel: Path) -> Record:
     """The record of a wheel that must have one."""
     with open_wheel(wheel) as archive:
         if (record := build_record(archive)) is None:
-            raise UsageError(f"{wheel} has no build record. Name a wheel that `nox -s build_wheel` built.")
+            raise UsageError(f"{wheel} has no build record. Name a wheel of build_wheel or of build_extension.")
     return record
 
 
@@ -47,18 +49,17 @@ def metadata(archive: Archive, name: str = "METADATA") -> Message:
         return Message()
 
 
-def nccl_member(archive: Archive, record: BuildRecord | None) -> str | None:
+def nccl_member(archive: Archive, record: Record | None) -> str | None:
     """The bundled NCCL lies beside the record."""
     if record and record.nccl and (found := record_text(archive)):
         return f"{PurePosixPath(found[0]).parent}/{record.nccl.file}"
     return None
 
 
-def architectures(archive: Archive, record: BuildRecord | None) -> GpuCode | None:
+def architectures(archive: Archive, record: Record | None) -> GpuCode | None:
     """The architectures that the wheel's own kernels claim, if it says."""
     if record is not None:
-        machine_code = [str(architecture) for architecture in record.target.architectures]
-        return GpuCode(machine_code, [str(record.target.ptx)] if machine_code else [])
+        return GpuCode(record.cuda.architectures, record.cuda.ptx.split()) if record.cuda else GpuCode([], [])
     for member in archive.members:
         if member.filename.endswith(".json") and member.file_size <= _MAX_NOTE_BYTES:
             try:

@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 from build_tools.commands._options import output_folder, version
+from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.target import named_architectures
 from build_tools.making.extension.build import build_extension
-from build_tools.making.extension.recipe import Choices
 from build_tools.support.errors import UsageError
 
 

@@ -12,10 +12,8 @@ from build_tools.audit.report import printable
 from build_tools.commands._signers import add_signer_options
 from build_tools.descriptions.project import Project
 from build_tools.shipping.provenance.attestation import require_trusted_commit, verify
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
-
-_DIFFERENCES_SHOWN = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,38 +23,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rebuild", action="store_true", help="also build its commit again, from this clone, and compare the bytes"
     )
+    parser.add_argument("--source", metavar="SPEC", help="for a wheel of build_extension: where its source is now")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.rebuild and not Path("pyproject.toml").is_file():
-        raise UsageError("--rebuild needs the wheel's source. Run it at the root of a clone that has its commit.")
+    if args.source is not None and not args.rebuild:
+        args.refuse("--source goes with --rebuild")
     attestation = verify(args.wheel, args.key, args.identity)
     if args.commit or args.identity:
         require_trusted_commit(attestation, args.commit, Path.cwd())
     if args.rebuild:
-        _rebuild(args.wheel, Path.cwd())
+        _rebuild(args.wheel, args.source)
     found = attestation.provenance
     facts = {
         "verified": f"{found.sha256}  {args.wheel.name}",
         "signer": attestation.signer,
         "builder": found.builder,
         "job": found.job,
-        "commit": f"{found.commit or 'unknown'}{', with uncommitted changes' if found.dirty else ''}",
+        "commit": f"{attestation.commit or 'unknown'}{', with uncommitted changes' if found.dirty else ''}",
         "rebuilt": args.rebuild and "the same bytes",
     }
     print(*(printable(f"{name:<8} {fact}") for name, fact in facts.items() if fact), sep="\n")
     return 0
 
 
-def _rebuild(wheel: Path, root: Path) -> None:
+def _rebuild(wheel: Path, source: str | None) -> None:
     from build_tools.shipping.reproduce.verify import rebuild_wheel
 
-    evidence = root / "reports" / "reproduce"
-    if differences := rebuild_wheel(Project.load(root), wheel, evidence).differences:
-        listed = "".join(f"\n  {printable(line)}" for line in differences[:_DIFFERENCES_SHOWN])
-        raise ToolError(
-            f"the signature holds, but the commit builds other bytes:{listed}\nBoth wheels are kept in {evidence}."
-        )
+    evidence = Path("reports/reproduce").absolute()
+    rebuild_wheel(wheel, _project_here, source, evidence).require_same(evidence)
+
+
+def _project_here() -> Project:
+    if not Path("pyproject.toml").is_file():
+        raise UsageError("--rebuild needs the wheel's source. Run it at the root of a clone that has its commit.")
+    return Project.load(Path.cwd())
 
 
 def _commit(text: str) -> str:

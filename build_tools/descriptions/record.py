@@ -1,19 +1,25 @@
-"""The build record: what a wheel says of how it was made. It is JSON, beside the wheel's libraries."""
+"""The record: what a wheel says of how it was made, from declared libraries or by a project's own backend.
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+All that is done with a wheel afterwards reads this one type. A key that the first release did not write has a default.
+"""
 
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.target import X86, Architecture, Target
-from build_tools.support.errors import UsageError
 from build_tools.support.files import to_json
+from build_tools.support.typed import convert, parse_json
 
-T = TypeVar("T")
-
-FILE_NAME = "build_record.json"
+FILE_NAME = "build_record.json"  # beside the declared libraries
+EXTENSION_FILE_NAME = "extension_record.json"  # in .dist-info, since the rest of that wheel is its backend's
 RECORD_SUFFIX = ".record.json"  # of the copy that an index serves beside a wheel
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {FILE_NAME: 1, EXTENSION_FILE_NAME: 2}
+
+_Commit = Annotated[str, Meta(pattern=r"^[0-9a-f]{40,64}\Z", description="a commit's hash")]
 
 
 @dataclass(frozen=True)
@@ -27,99 +33,127 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Cuda:
+    architectures: list[str]
+    version: str | None = None  # nvcc's
+    ptx: str = ""  # the architectures that also have PTX, with spaces between
+
+    def __post_init__(self) -> None:
+        for name in (*self.architectures, *self.ptx.split()):
+            Architecture.parse(name)
+
+    @classmethod
+    def of(cls, target: Target) -> "Cuda | None":
+        names = [str(architecture) for architecture in target.architectures]
+        return cls(names, target.cuda, str(target.ptx)) if names else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class NcclRecord:
-    mode: str
-    version: str
+    mode: Literal["full", "pruned"]
+    version: str = ""
     file: str
     sha256: str
     architectures: list[str]
 
 
-@dataclass(frozen=True)
-class BuildRecord:
-    source: Source
-    target: Target
-    reproducible: bool
-    debug: bool
-    toolchain: Mapping[str, str]
-    pins: Mapping[str, str]
-    torch_minimum: str
-    torch_headers_sha256: str
-    nccl: NcclRecord | None
-    # A hash of each thing that the libraries were made from, by its name. The first release wrote none.
-    native_inputs: Mapping[str, str]
-    sources: Mapping[str, list[str]]  # that each library was linked from; likewise
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    tool: str = ""  # the release of pinion-build that made the wheel
+    version: str = ""
+    commit: _Commit | None = None
+    dirty: bool = False
+    source_date_epoch: int = 0
+    processor: str = X86
+    cuda: Cuda | None
+    reproducible: bool = False
+    debug: bool = False
+    toolchain: dict[str, str] = field(default_factory=dict)
+    pins: dict[str, str] = field(default_factory=dict)
+    torch_minimum: str = ""
+    torch_headers_sha256: str = ""
+    nccl: NcclRecord | None = None
+    compiled_against: dict[str, str] = field(default_factory=dict)  # the release of each wheel that a library names
+    native_inputs: dict[str, str] = field(default_factory=dict)  # a hash of each thing that the libraries are made from
+    sources: dict[str, list[str]] = field(default_factory=dict)  # that each library was linked from
+    extension: Extension | None = None  # Its keys are stored among the others.
+
+    @classmethod
+    def of_extension(cls, extension: Extension, version: str, timestamp: int, tool: str) -> "Record":
+        versions = {file.name.partition("_linux-")[0]: file.version for file in chain(*extension.compilers.values())}
+        nvcc = versions.get("cuda-nvcc-impl") or versions.get("nvidia-cuda-nvcc") or extension.cuda
+        choices, cccl = extension.choices, [version for name, version in versions.items() if "cuda-cccl" in name]
+        toolchain = {"kind": "pinned", "host": extension.processor, "compiler": f"gcc {versions.get('gxx_impl')}"}
+        return cls(
+            tool=tool,
+            version=version,
+            commit=extension.origin.commit or None,
+            source_date_epoch=timestamp,
+            processor=extension.processor,
+            cuda=Cuda(choices.architectures, nvcc, " ".join(choices.ptx)) if extension.cuda else None,
+            reproducible=True,
+            toolchain=toolchain | ({"cccl": cccl[0]} if cccl and extension.cuda else {}),
+            pins={file.name: file.version for file in extension.requirements} | {"torch": extension.torch_version},
+            extension=extension,
+        )
+
+    @classmethod
+    def parse(cls, text: bytes, where: str) -> "Record":
+        """Raises UsageError if it is unreadable, or of a newer format."""
+        cure = "Get the wheel again, or build it again."
+        is_extension = "origin" in parse_json(text, dict[str, Any], where, cure)
+        newest = FORMAT_VERSIONS[EXTENSION_FILE_NAME if is_extension else FILE_NAME]
+        document = parse_json(text, dict[str, Any], where, cure, newest)
+        if not is_extension:
+            return convert(document, cls, where, cure)
+        stated = convert(document | {"cuda": None}, cls, where, cure)  # Here "cuda" is the extension's own key.
+        extension = convert(document, Extension, where, cure)
+        return cls.of_extension(extension, stated.version, stated.source_date_epoch, stated.tool)
+
+    def with_source(self, source: Source) -> "Record":
+        named = replace(self, version=source.version, source_date_epoch=source.timestamp)
+        return replace(named, commit=source.commit, dirty=source.dirty)
+
+    def to_json(self) -> str:
+        document = asdict(self)
+        extension = document.pop("extension") or {}
+        return to_json(document | extension | {"format_version": FORMAT_VERSIONS[self.file_name]})
+
+    @property
+    def file_name(self) -> str:
+        return EXTENSION_FILE_NAME if self.extension else FILE_NAME
+
+    @property
+    def source(self) -> Source:
+        return Source(self.version, self.commit, self.dirty, self.source_date_epoch)
+
+    @property
+    def target(self) -> Target:
+        cuda = self.cuda or Cuda([])
+        return Target(self.processor, cuda.version, tuple(map(Architecture.parse, cuda.architectures)))
 
     @property
     def nccl_mode(self) -> str:
         return self.nccl.mode if self.nccl else "none"
 
-    def to_json(self) -> str:
-        source, target, cuda = self.source, self.target, None
-        if names := [str(architecture) for architecture in target.architectures]:
-            cuda = {"version": target.cuda, "architectures": names, "ptx": str(target.ptx)}
-        document = asdict(self) | {"format_version": FORMAT_VERSION, "processor": target.processor, "cuda": cuda}
-        document |= {"version": source.version, "commit": source.commit, "dirty": source.dirty}
-        del document["source"], document["target"]
-        return to_json(document | {"source_date_epoch": source.timestamp})
+    @property
+    def options(self) -> dict[str, object]:
+        """What the builder chose."""
+        cuda = self.cuda or Cuda([])
+        common: dict[str, object] = {"arch": self.processor, "cuda": cuda.version, "cudaArchs": cuda.architectures}
+        if self.extension:
+            return common | {"torch": self.extension.torch_version, "choices": asdict(self.extension.choices)}
+        return common | {"nccl": self.nccl_mode, "debug": self.debug}
 
-    @classmethod
-    def parse(cls, text: bytes, where: str) -> "BuildRecord":
-        """Raises UsageError if it is unreadable, or of a newer format."""
-        try:
-            document = json.loads(text)
-            if document["format_version"] > FORMAT_VERSION:
-                raise UsageError(
-                    f"{where} has format {document['format_version']}, and this checkout reads up to "
-                    f"{FORMAT_VERSION}. Use a checkout that is at least as new as the wheel."
-                )
-            return _record(document)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise UsageError(f"{where} is not a build record ({error!r}). Build the wheel again.") from None
-
-
-def _record(document: dict[str, Any]) -> BuildRecord:
-    def get(name: str, default: T) -> T:
-        return _typed(document.get(name, default), type(default))
-
-    def texts(name: str) -> dict[str, str]:
-        return {key: _typed(value, str) for key, value in document.get(name, {}).items()}
-
-    cuda, nccl = document["cuda"], document["nccl"]
-    source = Source(
-        version=_typed(document["version"], str),
-        commit=_text_or_none(document.get("commit")),
-        dirty=get("dirty", False),
-        timestamp=_typed(document["source_date_epoch"], int),
-    )
-    target = Target(get("processor", X86))
-    if cuda is not None:
-        architectures = tuple(map(Architecture.parse, cuda["architectures"]))
-        target = Target(target.processor, _text_or_none(cuda.get("version")), architectures)
-    if nccl is not None:
-        named = {name: _typed(nccl[name], str) for name in ("mode", "file", "sha256")}
-        named["version"] = _typed(nccl.get("version", ""), str)
-        nccl = NcclRecord(**named, architectures=[_typed(name, str) for name in nccl["architectures"]])
-    return BuildRecord(
-        source=source,
-        target=target,
-        reproducible=get("reproducible", False),
-        debug=get("debug", False),
-        toolchain=texts("toolchain"),
-        pins=texts("pins"),
-        torch_minimum=get("torch_minimum", ""),
-        torch_headers_sha256=get("torch_headers_sha256", ""),
-        nccl=nccl,
-        native_inputs=texts("native_inputs"),
-        sources=get("sources", {}),
-    )
-
-
-def _text_or_none(value: object) -> str | None:
-    return None if value is None else _typed(value, str)
-
-
-def _typed(value: object, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"a {kind.__name__} was expected in place of {str(value)[:40]}")
-    return value
+    @property
+    def inputs(self) -> dict[str, dict[str, str]]:
+        """What went into the wheel: for each name, its digests by their kind."""
+        found = {"source": {"gitCommit": self.commit or ""}, "torch's headers": {"sha256": self.torch_headers_sha256}}
+        found |= {name: {"pinionFingerprint": value} for name, value in self.native_inputs.items()}
+        if self.nccl:
+            found[self.nccl.file] = {"sha256": self.nccl.sha256}
+        if extension := self.extension:
+            origin = extension.origin
+            found[origin.sdist or "source files"] = {"sha256" if origin.sdist else "pinionFingerprint": origin.digest}
+            found |= {file.filename: {"sha256": file.sha256} for file in extension.files}
+        return {name: digest for name, digest in found.items() if all(digest.values())}

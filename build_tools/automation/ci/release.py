@@ -53,7 +53,7 @@ def _agreed_wheel(wheel: Path, other_wheel: Path, tag: str, commit: str, verify:
     if wheel.name.split("-")[1] != str(release_version(tag)):
         raise ToolError(f"{wheel.name} is not the version of the tag {tag!r}. Build it from that tag with --release.")
     # A pull request's jobs sign as the pipeline too, and may give their wheels any name.
-    if any((each.provenance.commit, each.provenance.dirty) != (commit, False) for each in (first, second)):
+    if any((each.commit, each.provenance.dirty) != (commit, False) for each in (first, second)):
         raise ToolError(f"{wheel.name} was not built from {commit} as it stands. Build the tag {tag!r} with --release.")
     run([*_TWINE, "check", "--strict", wheel], cure="The index would refuse this wheel's metadata.")
     return wheel

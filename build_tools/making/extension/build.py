@@ -5,25 +5,26 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import NormalizedName, canonicalize_name
 
 import build_tools
+from build_tools.descriptions.extension import Choices, Extension
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.target import Architecture
 from build_tools.fetch.store import Store
 from build_tools.making.extension import packages
 from build_tools.making.extension.backend import Backend, declared_requirements
-from build_tools.making.extension.recipe import Choices, Recipe
 from build_tools.making.extension.repack import NOTES_FILE, repack
 from build_tools.making.extension.source import fetch_again, fetch_source
 from build_tools.making.extension.workspace import SOURCE, prepare, toolchain_for
 from build_tools.making.wheel.build import deliver
 from build_tools.making.wheel.inputs import require_pinned_writers
+from build_tools.making.wheel.release import tool_release
 from build_tools.support import machine
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
@@ -54,7 +55,7 @@ def build_extension(spec: str, torch: str, choices: Choices, requires: Sequence[
 
         tools = Path(build_tools.__file__).parent
         ours = content_digest({str(path.relative_to(tools)): path.read_bytes() for path in tools.rglob("*.py")})
-        entry = store.cache.entry("libraries", f"extension-{fingerprint(recipe.to_json(), ours)}", fill)
+        entry = store.cache.entry("libraries", f"extension-{fingerprint(asdict(recipe), ours, tool_release())}", fill)
         log.info("%s", read_text(entry / NOTES_FILE))
         (kept,) = entry.glob("*.whl")
         copy(kept, folder / kept.name)
@@ -66,7 +67,7 @@ def build_extension(spec: str, torch: str, choices: Choices, requires: Sequence[
 
 def plan(
     spec: str, torch: str, choices: Choices, requires: Sequence[str], store: Store, source: Path
-) -> tuple[Recipe, list[str]]:
+) -> tuple[Extension, list[str]]:
     """Fetch the source and choose all else, with no large download. Also returns the build requirements."""
     origin = fetch_source(spec, store, source)
     specs = [*declared_requirements(source / origin.subdirectory), *requires]
@@ -77,7 +78,7 @@ def plan(
         raise UsageError(
             f"torch {torch} is built for CUDA 12, which does not know {unknown[0]}. Choose a CUDA 13 torch."
         )
-    recipe = Recipe(
+    recipe = Extension(
         origin=origin,
         choices=choices,
         processor=machine.processor(),
@@ -92,7 +93,7 @@ def plan(
     return recipe, specs
 
 
-def rebuild_extension(recipe: Recipe, spec: str | None, out: Path, log_file: Path) -> Path:
+def rebuild_extension(recipe: Extension, spec: str | None, out: Path, log_file: Path) -> Path:
     """Build from a recipe, with nothing that was compiled before."""
     if recipe.processor != machine.processor():
         raise UsageError(f"the wheel was built on {recipe.processor}. Reproduce it on such a machine.")
@@ -111,7 +112,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder).resolve()
 
 
-def _build(recipe: Recipe, source: Path, store: Store, out: Path, log_file: Path, ask: bool = True) -> Path:
+def _build(recipe: Extension, source: Path, store: Store, out: Path, log_file: Path, ask: bool = True) -> Path:
     with scratch_folder() as root:
         shutil.copytree(source, root / SOURCE, symlinks=True)
         workspace = prepare(recipe, store, root)

@@ -11,13 +11,16 @@ from packaging.version import Version
 
 from build_tools.audit.check import check_wheel
 from build_tools.audit.report import Report, some
+from build_tools.descriptions.extension import Extension
+from build_tools.descriptions.record import Record
 from build_tools.making.extension.backend import Compilation
 from build_tools.making.extension.diagnosis import variables_hint
 from build_tools.making.extension.old_runtime import OLDEST_GLIBC
-from build_tools.making.extension.recipe import FILE_NAME, Recipe
 from build_tools.making.extension.source import EPOCH
 from build_tools.making.extension.workspace import SOURCE, Workspace
+from build_tools.making.wheel import sbom
 from build_tools.making.wheel.archive import small_member, write_wheel
+from build_tools.making.wheel.release import tool_release
 from build_tools.support.errors import ToolError
 from build_tools.support.files import atomic_write, walk, write_text
 
@@ -27,7 +30,7 @@ _ANY_SIZE = 1 << 62
 _TARGET_VERSION = re.compile(r"-DTORCH_TARGET_VERSION=0x([0-9a-fA-F]+)")
 
 
-def repack(built: Path, recipe: Recipe, workspace: Workspace, compiled: Sequence[Compilation], out: Path) -> Path:
+def repack(built: Path, recipe: Extension, workspace: Workspace, compiled: Sequence[Compilation], out: Path) -> Path:
     """The finished wheel in `out`, beside a file of what its user should know."""
     report = check_wheel(built, size_limit=_ANY_SIZE)
     notes = _require_gpu_code(report, recipe, workspace, compiled) if recipe.cuda else []
@@ -65,7 +68,9 @@ def repack(built: Path, recipe: Recipe, workspace: Workspace, compiled: Sequence
             re.sub(pattern, text.encode(), files[f"{dist_info}/{member}"][0], count=1),
             False,
         )
-    files[f"{dist_info}/{FILE_NAME}"] = (recipe.to_json().encode(), False)
+    record = Record.of_extension(recipe, str(version), EPOCH, tool_release())
+    files[f"{dist_info}/{record.file_name}"] = (record.to_json().encode(), False)
+    files[f"{dist_info}/sboms/pinion-build.cdx.json"] = (sbom.render(record, name), False)
     files.pop(f"{dist_info}/RECORD", None)
 
     pythons, abis = (".".join(sorted(set(part))) for part in zip(*pairs, strict=True))
@@ -98,7 +103,7 @@ def _torch_requirement(report: Report, torch: Version, compiled: Sequence[Compil
 
 
 def _require_gpu_code(
-    report: Report, recipe: Recipe, workspace: Workspace, compiled: Sequence[Compilation]
+    report: Report, recipe: Extension, workspace: Workspace, compiled: Sequence[Compilation]
 ) -> list[str]:
     source, project = workspace.root / SOURCE, workspace.project
     used = {(source / each.source).resolve() for each in compiled if each.program == "nvcc" and each.status == 0}

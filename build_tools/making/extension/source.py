@@ -12,12 +12,12 @@ from urllib.parse import parse_qs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidSdistFilename, parse_sdist_filename
 
+from build_tools.descriptions.extension import Origin
 from build_tools.descriptions.locks import LockedFile
 from build_tools.fetch.archives import untar, unzip
 from build_tools.fetch.http import FetchError, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
-from build_tools.making.extension.recipe import Origin
 from build_tools.making.wheel.checkout import read_plainly
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import content_digest, expanded, read_text, sha256_file, walk

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.audit.report import some
+from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import LockedFile, Locks
 from build_tools.descriptions.target import Architecture
 from build_tools.fetch.conda import conda_prefix
@@ -18,7 +19,6 @@ from build_tools.fetch.environments import run_uv
 from build_tools.fetch.store import Store
 from build_tools.making.extension import pretend, shim
 from build_tools.making.extension.old_runtime import LINK_FLAGS, old_runtime
-from build_tools.making.extension.recipe import Recipe
 from build_tools.making.extension.source import EPOCH
 from build_tools.native.libraries import check_architectures
 from build_tools.native.plan import WORKING_FOLDER
@@ -56,7 +56,7 @@ def toolchain_for(cuda: str | None, architectures: tuple[Architecture, ...]) -> 
     return pinned_toolchain(Locks.own().inputs(), machine.processor(), machine.processor(), cuda, architectures)
 
 
-def prepare(recipe: Recipe, store: Store, root: Path) -> Workspace:
+def prepare(recipe: Extension, store: Store, root: Path) -> Workspace:
     """Fetch all that the recipe names, and lay it out around the source in `root`."""
     choices, tools = recipe.choices, root / "toolchain"
     toolchain = toolchain_for(recipe.cuda, recipe.architectures).with_packages(recipe.compilers)
@@ -156,7 +156,7 @@ def _install(files: Sequence[LockedFile], python: Path, store: Store, *options: 
             run_uv(Locks.own(), "pip", "install", *settings, *options, *wheels, cure="Check the disk's free space.")
 
 
-def _make_environment(root: Path, python: Path, recipe: Recipe, store: Store) -> None:
+def _make_environment(root: Path, python: Path, recipe: Extension, store: Store) -> None:
     run([python, "-I", "-m", "venv", "--without-pip", root / "environment"], env={"PYTHONDONTWRITEBYTECODE": "1"})
     _install(recipe.requirements, root / "environment/bin/python", store)
     packages = next(root.glob("environment/lib/python3.*/site-packages"))

@@ -29,7 +29,7 @@ def assemble_wheel(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
             "METADATA": wheel_metadata(metadata, generated.record),
             "WHEEL": f"Wheel-Version: 1.0\nGenerator: pinion\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
             "entry_points.txt": entry_points(metadata),
-            f"sboms/{project.name}.cdx.json": sbom.render(project, generated.record),
+            f"sboms/{project.name}.cdx.json": sbom.render(generated.record, project.name, metadata.license),
             **{f"licenses/{work.file}": work.text() for work in works_in(generated.record) if work is not NCCL},
             **{f"licenses/{name}": content for name, content in licence_files(project, tree).items()},
         }

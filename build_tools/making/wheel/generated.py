@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import FILE_NAME, BuildRecord
+from build_tools.descriptions.record import FILE_NAME, Cuda, Record
 from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.nccl import BundledNccl, bundled_nccl
 from build_tools.native.libraries import compile_libraries
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Generated:
     kernels: list[Path]  # in the cache
     nccl: BundledNccl | None
-    record: BuildRecord
+    record: Record
 
 
 def generate(inputs: BuildInputs, timings: Timings) -> Generated:
@@ -34,19 +34,22 @@ def generate(inputs: BuildInputs, timings: Timings) -> Generated:
         with timings.phase("nccl"):
             nccl = bundled_nccl(options, inputs.locked, inputs.store)
     cccl = [file.version for file in toolchain.packages.get("cuda", []) if "cuda-cccl" in file.name]
-    record = BuildRecord(
-        source=source,
-        target=toolchain.target,
+    groups = {group for library in inputs.plan.libraries for group in library.wheels}
+    record = Record(
+        tool=inputs.tool,
+        processor=toolchain.processor,
+        cuda=Cuda.of(toolchain.target),
         reproducible=toolchain.is_pinned,
         debug=options.debug,
         toolchain=toolchain.record | ({"cccl": cccl[0]} if cccl else {}),
-        pins=pins.versions,
+        pins=dict(pins.versions),
         torch_minimum=pins.torch_minimum,
         torch_headers_sha256=inputs.locked.torch_headers_sha256,
         nccl=nccl.record if nccl else None,
+        compiled_against={file.name: file.version for group in groups for file in inputs.locked.wheels(group)},
         native_inputs=native_inputs,
         sources={library.file: sources for library, sources in inputs.plan.libraries.items()},
-    )
+    ).with_source(source)
     return Generated(compile_libraries(inputs.plan, inputs.locked, inputs.store, timings), nccl, record)
 
 
@@ -64,7 +67,7 @@ def generate_in_place(inputs: BuildInputs, timings: Timings) -> None:
     finish_in_place(inputs.project, files, generated.record)
 
 
-def finish_in_place(project: Project, libraries: Collection[str], record: BuildRecord) -> None:
+def finish_in_place(project: Project, libraries: Collection[str], record: Record) -> None:
     """Leave just these libraries in the checkout's lib/ folder, with their record."""
     folder = project.root / project.library_folder
     for stale in [path for path in folder.glob("*.so*") if path.name not in libraries]:

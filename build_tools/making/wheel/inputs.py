@@ -11,6 +11,7 @@ from build_tools.descriptions.record import Source
 from build_tools.fetch import torch_headers
 from build_tools.fetch.store import Store
 from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.source import identify, require_release
 from build_tools.making.wheel.tree import Tree, read_tree
 from build_tools.native import remote_cache
@@ -37,6 +38,11 @@ class BuildInputs:
     store: Store
 
     @property
+    def tool(self) -> str:
+        """The release of pinion-build. One that lies in the project itself has the project's version."""
+        return self.source.version if has_own_tools(self.project.root) else tool_release()
+
+    @property
     def native(self) -> dict[str, str]:
         """A hash of each thing that the wheel's libraries are made from."""
         nccl = {"NCCL": fingerprint(self.options.nccl, self.locked.nccl)} if self.options.nccl != "none" else {}
@@ -46,7 +52,7 @@ class BuildInputs:
     def fingerprint(self) -> str:
         """With the pinned toolchain, equal for two builds only if they give the same wheel."""
         source, executables = self.source, [name for name, file in self.tree.files.items() if file.executable]
-        identity = (source.version, source.commit, source.dirty, source.timestamp)
+        identity = (source.version, source.commit, source.dirty, source.timestamp, self.tool)
         return fingerprint(self.tree.digest(self.project), executables, identity, self.native)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from build_tools.descriptions.record import RECORD_SUFFIX, BuildRecord
+from build_tools.descriptions.record import RECORD_SUFFIX, Record
 from build_tools.fetch.http import Client, NotFoundError, local_path, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 MAX_WHEELS = 1000
 
 
-def find_wheel(index: str, project: str, differences: Callable[[BuildRecord], list[str]], store: Store) -> Path:
+def find_wheel(index: str, project: str, differences: Callable[[Record], list[str]], store: Store) -> Path:
     """Download the newest wheel for this processor whose build record has no `differences`, and no other."""
     where, base = redacted(index), index.rstrip("/").removesuffix("/simple")
     store.require_online([] if local_path(index) else [f"the index {where}"])
@@ -31,7 +31,7 @@ def find_wheel(index: str, project: str, differences: Callable[[BuildRecord], li
     refusals = []
     for file in files[:MAX_WHEELS]:
         try:
-            found = differences(BuildRecord.parse(_read(client, file.url + RECORD_SUFFIX), file.filename))
+            found = differences(Record.parse(_read(client, file.url + RECORD_SUFFIX), file.filename))
         except (NotFoundError, FileNotFoundError):
             found = ["the index has no build record beside it, as `nox -s index` writes"]
         except UsageError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pyproject_metadata import ConfigurationError, StandardMetadata
 
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import BuildRecord, Source
+from build_tools.descriptions.record import Record, Source
 from build_tools.making.wheel.readme import for_an_index
 from build_tools.making.wheel.third_party import whole_expression, works_in
 from build_tools.making.wheel.tree import Tree
@@ -36,7 +36,7 @@ def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetad
     return metadata
 
 
-def wheel_metadata(metadata: StandardMetadata, record: BuildRecord) -> bytes:
+def wheel_metadata(metadata: StandardMetadata, record: Record) -> bytes:
     """METADATA, whose licences are those of all that the wheel holds."""
     if isinstance(metadata.license, str):
         metadata = replace(metadata, license=whole_expression(metadata.license, record))

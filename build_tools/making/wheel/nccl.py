@@ -47,9 +47,14 @@ def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> B
 
     entry = store.cache.entry("libraries", f"nccl-facts-{key}", describe)
     sha256, architectures = json.loads((entry / "facts.json").read_bytes())
-    return BundledNccl(
-        locate, entry / "license", NcclRecord(options.nccl, locked.nccl.version, name, sha256, architectures)
+    record = NcclRecord(
+        mode="pruned" if pruned else "full",
+        version=locked.nccl.version,
+        file=name,
+        sha256=sha256,
+        architectures=architectures,
     )
+    return BundledNccl(locate, entry / "license", record)
 
 
 def _original(locked: LockedInputs, store: Store) -> Nccl:

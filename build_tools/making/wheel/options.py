@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.descriptions.target import (
     CUDA_MAJORS,
     NCCL_MODES,
@@ -124,7 +124,7 @@ class BuildOptions:
         return cls("pinned", "full" if architectures else "none", architectures)
 
     @classmethod
-    def of_record(cls, record: BuildRecord) -> "BuildOptions":
+    def of_record(cls, record: Record) -> "BuildOptions":
         """Those with which the pinned toolchain builds that wheel."""
         target = record.target
         options = cls("pinned", record.nccl_mode, target.architectures, target.processor, debug=record.debug)

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from build_tools.audit.archive import DamagedMemberError, open_wheel
 from build_tools.audit.declared import record_of
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.fetch.store import Store
 from build_tools.making.wheel.generated import finish_in_place
 from build_tools.making.wheel.inputs import gather_inputs
@@ -30,7 +29,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
         return expanded(source)
     known: dict[tuple[BuildOptions, str | None], dict[str, str]] = {}
 
-    def differences(record: BuildRecord) -> list[str]:
+    def differences(record: Record) -> list[str]:
         key = _options(record, "it"), record.toolchain.get("host")
         if key not in known:
             known[key] = gather_inputs(project, *key).native
@@ -60,10 +59,10 @@ def unpack_prebuilt(project: Project, wheel: Path) -> None:
                 stack.enter_context(atomic_write(project.root / name)).writelines(archive.chunks(members[name]))
             except DamagedMemberError as error:
                 raise ToolError(f"{name} in {wheel.name}: {error}. Get the wheel again.") from None
-    finish_in_place(project, names, replace(record, source=inputs.source))
+    finish_in_place(project, names, record.with_source(inputs.source))
 
 
-def _options(record: BuildRecord, name: str) -> BuildOptions:
+def _options(record: Record, name: str) -> BuildOptions:
     if not (record.reproducible and record.native_inputs):
         raise UsageError(f"{name} does not record its native inputs, or had its machine's own compiler. {_COMPILE}")
     if record.target.processor != machine.processor():

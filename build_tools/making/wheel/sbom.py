@@ -1,4 +1,4 @@
-"""The wheel's CycloneDX bill of materials, which depends only on the project and the build record."""
+"""The wheel's CycloneDX bill of materials, made from its record."""
 
 import json
 import uuid
@@ -13,27 +13,26 @@ from cyclonedx.model.tool import ToolRepository
 from cyclonedx.output.json import JsonV1Dot6
 from packageurl import PackageURL
 
-from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.making.wheel import third_party
 from build_tools.support.files import to_json
 
 
-def render(project: Project, record: BuildRecord) -> bytes:
-    """The document for `.dist-info/sboms/`: the code that is inside the wheel, and the compilers that made it."""
-    source, licence = record.source, project.pins.project.get("license")
+def render(record: Record, name: str, licence: object = None) -> bytes:
+    """The document for `.dist-info/sboms/`: the code that is inside the wheel, and the tools that made it."""
+    source = record.source
     expression = third_party.whole_expression(licence, record) if isinstance(licence, str) else None
-    wheel = _package(project.name, source.version, expression)
+    wheel = _package(name, source.version, expression)
     if source.commit:
         wheel.properties.add(Property(name="pinion:commit", value=source.commit))
         wheel.properties.add(Property(name="pinion:dirty", value=json.dumps(source.dirty)))
-    contents = list(_contents(project, record))
+    contents = list(_contents(record))
     bom = Bom(
         serial_number=uuid.uuid5(uuid.NAMESPACE_OID, record.to_json()),
         metadata=BomMetaData(
             component=wheel,
             timestamp=datetime.fromtimestamp(source.timestamp, timezone.utc),
-            tools=ToolRepository(components=_compilers(record)),
+            tools=ToolRepository(components=_tools(record)),
         ),
         components=contents,
     )
@@ -41,18 +40,16 @@ def render(project: Project, record: BuildRecord) -> bytes:
     return to_json(json.loads(JsonV1Dot6(bom).output_as_string())).encode()
 
 
-def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:
+def _contents(record: Record) -> Iterator[Component]:
     if nccl := record.nccl:
         component = _package("nvidia-nccl-cu12", nccl.version, third_party.NCCL.expression)
-        component.description = f"NCCL, bundled as {project.library_folder}/{nccl.file}"
+        component.description = f"NCCL, bundled as {nccl.file}"
         component.hashes.add(HashType(alg=HashAlgorithm.SHA_256, content=nccl.sha256))
         if nccl.mode == "pruned":
             component.pedigree = Pedigree(notes=f"Only the GPU code for {' '.join(nccl.architectures)} is kept.")
         yield component
-    built = [library for library in project.libraries if library.file in record.sources]
-    for group in sorted({group for library in built for group in library.wheels}):
-        for file in project.locks.inputs().on(record.target.processor).wheels(group):
-            yield _package(file.name, file.version, None, "Compiled against")
+    for name, version in record.compiled_against.items():
+        yield _package(name, version, None, "Compiled against")
     if runtime := record.toolchain.get("cuda_runtime"):
         name, version = runtime.split()
         yield _package(name, version, third_party.CUDA_RUNTIME.expression, "Linked statically")
@@ -67,7 +64,7 @@ def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:
     # What the machine's own toolchain linked in has no version that the record could vouch for.
     if record.reproducible:
         torch = record.pins["torch"]
-        yield _package("torch", torch, third_party.TORCH.expression, "The inline code of torch's stable headers")
+        yield _package("torch", torch, third_party.TORCH.expression, "The inline code of torch's headers")
         yield Component(
             name="libstdc++",
             version=_gcc_version(record),
@@ -77,14 +74,16 @@ def _contents(project: Project, record: BuildRecord) -> Iterator[Component]:
         )
 
 
-def _compilers(record: BuildRecord) -> Iterator[Component]:
-    if record.reproducible:
-        yield Component(name="gcc", version=_gcc_version(record), bom_ref="gcc", type=ComponentType.APPLICATION)
-    if record.target.cuda:
-        yield Component(name="nvcc", version=record.target.cuda, bom_ref="nvcc", type=ComponentType.APPLICATION)
+def _tools(record: Record) -> Iterator[Component]:
+    gcc = record.reproducible and _gcc_version(record)
+    for name, version in {"pinion-build": record.tool, "gcc": gcc, "nvcc": record.target.cuda}.items():
+        if version:
+            yield Component(name=name, version=version, bom_ref=name, type=ComponentType.APPLICATION)
+    for file in record.extension.requirements if record.extension else ():
+        yield _package(file.name, file.version, None, "A build requirement")
 
 
-def _gcc_version(record: BuildRecord) -> str:
+def _gcc_version(record: Record) -> str:
     return record.toolchain["compiler"].removeprefix("gcc ")
 
 

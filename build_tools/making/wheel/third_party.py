@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.support.files import read_text
 
 _TEXTS = Path(__file__).with_name("licence_texts")
@@ -29,7 +29,7 @@ TORCH = Work(("BSD-3-Clause",), "PyTorch-LICENSE.txt")
 LIBSTDCXX = Work(("GPL-3.0-or-later WITH GCC-exception-3.1",), "libstdc++-LICENSE.txt")
 
 
-def works_in(record: BuildRecord) -> list[Work]:
+def works_in(record: Record) -> list[Work]:
     # libstdc++ is linked in only by the pinned toolchain, but its templates are in every library.
     return [
         TORCH,
@@ -39,7 +39,7 @@ def works_in(record: BuildRecord) -> list[Work]:
     ]
 
 
-def whole_expression(own: str, record: BuildRecord) -> str:
+def whole_expression(own: str, record: Record) -> str:
     """The project's own licence, and that of every work in the wheel."""
     others = sorted({licence for work in works_in(record) for licence in work.licences} - {own})
     return " AND ".join([f"({own})" if " OR " in own else own, *others])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_tools.audit.declared import record_of
 from build_tools.shipping.history import is_accepted
 from build_tools.shipping.provenance import keyless, keys
 from build_tools.shipping.provenance.bundle import bundle_path, read_bundle
@@ -18,6 +19,7 @@ from build_tools.support.files import write_text
 class Attestation:
     signer: str  # a key or a Buildkite job. It is proved, where the provenance is only that signer's word.
     provenance: Provenance
+    commit: str | None  # whose code built the wheel: the job's, or with a key the provenance's
 
 
 def attest(wheel: Path, key_file: Path | None) -> Path:
@@ -40,16 +42,26 @@ def verify(wheel: Path, key_files: Sequence[Path], identity: str | None) -> Atte
     if not wheel.is_file():
         raise UsageError(f"{wheel} is not a file. Give the path of a .whl file.")
     trusted = [keys.read_public_key(file) for file in key_files]
-    bundle = read_bundle(wheel)
+    try:
+        bundle = read_bundle(wheel)
+        key = keys.signer_of(bundle, trusted) if identity is None else ""
+        provenance = check_statement(bundle.payload, wheel)
+    except UsageError as error:  # What cannot be read has failed the check.
+        raise ToolError(error) from None
     if identity is None:
-        return Attestation(keys.signer_of(bundle, trusted), check_statement(bundle.payload, wheel))
-    provenance = check_statement(bundle.payload, wheel)
-    return Attestation(keyless.signer_of(bundle, wheel, identity, provenance.commit), provenance)
+        return Attestation(key, provenance, provenance.commit)
+    job, commit = keyless.signer_of(bundle, wheel, identity)
+    # A job could write any commit into a statement. Only an extension's source comes from elsewhere than its own.
+    if provenance.commit != commit and not record_of(wheel).extension:
+        raise ToolError(
+            f"{bundle.path} names commit {provenance.commit}, and its job ran on {commit}. Do not install it."
+        )
+    return Attestation(job, provenance, commit)
 
 
 def require_trusted_commit(attestation: Attestation, wanted: str | None, folder: Path) -> None:
     """It must be of `wanted` or, with none, of a commit that the repository around `folder` has accepted."""
-    commit = attestation.provenance.commit
+    commit = attestation.commit
     if not commit or attestation.provenance.dirty:
         raise ToolError(
             "the signature holds, but the wheel was built from files that no commit has. Do not install it."

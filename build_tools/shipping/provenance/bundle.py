@@ -1,15 +1,16 @@
 """Sigstore's bundle: one DSSE envelope, with what is needed to check its signature."""
 
-import base64
-import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from msgspec import Struct
 from securesystemslib.dsse import Envelope
 
 from build_tools.shipping.provenance import BUNDLE_SUFFIX
 from build_tools.support.errors import ToolError
-from build_tools.support.files import read_text, to_json
+from build_tools.support.files import to_json
+from build_tools.support.typed import read_json
 
 MEDIA_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -21,7 +22,32 @@ class Bundle:
     path: Path
     payload: bytes
     signature: bytes
-    certificate: bytes | None  # in DER. One that was signed with a key has none.
+    certificate: bytes | None
+
+
+class _Signature(Struct):
+    sig: bytes
+
+
+class _Envelope(Struct, rename="camel"):
+    payload_type: Literal["application/vnd.in-toto+json"]
+    payload: bytes
+    signatures: tuple[_Signature]
+
+
+class _Certificate(Struct, rename="camel"):
+    raw_bytes: bytes
+
+
+class _Material(Struct):
+    certificate: _Certificate | None = None  # in DER. A bundle that was signed with a key has none.
+
+
+# cosign also reads an older format, and would check its fields in place of these. So no other is allowed.
+class _Stored(Struct, rename="camel", forbid_unknown_fields=True):
+    media_type: Literal["application/vnd.dev.sigstore.bundle.v0.3+json"]
+    verification_material: _Material
+    dsse_envelope: _Envelope
 
 
 def bundle_path(wheel: Path) -> Path:
@@ -38,22 +64,9 @@ def render_bundle(envelope: Envelope, hint: str) -> str:
 def read_bundle(wheel: Path) -> Bundle:
     if not (path := bundle_path(wheel)).is_file():
         raise ToolError(f"{path} is missing. Put the wheel's attestation there; its builder makes one with `attest`.")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"the limit is {MAX_BYTES} bytes")
-        document = json.loads(read_text(path))
-        # cosign also reads an older format, and would check such fields in place of the ones that are read here.
-        if others := sorted(document.keys() - {"mediaType", "verificationMaterial", "dsseEnvelope"}):
-            raise ValueError(f"it also holds {others[0]}")
-        envelope, certificate = document["dsseEnvelope"], document["verificationMaterial"].get("certificate")
-        if (document["mediaType"], envelope["payloadType"]) != (MEDIA_TYPE, PAYLOAD_TYPE):
-            raise ValueError(f"it holds {envelope['payloadType']} in {document['mediaType']}")
-        (signature,) = envelope["signatures"]
-        return Bundle(
-            path,
-            base64.b64decode(envelope["payload"], validate=True),
-            base64.b64decode(signature["sig"], validate=True),
-            base64.b64decode(certificate["rawBytes"], validate=True) if certificate else None,
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ToolError(f"{path} is not a Sigstore bundle of one attestation ({error!r}). Get it again.") from None
+    cure = "It is not a Sigstore bundle of one attestation. Get it again."
+    if path.stat().st_size > MAX_BYTES:
+        raise ToolError(f"{path} is over {MAX_BYTES} bytes. {cure}")
+    stored = read_json(path, _Stored, cure)
+    envelope, certificate = stored.dsse_envelope, stored.verification_material.certificate
+    return Bundle(path, envelope.payload, envelope.signatures[0].sig, certificate.raw_bytes if certificate else None)

@@ -11,6 +11,7 @@ from build_tools.fetch.store import Store
 from build_tools.shipping.provenance.bundle import Bundle
 from build_tools.shipping.provenance.statement import PREDICATE_TYPE
 from build_tools.support.errors import ToolError
+from build_tools.support.files import read_text
 from build_tools.support.process import run
 
 ISSUER = "https://agent.buildkite.com"
@@ -30,11 +31,11 @@ def sign(statement: bytes, wheel: Path) -> str:
             ["attest-blob", "--yes", *options, f"--bundle={bundle}", wheel],
             cure="Keyless signing needs Sigstore's services. Where they cannot be reached, sign with a key.",
         )
-        return bundle.read_text(encoding="utf-8")
+        return read_text(bundle)
 
 
-def signer_of(bundle: Bundle, wheel: Path, identity: str, commit: str | None) -> str:
-    """The job that signed it, which must be one of the pipeline `identity`, at `commit`."""
+def signer_of(bundle: Bundle, wheel: Path, identity: str) -> tuple[str, str | None]:
+    """The job that signed it, which must be one of the pipeline `identity`, and the commit that Buildkite gave it."""
     if bundle.certificate is None:
         raise ToolError(f"{bundle.path} was signed with a key, and not by {identity}. Check it with --key.")
     options = [f"--certificate-identity={identity}", f"--certificate-oidc-issuer={ISSUER}", f"--type={PREDICATE_TYPE}"]
@@ -43,12 +44,7 @@ def signer_of(bundle: Bundle, wheel: Path, identity: str, commit: str | None) ->
         cure="Check the identity, and that Sigstore can be reached. If both are right, do not install the wheel.",
     )
     certificate = x509.load_der_x509_certificate(bundle.certificate)
-    # A pull request's job has the pipeline's identity too, and could write any commit into a statement.
-    if (certified := _claim(certificate, _COMMIT)) != commit or not commit:
-        raise ToolError(
-            f"{bundle.path} names commit {commit}, and its job ran on {certified}. Do not install the wheel."
-        )
-    return _claim(certificate, _JOB) or identity
+    return _claim(certificate, _JOB) or identity, _claim(certificate, _COMMIT)
 
 
 def _claim(certificate: x509.Certificate, oid: x509.ObjectIdentifier) -> str | None:

@@ -4,14 +4,17 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit, urlunsplit
 
+from msgspec import Struct
+
 from build_tools.audit.declared import record_of
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.support import buildkite
 from build_tools.support.errors import ToolError
 from build_tools.support.files import sha256_file
+from build_tools.support.typed import parse_json
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
@@ -26,6 +29,47 @@ class Provenance:
     dirty: bool
     builder: str
     job: str | None
+
+
+# As much of a statement as is checked.
+class _Digest(Struct):
+    sha256: str
+
+
+class _Subject(Struct):
+    name: str
+    digest: _Digest
+
+
+class _Parameters(Struct):
+    commit: str | None
+    dirty: bool
+
+
+class _Definition(Struct, rename="camel"):
+    build_type: Literal["urn:pinion:build-type:wheel:1"]
+    external_parameters: _Parameters
+
+
+class _Builder(Struct):
+    id: str
+
+
+class _Run(Struct):
+    builder: _Builder
+    metadata: dict[str, str] = {}
+
+
+class _Predicate(Struct, rename="camel"):
+    build_definition: _Definition
+    run_details: _Run
+
+
+class _Statement(Struct, rename={"type": "_type", "predicate_type": "predicateType"}):
+    type: Literal["https://in-toto.io/Statement/v1"]
+    predicate_type: Literal["https://slsa.dev/provenance/v1"]
+    subject: list[_Subject]
+    predicate: _Predicate
 
 
 def make_statement(wheel: Path, builder: str) -> bytes:
@@ -46,22 +90,11 @@ def make_statement(wheel: Path, builder: str) -> bytes:
 
 def check_statement(payload: bytes, wheel: Path) -> Provenance:
     """What a statement says, provided that it speaks of this wheel. The signature is checked apart."""
-    try:
-        statement = json.loads(payload)
-        if (statement["_type"], statement["predicateType"]) != (STATEMENT_TYPE, PREDICATE_TYPE):
-            raise ValueError(f"it is {statement['predicateType']}")
-        definition, run = statement["predicate"]["buildDefinition"], statement["predicate"]["runDetails"]
-        if definition["buildType"] != BUILD_TYPE:
-            raise ValueError(f"its build type is {definition['buildType']}")
-        subjects = {subject["name"]: subject["digest"]["sha256"] for subject in statement["subject"]}
-        parameters, job = definition["externalParameters"], run.get("metadata", {}).get("invocationId")
-        found = Provenance(
-            sha256_file(wheel), parameters["commit"], parameters["dirty"], str(run["builder"]["id"]), job
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ToolError(
-            f"the attestation of {wheel} is no provenance that these tools know ({error}). Use those that made it."
-        ) from None
+    statement = parse_json(payload, _Statement, f"the attestation of {wheel}", "Check it with the tools that made it.")
+    claimed, run = statement.predicate.build_definition.external_parameters, statement.predicate.run_details
+    subjects = {subject.name: subject.digest.sha256 for subject in statement.subject}
+    job = run.metadata.get("invocationId")
+    found = Provenance(sha256_file(wheel), claimed.commit, claimed.dirty, run.builder.id, job)
     if subjects.get(wheel.name) != found.sha256:
         signed = "".join(f"\n  {sha256}  {name}" for name, sha256 in subjects.items())
         raise ToolError(
@@ -73,33 +106,14 @@ def check_statement(payload: bytes, wheel: Path) -> Provenance:
     return found
 
 
-def _definition(record: BuildRecord) -> dict[str, Any]:
-    source, target = record.source, record.target
-    inputs: dict[str, dict[str, str | None]] = {
-        "source": {"gitCommit": source.commit},
-        **{name: {"pinionFingerprint": value} for name, value in record.native_inputs.items()},
-        "torch's headers": {"sha256": record.torch_headers_sha256},
-        **({record.nccl.file: {"sha256": record.nccl.sha256}} if record.nccl else {}),
-    }
-    options = {
-        "arch": target.processor,
-        "cuda": target.cuda,
-        "cudaArchs": [str(architecture) for architecture in target.architectures],
-        "nccl": record.nccl_mode,
-        "debug": record.debug,
-    }
+def _definition(record: Record) -> dict[str, Any]:
+    source = {"commit": record.commit, "dirty": record.dirty, "version": record.version}
+    tools = {"tool": record.tool, "toolchain": record.toolchain, "pins": record.pins}
     return {
         "buildType": BUILD_TYPE,
-        "externalParameters": {
-            "commit": source.commit,
-            "dirty": source.dirty,
-            "version": source.version,
-            "options": options,
-        },
-        "internalParameters": {"toolchain": record.toolchain, "pins": record.pins, "sourceDateEpoch": source.timestamp},
-        "resolvedDependencies": [
-            {"name": name, "digest": digest} for name, digest in inputs.items() if all(digest.values())
-        ],
+        "externalParameters": source | {"options": record.options},
+        "internalParameters": tools | {"sourceDateEpoch": record.source_date_epoch},
+        "resolvedDependencies": [{"name": name, "digest": digest} for name, digest in record.inputs.items()],
     }
 
 

@@ -3,26 +3,10 @@
 import re
 from pathlib import Path
 
-from build_tools.audit.declared import record_of
 from build_tools.descriptions.record import Source
-from build_tools.descriptions.target import NCCL_MODES, X86
-from build_tools.support import machine
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
 from build_tools.support.git import git
-
-
-def source_of(wheel: Path) -> Source:
-    """Read a wheel's record, or raise UsageError if no rebuild here could match it."""
-    record = record_of(wheel)
-    if not record.reproducible:
-        raise UsageError(f"{wheel} was built with its machine's own compiler. Only ENGINE_TOOLCHAIN=pinned reproduces.")
-    if (host := record.toolchain.get("host", X86)) != machine.processor():
-        raise UsageError(f"{wheel} was built on {host}, whose compilers do not run here. Reproduce it on {host}.")
-    commit = record.source.commit
-    if not (commit is None or re.fullmatch(r"[0-9a-f]{40,64}", commit)) or record.nccl_mode not in NCCL_MODES:
-        raise UsageError(f"The build record of {wheel} has no valid commit or NCCL mode. Get the wheel again.")
-    return record.source
 
 
 def export(source: Source, root: Path, tree: Path) -> None:

@@ -1,27 +1,36 @@
 """The two ways to prove a build: make it twice, or remake a wheel that someone else made."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from build_tools.audit.archive import open_wheel
-from build_tools.audit.declared import record_text
+from build_tools.audit.declared import record_of, record_text
+from build_tools.audit.report import printable
 from build_tools.descriptions.project import Project
+from build_tools.descriptions.record import Record, Source
+from build_tools.descriptions.target import X86
 from build_tools.making.extension.build import LOG_FILE, rebuild_extension
-from build_tools.making.extension.recipe import Recipe
 from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
 from build_tools.shipping.reproduce.compare import differences
-from build_tools.shipping.reproduce.origin import export, source_of
+from build_tools.shipping.reproduce.origin import export
 from build_tools.shipping.reproduce.rebuild import rebuild
+from build_tools.support import machine
 from build_tools.support.cache import Cache
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import copy, sha256_file
 from build_tools.support.process import run
+
+logger = logging.getLogger(__name__)
+
+_DIFFERENCES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,14 @@ class Verdict:
 
     hashes: dict[str, str]
     differences: list[str]
+    advice: str = ""  # a likely cause of differences
+
+    def require_same(self, evidence: Path) -> None:
+        """Print the first differences, and fail."""
+        if self.differences:
+            print(*map(printable, self.differences[:_DIFFERENCES_SHOWN]), sep="\n")
+            places = f"The two builds differ in {len(self.differences)} places. Both are kept in {evidence}."
+            raise ToolError(f"{places}\n{self.advice}".strip())
 
 
 def build_twice(project: Project, options: BuildOptions, evidence: Path) -> Verdict:
@@ -42,22 +59,44 @@ def build_twice(project: Project, options: BuildOptions, evidence: Path) -> Verd
         return _judge(list(zip((wheel, sdist), rebuild(tree, _record(wheel)), strict=True)), evidence)
 
 
-def rebuild_wheel(project: Project, wheel: Path, evidence: Path) -> Verdict:
-    """Build what the record in `wheel` names under changed conditions. Files that differ go to `evidence`."""
-    source = source_of(wheel)
+def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | None, evidence: Path) -> Verdict:
+    """Build what the wheel's record names, with nothing compiled before. Files that differ go to `evidence`.
+
+    Declared libraries come from the project's repository. An extension comes from where it did, or from `source`.
+    """
+    record = record_of(wheel)
+    if not record.reproducible:
+        raise UsageError(f"{wheel} was built with its machine's own compiler. Only ENGINE_TOOLCHAIN=pinned reproduces.")
+    if (host := record.toolchain.get("host", X86)) != machine.processor():
+        raise UsageError(f"{wheel} was built on {host}, whose compilers do not run here. Reproduce it on {host}.")
+    if source is not None and not record.extension:
+        raise UsageError("only a wheel of build_extension takes its source from elsewhere. Leave out --source.")
     with _workspace() as (first, tree):
-        # The checkout itself is the only source that there can be for a wheel of uncommitted work, or of an sdist.
-        if replace(identify(project, read_tree(project)), timestamp=source.timestamp) == source:
-            _unpack_sdist(project, first, tree)
+        if not record.extension:
+            _check_out(project(), record.source, first, tree)
+        advice = "" if has_own_tools(tree) else _another_release(record)
+        if advice:
+            logger.warning("%s", advice)
+        if record.extension:
+            second = rebuild_extension(record.extension, source, tree, evidence / LOG_FILE)
         else:
-            export(source, project.root, tree)
-        return _judge([(wheel, rebuild(tree, _record(wheel))[0])], evidence)
+            second = rebuild(tree, _record(wheel))[0]
+        return replace(_judge([(wheel, second)], evidence), advice=advice)
 
 
-def rebuild_extension_wheel(wheel: Path, recipe: Recipe, source: str | None, evidence: Path) -> Verdict:
-    """Build what the recipe of another project's wheel names, in another folder and with nothing compiled before."""
-    with Cache.from_environment().scratch() as scratch:
-        return _judge([(wheel, rebuild_extension(recipe, source, scratch, evidence / LOG_FILE))], evidence)
+def _check_out(project: Project, source: Source, scratch: Path, tree: Path) -> None:
+    # The checkout itself is the only source that there can be for a wheel of uncommitted work, or of an sdist.
+    if replace(identify(project, read_tree(project)), timestamp=source.timestamp) == source:
+        _unpack_sdist(project, scratch, tree)
+    else:
+        export(source, project.root, tree)
+
+
+def _another_release(record: Record) -> str:
+    if record.tool == tool_release():
+        return ""
+    made_by = printable(f"pinion-build {record.tool}") if record.tool else "an earlier release of pinion-build"
+    return f"The wheel was made by {made_by}, and this is {tool_release()}. Only that release gives the same bytes."
 
 
 def _record(wheel: Path) -> bytes:

@@ -178,10 +178,10 @@ def test_bundled_nccl_must_be_what_the_record_says_and_does_not_count_as_our_ker
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "has format 2"),
-        ({"cuda": [1]}, "is not a build record"),
-        ({"cuda": {"version": 12.9, "architectures": ["9.0"]}}, "a str was expected in place of 12.9"),
-        ({"toolchain": {"host": {}}}, "a str was expected in place of {}"),
+        ({"format_version": 2}, "has format version 2"),
+        ({"cuda": [1]}, "is not valid"),
+        ({"cuda": {"version": 12.9, "architectures": ["9.0"]}}, "cuda.version must be a text"),
+        ({"toolchain": {"host": {}}}, "toolchain.host must be a text"),
     ],
 )
 def test_build_record_that_cannot_be_understood_is_refused(tmp_path, changes, message):

@@ -102,7 +102,7 @@ def test_a_check_uploads_nothing(folders, uploads):
         (lambda folder: (folder / f"{WHEEL}.sigstore.json").unlink(), "is missing"),
         (lambda folder: shutil.copy(folder / WHEEL, folder / f"other{WHEEL}"), "holds 2 wheels"),
         (lambda folder: (folder / WHEEL).write_text("cut off"), "is damaged"),
-        (add_a_legacy_signature, "also holds base64Signature"),
+        (add_a_legacy_signature, "unknown key 'base64Signature'"),
         (shutil.rmtree, "holds 0 wheels"),
     ],
 )

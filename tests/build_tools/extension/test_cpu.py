@@ -12,7 +12,7 @@ import torch
 from checkout import PROJECT
 from tiny_project import finish, member, names
 
-from build_tools.making.extension.recipe import recipe_of
+from build_tools.audit.declared import record_of
 
 TORCH = PROJECT.pins["torch"]
 STALLS = """
@@ -42,7 +42,7 @@ def test_a_folder_gives_a_wheel_that_says_what_it_is(extension):
     assert wheel.name.startswith(f"tiny_op-1.0+torch{TORCH}.cpu-cp3")
     assert "-manylinux_2_28_" in wheel.name
     assert f"Requires-Dist: torch>={TORCH.rpartition('.')[0]}\n" in member(wheel, "METADATA").decode()
-    assert (answer(wheel), recipe_of(wheel).torch_version) == (42, f"{TORCH}+cpu")
+    assert (answer(wheel), record_of(wheel).extension.torch_version) == (42, f"{TORCH}+cpu")
     assert sorted(path.name for path in extension.root.iterdir()) == ["answer.cpp", "setup.py", "tiny_op"]
 
 

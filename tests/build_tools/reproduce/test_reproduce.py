@@ -24,7 +24,7 @@ def project(tmp_path, monkeypatch):
     [
         (None, [], "no build record"),
         ({"reproducible": False}, [], "own compiler"),
-        ({"commit": "--output=x"}, [], "no valid commit"),
+        ({"commit": "--output=x"}, [], "must be a commit's hash"),
         ({"commit": "c" * 40, "dirty": True}, [], "files that no commit holds"),
         ({"commit": "c" * 40}, [], "git fetch"),
         ({}, ["--nccl", "none"], "Leave out --nccl"),

@@ -1,12 +1,11 @@
 import json
 
 import pytest
-from checkout import PROJECT
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from sample_wheels import build_record
 
-from build_tools.descriptions.record import BuildRecord
+from build_tools.descriptions.record import Record
 from build_tools.making.wheel import sbom
 
 CUDA = {"version": "13.0.88", "architectures": ["9.0"], "ptx": "9.0"}
@@ -19,7 +18,7 @@ WITH_CUDA["cccl"] = "13.0.85"
 def render(**changes):
     document = build_record(**changes)
     document["reproducible"] = document["toolchain"]["kind"] == "pinned"
-    return sbom.render(PROJECT, BuildRecord.parse(json.dumps(document).encode(), "the sample"))
+    return sbom.render(Record.parse(json.dumps(document).encode(), "the sample"), "sample", "MIT")
 
 
 @pytest.mark.parametrize(

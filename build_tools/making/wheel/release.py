@@ -1,0 +1,25 @@
+"""Which release of pinion-build is running. A record names it, since another may build other bytes."""
+
+import functools
+from importlib.metadata import distributions
+from pathlib import Path
+
+import build_tools
+from build_tools.descriptions.project import Project
+from build_tools.making.wheel.source import identify
+from build_tools.making.wheel.tree import read_tree
+
+TOOLS_PARENT = Path(build_tools.__file__).resolve().parents[1]  # site-packages, or a checkout
+
+
+def has_own_tools(tree: Path) -> bool:
+    """Whether these tools lie in that tree, of this or any other commit, and so are the ones that build it."""
+    return (tree / "build_tools/commands/build_wheel.py").is_file()
+
+
+@functools.cache
+def tool_release() -> str:
+    for installed in distributions(name="pinion-build", path=[str(TOOLS_PARENT)]):
+        return installed.version
+    checkout = Project.load(TOOLS_PARENT)
+    return identify(checkout, read_tree(checkout)).version

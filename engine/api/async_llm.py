@@ -65,7 +65,7 @@ class _Background:
         self.pid = os.getpid()
         # Apart from asyncio's own threads, where slow grammars would hold up every other request.
         # It is not shut down, since a call may still be on its way to it. Its threads end when it is collected.
-        self.grammars = ThreadPoolExecutor(4, "engine-grammars")
+        self.grammars = ThreadPoolExecutor(1024, "engine-grammars")
         self._thread = threading.Thread(target=self._run, name="engine-driver", daemon=True)
         self._thread.start()
 

@@ -1,5 +1,6 @@
 """The engine loop."""
 
+import copy
 import logging
 import math
 from collections import deque
@@ -13,7 +14,7 @@ from engine.loop.request import Completion, Request
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
 from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
-from engine.text.guides import Guide, next_masks
+from engine.text.guides import Guides
 from engine.text.tokenizer import Tokenizer
 
 _NOT_FINITE = (
@@ -34,7 +35,7 @@ class Engine:
         self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching)
         self._completions: dict[Sequence, Completion] = {}
         self._in_flight: deque[Step] = deque()
-        self._guides: dict[Sequence, Guide] = {}
+        self.guides = Guides(self.limits, self.executor.ranks_agree)
         self._undrawn: Step | None = None
         if self.intake.longest_cached < self.limits.max_model_len:
             logger.info("The KV cache limits a sequence to %d tokens.", self.intake.longest_cached)
@@ -55,7 +56,7 @@ class Engine:
     def add(self, request: Request) -> None:
         self._completions.update((completion.sequence, completion) for completion in request.completions)
         if request.constraint:
-            self._guides.update((each.sequence, Guide(request.constraint, each.tokens)) for each in request.completions)
+            self.guides.add(request.constraint, [each.sequence for each in request.completions])
         self.scheduler.add(request.completions[0].sequence)
 
     def abort(self, request: Request) -> None:
@@ -63,8 +64,9 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Run one step, and return the requests that got a token from it, or an `error`."""
+        failed = self._gather_masks()
         while len(self._in_flight) < self.limits.steps_in_flight and (step := self.scheduler.schedule()):
-            step.plan.masked = bool(self._guides) and not self._guides.keys().isdisjoint(step.drawn)
+            step.plan.masked = self.guides.guides_any(step.drawn)
             self.executor.submit(step.plan)
             # Chunks and draws that outlived the step would age in the cycle collector, and hasten its full passes.
             self._in_flight.append(replace(step, plan=Plan(scorings=step.plan.scorings)))
@@ -73,27 +75,51 @@ class Engine:
                 if len(self._in_flight) > 1:
                     break
                 self._draw()
-        advanced = self._apply(self._in_flight.popleft(), self.executor.collect()) if self._in_flight else []
-        # The masks needed the tokens that have just come back. Meanwhile the device runs their step's model.
-        self._draw()
-        return advanced
+        self.scheduler.set_aside(self.guides.lagging())
+        if not self._in_flight:
+            if self._completions:
+                self.guides.rest()
+            return failed
+        advanced = self._apply(self._in_flight.popleft(), self.executor.collect())
+        if self._undrawn:
+            # The masks needed the tokens that have just come back. Meanwhile the device runs their step's model.
+            failed += self._gather_masks()
+            self._draw()
+        return list(dict.fromkeys(advanced + failed)) if failed else advanced
 
     def reset(self) -> None:
         """Drop every request and the prefix cache. It mends whatever an exception in mid-step left half done."""
         self._completions, self._in_flight = {}, deque()
-        self._guides, self._undrawn = {}, None
+        self._undrawn = None
+        self.guides.clear()
         counters = self.scheduler.counters
         self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching, counters=counters)
         self.executor.reset()
 
     def close(self) -> None:
+        self.guides.clear()
+        if self.intake.grammars:
+            self.intake.grammars.close()
         self.executor.close()
 
+    def _gather_masks(self) -> list[Request]:
+        """Returns the requests whose grammars have failed."""
+        failed = []
+        for sequence, error in self.guides.gather():
+            failed.append(request := self._completions[sequence].request)
+            request.error = error
+            self._end(request, "error")
+        return failed
+
     def _draw(self) -> None:
-        if step := self._undrawn:
-            self._undrawn = None
-            guides = {draw: self._guides[each] for draw, each in enumerate(step.drawn) if each in self._guides}
-            self.executor.draw(next_masks(guides))
+        step, self._undrawn = self._undrawn, None
+        assert step is not None
+        masks, late = self.guides.masks(step.drawn)
+        self.executor.draw(masks)
+        for draw in late:
+            self.scheduler.take_back(step.drawn[draw])
+            # Its token goes to a stand-in, and is dropped like that of a sequence that has ended.
+            step.drawn[draw] = copy.copy(step.drawn[draw])
 
     def _apply(self, step: Step, result: StepResult) -> list[Request]:
         prompt_scores, token_scores = iter(result.prompt_scores), iter(result.token_scores)
@@ -111,15 +137,13 @@ class Engine:
             # A sequence that has ended may still have had a step in flight.
             if not (completion := self._completions.get(sequence)):
                 continue
-            guide = self._guides.get(sequence)
-            if guide and token != NO_TOKEN and (error := guide.follow(token)):
-                completion.request.error = error
-                self._end(completion.request, "error")
-            elif token != NO_TOKEN:
+            if token != NO_TOKEN:
                 self.scheduler.advance(sequence, token)
                 completion.add(token, token_score)
                 if completion.finish_reason:
                     self._retire(sequence)
+                else:
+                    self.guides.follow(sequence, token)
             elif not self._fails(completion):
                 continue
             advanced[completion.request] = None
@@ -135,8 +159,7 @@ class Engine:
         self.scheduler.blocks.withdraw(sequence)
         if sequence.borrowed:
             completion.sequence = sequence.afresh(scored=len(request.prompt_logprobs))
-            if sequence in self._guides:
-                self._guides[completion.sequence] = self._guides[sequence]
+            self.guides.replace(sequence, completion.sequence)
             self._retire(sequence)
             self._completions[completion.sequence] = completion
             self.scheduler.add_first(completion.sequence)
@@ -154,4 +177,4 @@ class Engine:
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         del self._completions[sequence]
-        self._guides.pop(sequence, None)
+        self.guides.remove(sequence)

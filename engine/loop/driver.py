@@ -31,6 +31,7 @@ class Driver:
         self._stopped = False
         self._turn = threading.Condition()
         self._stepper: tuple[int, int] | None = None
+        self._callers: set[tuple[int, int]] = set()
         self._recovering = False
 
     @property
@@ -50,6 +51,7 @@ class Driver:
 
     def run(self) -> None:
         """Until `stop`, or until the engine fails."""
+        self._engine.guides.shared = True
         while not self._stopped:
             if not (self._engine.busy or self._shares):
                 with suppress(queue.Empty):
@@ -64,6 +66,8 @@ class Driver:
             raise RankError(FORKED)
         try:
             with self._turn:
+                self._callers.add(me)
+                self._engine.guides.shared = len(self._callers) > 1
                 self._turn.wait_for(lambda: ready() or not self._stepper)
                 if ready():
                     return
@@ -79,6 +83,7 @@ class Driver:
             raise
         finally:
             with self._turn:
+                self._callers.discard(me)
                 if self._stepper == me:
                     self._stepper = None
                     self._turn.notify_all()

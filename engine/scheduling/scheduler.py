@@ -70,6 +70,19 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
             sequence.slot = -1
 
+    def take_back(self, sequence: Sequence) -> None:
+        """Forget its draw in the newest step, and hold it."""
+        sequence.length -= 1
+        sequence.held = True
+        self._preempt(sequence)
+
+    def set_aside(self, sequences: list[Sequence]) -> None:
+        """If others wait, these leave their seats and blocks, and go to the end of the queue."""
+        if sequences and not all(each.held for each in self.waiting):
+            for sequence in filter(self.running.__contains__, sequences):
+                self._preempt(sequence)
+                self.waiting.move_to_end(sequence)
+
     def schedule(self) -> Step | None:
         """Plan the next step, or return None when nothing can run until an earlier one is back."""
         budget = self.limits.max_num_batched_tokens
@@ -78,7 +91,7 @@ class Scheduler:
         for sequence in list(self.running):
             if not budget or sequence not in self.running:
                 break
-            if sequence.length >= sequence.max_length and sequence.in_flight:
+            if sequence.held or (sequence.length >= sequence.max_length and sequence.in_flight):
                 continue
             count = sequence.length - sequence.computed
             mid_block = 0 < sequence.computed % BLOCK_SIZE < BLOCK_SIZE - 1
@@ -88,15 +101,25 @@ class Scheduler:
                 chosen.append((sequence, 1))
                 budget -= 1
                 continue
-            count = min(count, budget)
+            long = count > self.limits.max_num_batched_tokens
+            count = min(count, budget - self._left_to_others(sequence, budget // 2) if long else budget)
             while sequence in self.running and not self.blocks.extend(sequence, count):
-                self._preempt_newest()
+                self._preempt(next(reversed(self.running)))
             if sequence in self.running:
                 chosen.append(self._take(sequence, count))
                 budget -= count
         if preemptions == self.counters.preemptions:
             chosen += self._admit(budget)
         return self._step(chosen) if chosen else None
+
+    def _left_to_others(self, long: Sequence, most: int) -> int:
+        """A prompt of many steps leaves room for those that run behind it, and for a short one that is next in turn."""
+        behind = itertools.takewhile(lambda each: each is not long, reversed(self.running))
+        needs = [each.length - each.computed for each in behind if not each.held]
+        if len(self.running) < self.limits.max_num_seqs:
+            waiting = (each.length for each in self.waiting if not each.held)
+            needs += [length for length in itertools.islice(waiting, 1) if length <= most]
+        return min(most, sum(needs))
 
     def _admit(self, budget: int) -> list[tuple[Sequence, int]]:
         admitted: list[tuple[Sequence, int]] = []
@@ -135,6 +158,8 @@ class Scheduler:
         busy = {sequence.adapter_slot for sequence in self.running} - {NO_ADAPTER} if self.limits.adapters else set()
         gate, overtaken = math.inf, 0
         for sequence in self.waiting:
+            if sequence.held:
+                continue
             if sequence.adapter is None:
                 yield sequence, NO_ADAPTER
             elif sequence.arrival < gate and (slot := self._adapters.find(sequence.adapter, busy)) is not None:
@@ -157,8 +182,7 @@ class Scheduler:
         self.blocks.publish(sequence)
         return sequence, count
 
-    def _preempt_newest(self) -> None:
-        sequence, _ = self.running.popitem()
+    def _preempt(self, sequence: Sequence) -> None:
         self.finish(sequence)
         self.add_first(sequence)
         self.counters.preemptions += 1

@@ -34,6 +34,8 @@ class Sequence:
     may_borrow: bool = field(default=True, init=False)
     borrowed: bool = field(default=False, init=False)
     """Whether it has taken KV from the prefix cache."""
+    held: bool = field(default=False, init=False)
+    """It waits for a mask, and is passed over."""
 
     computed: int = field(default=0, init=False)
     """Positions whose KV is written, or will be by a step already planned."""

@@ -40,7 +40,7 @@ class Service:
         self._small_bodies = ThreadPoolExecutor(4, "server-small-bodies")
         self._large_bodies = ThreadPoolExecutor(2, "server-large-bodies")
         self._large_replies = ThreadPoolExecutor(2, "server-large-replies")
-        self._grammars = ThreadPoolExecutor(4, "server-grammars")
+        self._grammars = ThreadPoolExecutor(self.max_connections, "server-grammars")
         self.adapter_updates = ThreadPoolExecutor(1, "server-adapters")
 
     async def read(self, reader: Reader, raw: bytes, threads: Executor | None = None) -> Reply | bytes:

@@ -1,124 +1,255 @@
-"""Compiles schemas and grammars with llguidance. Any thread may do so, and none holds up the others."""
+"""The engine's side of `grammar_program`: it starts workers, and keeps some for the next request."""
 
 import copy
-import itertools
+import importlib.util
 import json
+import os
+import resource
+import select
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections import OrderedDict
+import weakref
+from array import array
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
 from engine.errors import InstallationError, RequestError
-from engine.text import grammar_trial
+from engine.text import grammar_program
+from engine.text.grammar_program import CPU_SECONDS, FAILED, HEADER, MESSAGE_BYTES, POOLED_BYTES, START, mask_bytes
 from engine.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+Source = tuple[str, ...]
 
-Source = tuple[str, str]
-_KEPT = 64
-# Copies of a matcher share its lexer, and take turns at it, so one slow mask holds up the others. Requests are dealt
-# this many matchers, or as many as there is time to make.
-_MATCHERS, _SPARE_SECONDS = 32, 0.1
-# llguidance accepts such a set of tokens at one stroke. Its own sets miss the end of a string with a maxLength.
-_LENGTHS = (2, 4, 6, 8, 10, 12, 16, 30, "")
-_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _LENGTHS)]
+MOST_COMPILING = 32
+_CROWDED_SECONDS = 2
+"""How long a compilation may last while another waits for its place."""
+_KNOWN = 256
+_IDLE_WORKERS, _IDLE_BYTES = 32, 256 * 2**20
+_TOO_COSTLY = f"it nests too deeply, or takes over {CPU_SECONDS} s of CPU or {POOLED_BYTES // 2**30} GiB"
+
+
+class GrammarError(Exception):
+    """Why a worker has ended, as part of a sentence."""
+
+
+class Worker:
+    """The channel to a process that follows one grammar. Hanging up ends the process."""
+
+    def __init__(self, source: Source, channel: socket.socket, width: int) -> None:
+        self.source, self._channel, self._most = source, channel, HEADER.size + max(width, MESSAGE_BYTES // 16)
+        self.fileno = channel.fileno
+        self.first_mask = b""
+        self.memory = 0
+        self.owed = 1
+        """Answers still to come. A question is put only when there are none, so that neither side can block."""
+        self._owner = os.getpid()
+
+    def ask(self, question: list[int]) -> None:
+        self.owed += len(question) // 2 - question[::2].count(START)
+        with suppress(OSError):  # `answers` tells of its end.
+            self._channel.send(array("i", question), socket.MSG_NOSIGNAL)
+
+    def answers(self) -> Iterator[tuple[int, bytes]]:
+        """Those that have come: a completion's index, and its next mask."""
+        while self.owed:
+            try:
+                message = self._channel.recv(self._most, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except OSError:
+                message = b""
+            if not message:
+                raise GrammarError(_TOO_COSTLY)
+            (index, self.memory), body = HEADER.unpack_from(message), message[HEADER.size :]
+            if index == FAILED:
+                words = " ".join(body.decode(errors="replace").replace("<non-verbose/>", "").split())
+                raise GrammarError(words[:500].rstrip(".").replace("NoExtensionBias", "no token can continue it"))
+            if index == START:
+                self.first_mask = body
+            self.owed -= 1
+            yield index, body
+
+    def has_news(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+
+    def close(self) -> None:
+        # A forked child may hold a copy of the channel.
+        if os.getpid() == self._owner:
+            with suppress(OSError):
+                self._channel.shutdown(socket.SHUT_RDWR)
+        self._channel.close()
+
+    __del__ = close
 
 
 class Grammars:
+    """Any thread may call it."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
         self.size = max(vocab_size, len(tokenizer.wrapped))
         """The bits of a mask."""
-        self._vocabulary: LLTokenizer | None = None
-        self._compiled: OrderedDict[Source, Iterator[LLMatcher]] = OrderedDict()
-        self._loading, self._keeping = threading.Lock(), threading.Lock()
+        self._known: dict[int, None] = {}
+        self._start_afresh()
+        alive = weakref.ref(self)
+        os.register_at_fork(after_in_child=lambda: (grammars := alive()) and grammars._start_afresh())
+
+    def _start_afresh(self) -> None:
+        self._program: _Program | None = None
+        self._idle: list[Worker] = []
+        self._verdicts: dict[Source, Future[None]] = {}
+        self._compiling = self._queued = 0
+        self._starting, self._keeping = threading.Lock(), threading.Condition()
 
     def warm_up(self) -> None:
-        """Reading the vocabulary stops every thread for a second or two, so whoever streams does it at the start."""
+        """Reading the vocabulary takes a second or two, so whoever streams begins it at the start."""
         with suppress(RequestError, InstallationError):  # Whoever sends a grammar is told.
-            self._load()
+            self._running()
 
-    def find(self, source: Source) -> "LLMatcher | None":
-        with self._keeping:
-            if source not in self._compiled:
-                return None
-            self._compiled.move_to_end(source)
-            return next(self._compiled[source])
+    def knows(self, source: Source) -> bool:
+        """Only a shortcut: a grammar that slipped past `check` would fail its request in the engine."""
+        return hash(source) in self._known
 
-    def forget(self, source: Source) -> None:
-        """A lexer that has passed its limits fails every later copy of its matcher."""
-        with self._keeping:
-            self._compiled.pop(source, None)
-
-    def compile(self, source: Source) -> "LLMatcher":
-        """A matcher at its start. It is shared, so use a copy."""
-        if matcher := self.find(source):
-            return matcher
-        vocabulary = self._load()
-        import llguidance
-
-        grammar = _try_out(source, Path(llguidance.__file__).parents[1])
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matchers: list[LLMatcher] = []
-        deadline = time.monotonic() + _SPARE_SECONDS
-        while not matchers or (len(matchers) < _MATCHERS and time.monotonic() < deadline):
-            matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # It finds a grammar that allows nothing.
-            if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-                raise _refusal(problem)
-            matchers.append(matcher)
-        with self._keeping:
-            self._compiled[source] = itertools.cycle(matchers)
-            if len(self._compiled) > _KEPT:
-                self._compiled.popitem(last=False)
-        return matchers[-1]
-
-    def _load(self) -> "LLTokenizer":
+    def check(self, source: Source) -> None:
+        """Wait until it has been compiled, or refuse it."""
+        mine: Future[None] = Future()
+        if (verdict := self._verdicts.setdefault(source, mine)) is mine:
+            try:
+                self._compile(source)
+                mine.set_result(None)
+            except BaseException as error:
+                mine.set_exception(error)
+            finally:
+                del self._verdicts[source]
         try:
-            from llguidance import LLTokenizer
-        except ModuleNotFoundError:
-            raise InstallationError("Structured output needs llguidance. Run `pip install llguidance`.") from None
-        with self._loading:
-            if self._vocabulary is None:
+            verdict.result()
+        except GrammarError as error:
+            raise RequestError(f"The schema or grammar cannot be used: {error}. Mend or simplify it.") from None
+
+    def take(self, source: Source) -> Worker:
+        """A worker that is at the grammar's start, or else owes its first mask."""
+        with self._keeping:
+            for worker in [each for each in reversed(self._idle) if each.source == source]:
+                self._idle.remove(worker)
+                if not worker.has_news(0):  # The only news of an idle one is its end.
+                    return worker
+        try:
+            return Worker(source, self._running().fork(source), mask_bytes(self.size))
+        except OSError as error:
+            raise GrammarError(f"no process could be started for it ({error})") from None
+
+    def give_back(self, worker: Worker) -> None:
+        if worker.owed or worker.memory > _IDLE_BYTES // 4:
+            worker.close()
+            return
+        worker.ask([START, 0])
+        with self._keeping:
+            self._idle.append(worker)
+            while len(self._idle) > _IDLE_WORKERS or sum(each.memory for each in self._idle) > _IDLE_BYTES:
+                self._idle.pop(0).close()
+
+    def close(self) -> None:
+        if self._program:
+            self._program.close()
+        self._program, self._idle = None, []
+
+    def _compile(self, source: Source) -> None:
+        self._running().wait_until_ready()
+        with self._place():
+            worker, began = self.take(source), time.monotonic()
+            try:
+                while worker.owed:
+                    if worker.has_news(0.1):
+                        list(worker.answers())
+                    elif self._queued and time.monotonic() > began + _CROWDED_SECONDS:
+                        raise GrammarError(f"it took over {_CROWDED_SECONDS} s to compile, while others waited")
+            finally:
+                self.give_back(worker)
+        with self._keeping:
+            self._known[hash(source)] = None
+            if len(self._known) > _KNOWN:
+                del self._known[next(iter(self._known))]
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        with self._keeping:
+            self._queued += 1
+            try:
+                self._keeping.wait_for(lambda: self._compiling < MOST_COMPILING)
+            finally:
+                self._queued -= 1
+            self._compiling += 1
+        try:
+            yield
+        finally:
+            with self._keeping:
+                self._compiling -= 1
+                self._keeping.notify()
+
+    def _running(self) -> "_Program":
+        with self._starting:
+            if self._program is None or self._program.has_ended:
+                package = importlib.util.find_spec("llguidance")
+                if package is None or package.origin is None:
+                    raise InstallationError("Structured output needs llguidance. Run `pip install llguidance`.")
                 backend = copy.copy(getattr(self._tokenizer.wrapped, "backend_tokenizer", None))
                 if backend is None or not self._end_tokens:
                     raise RequestError("Structured output needs a model with a tokenizer.json and an end token.")
                 backend.no_padding()
                 backend.no_truncation()
-                try:
-                    self._vocabulary = LLTokenizer(backend.to_str(), self.size, min(self._end_tokens), _SLICES)
-                except ValueError as error:
-                    raise RequestError(f"Structured output does not work with this tokenizer: {error}.") from None
-            return self._vocabulary
+                folder = str(Path(package.origin).parents[1])
+                self._program = _Program([folder, backend.to_str(), self.size, sorted(self._end_tokens)])
+            return self._program
 
 
-def explain(problem: str) -> str:
-    """llguidance's message, on one line."""
-    words = " ".join(problem.replace("<non-verbose/>", "").split())[:500].rstrip(".")
-    return words.replace("NoExtensionBias", "no token can continue it")
+class _Program:
+    def __init__(self, settings: list[object]) -> None:
+        # Each worker takes a descriptor, and none is to be taken from the server's connections.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 1024, hard), hard))
+        self._control, theirs = socket.socketpair()
+        command = [sys.executable, "-I", "-S", grammar_program.__file__, str(theirs.fileno())]
+        with theirs, _in_memory(settings) as file:
+            self._process = subprocess.Popen(command, stdin=file, stderr=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self.close = weakref.finalize(self, _stop, self._process, self._control, os.getpid())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def wait_until_ready(self) -> None:
+        if not self._control.recv(1, socket.MSG_PEEK):
+            raise InstallationError("llguidance did not start. Run `pip install --force-reinstall llguidance`.")
+
+    def fork(self, source: Source) -> socket.socket:
+        with _in_memory(source) as file:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                socket.send_fds(self._control, [b"."], [theirs.fileno(), file.fileno()])
+        return ours
 
 
-def _try_out(source: Source, folder: Path) -> str:
-    command = [sys.executable, "-I", "-S", grammar_trial.__file__]
-    given = json.dumps([str(folder), *source]).encode()
-    # In a session of its own, so that a Ctrl-C that drains a server does not reach it.
-    trial = subprocess.run(command, input=given, capture_output=True, check=False, start_new_session=True)
-    if trial.returncode or not trial.stdout:
-        raise _refusal(
-            f"it nests too deeply, or takes over {grammar_trial.CPU_SECONDS} s or "
-            f"{grammar_trial.MEMORY_BYTES // 2**30} GiB to compile"
-        )
-    verdict = json.loads(trial.stdout)
-    if "error" in verdict:
-        raise _refusal(verdict["error"])
-    return str(verdict["grammar"])
+def _stop(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+    with control:
+        if os.getpid() == owner:
+            control.shutdown(socket.SHUT_RDWR)
+            process.wait()
+        else:
+            process.poll()
 
 
-def _refusal(problem: str) -> RequestError:
-    return RequestError(f"The schema or grammar cannot be used: {explain(problem)}. Mend or simplify it.")
+@contextmanager
+def _in_memory(value: object) -> Iterator[BinaryIO]:
+    """As JSON in a file, since writing it to a socket would wait for the reader."""
+    with os.fdopen(os.memfd_create("grammar"), "w+b") as file:
+        file.write(json.dumps(value).encode())
+        file.seek(0)
+        yield file

@@ -325,3 +325,15 @@ def test_scheduling_work_is_linear_in_the_queue(abort):
         return lines
 
     assert lines_run(10_000) < 10.5 * lines_run(1_000)
+
+
+def test_a_short_request_does_not_wait_for_the_whole_of_a_long_prompt():
+    world = World(limits(100, tokens=32))
+    (long,), (short,) = make_request(range(10, 1010), 1), make_request([5] * 8, 8)
+    world.add([long])
+    world.step()
+    world.add([short])
+    while short in world.live:
+        world.step()
+    assert long.computed < long.prompt_length
+    world.drain()

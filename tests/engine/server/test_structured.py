@@ -12,16 +12,18 @@ from server_process import NAME, Server, wait_until
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 ASK = {"model": NAME, "messages": QUESTION, "max_tokens": 300, "seed": 0}
-# The grammar "slow" takes for as long as it has a file in the folder.
+# A grammar "slow..." takes for as long as it has a file in the folder.
 SLOW_COMPILER = """
 import os, sys, tempfile, time
 from engine.text import grammars
-def try_out(source, folder, real=grammars._try_out):
-    path = tempfile.mkstemp(dir=os.environ["GATE"])[1] if source[1] == "slow" else ""
-    while os.path.exists(path):
-        time.sleep(0.01)
-    return real(source, folder)
-grammars._try_out = try_out
+def has_news(self, seconds, real=grammars.Worker.has_news):
+    if self.source[1].startswith("slow") and not self.first_mask:
+        path = tempfile.mkstemp(dir=os.environ["GATE"])[1]
+        while os.path.exists(path):
+            time.sleep(0.01)
+        seconds = 60
+    return real(self, seconds)
+grammars.Worker.has_news = has_news
 del sys.argv[:2]
 import engine.__main__
 """
@@ -76,18 +78,17 @@ def test_a_required_call_that_is_cut_off_is_text(tiny):
 @pytest.mark.slow
 def test_slow_grammars_hold_up_no_other_request(tiny_model, tmp_path):
     options = {"launcher": ("-c", SLOW_COMPILER), "variables": {"GATE": str(tmp_path)}}
-    with ThreadPoolExecutor(4) as pool, Server(tiny_model, "--num-kv-blocks", 64, **options) as server:
+    with ThreadPoolExecutor(8) as pool, Server(tiny_model, "--num-kv-blocks", 64, **options) as server:
 
         def text(regex):
             return server.complete(extra_body={"structured_outputs": {"regex": regex}}).choices[0].text
 
-        text("known")
-        waiting = [pool.submit(text, "slow") for _ in range(4)]
-        wait_until(lambda: len(list(tmp_path.iterdir())) == 4)
-        assert (text("known"), server.complete(max_tokens=1).usage.completion_tokens) == ("known", 1)
+        waiting = [pool.submit(text, f"slow{number}") for number in range(8)]
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 8)
+        assert (text("new"), server.complete(max_tokens=1).usage.completion_tokens) == ("new", 1)
         for gate in tmp_path.iterdir():
             gate.unlink()
-        assert [each.result() for each in waiting] == ["slow"] * 4
+        assert [each.result() for each in waiting] == [f"slow{number}" for number in range(8)]
 
 
 @pytest.mark.slow

@@ -2,9 +2,7 @@
 
 import json
 import re
-from functools import partial
 
-import llguidance
 import pytest
 
 from engine import GenerationError, RequestError, SamplingParams, StructuredOutputsParams
@@ -32,6 +30,7 @@ def start(request, tiny_model, load):
     def make(**options):
         llm = load(tiny_model, skip_tokenizer_init=False, max_model_len=128, **options)
         llm._engine.limits = llm._engine.limits._replace(steps_in_flight=request.param)
+        llm._engine.guides._ahead = request.param > 1
         return llm
 
     return make
@@ -113,14 +112,6 @@ def test_a_grammar_that_fails_on_the_way_fails_only_its_request(start):
     with pytest.raises(GenerationError, match="could not be followed") as caught:
         start().generate(["a", "b"], [dead_end, held({"choice": ["fine"]})])
     assert caught.value.results[1].outputs[0].text == "fine"
-
-
-def test_a_grammar_that_outgrew_its_lexer_once_serves_later_requests(start, monkeypatch):
-    monkeypatch.setattr(llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=40))
-    llm, form = start(), {"regex": "[ab]*a[ab]{20}c"}
-    with pytest.raises(GenerationError, match="too many states"):
-        llm.generate(["a"] * 8, [held(form, seed=seed, temperature=100, bad_words=["c"]) for seed in range(8)])
-    assert [len(each.outputs[0].token_ids) for each in llm.generate(["a"] * 8, held(form, max_tokens=1))] == [1] * 8
 
 
 def test_what_cannot_be_compiled_is_refused_and_the_engine_goes_on(tiny_model, load):

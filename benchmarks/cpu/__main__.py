@@ -18,7 +18,7 @@ from benchmarks.cpu.comparison import compare, logger
 from benchmarks.cpu.contestants import MODEL, WIDTHS
 from engine import LLM, SamplingParams
 from engine.bench.workloads import Job
-from engine.models.files import ModelFiles
+from engine.checkpoints.files import ModelFiles
 from engine.native import ops
 
 ROUNDS = {"cpu-decode": 5, "cpu-batch": 3, "cpu-prefill": 7}

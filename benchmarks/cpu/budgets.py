@@ -18,9 +18,9 @@ import torch
 from benchmarks.cpu.contestants import MODEL, WIDTHS, pinion, rate
 from engine import LLM
 from engine.bench.workloads import WORKLOADS, Workload
+from engine.checkpoints.files import ModelFiles, weight_files
 from engine.config import BLOCK_SIZE
-from engine.models.files import ModelFiles, weight_files
-from engine.models.settings import read_config
+from engine.models.settings import read_settings
 from engine.native import ops
 from engine.scheduling.block_pool import BlockPool
 
@@ -99,7 +99,7 @@ def growth() -> None:
     longer = replace(prefill, prompt_lengths=(10 * prefill.prompt_lengths[0],) * 2)
     files = ModelFiles(MODEL)
     files.fetch_weights()
-    config, stored = read_config(files.folder), sum(path.stat().st_size for path in weight_files(files.folder))
+    config, stored = read_settings(files.folder).text, sum(path.stat().st_size for path in weight_files(files.folder))
     print("requests  prompt  output  seconds   GFLOP  GFLOP/s  KV MiB  peak MiB  (peak - KV) / checkpoint")
     for workload in (WORKLOADS["cpu-decode"], prefill, longer, batch, replace(batch, requests=10 * batch.requests)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -117,7 +117,7 @@ def _time_and_peak(workload: Workload) -> tuple[float, int, int]:
 
     The peak includes loading, and is counted from what this process held once it had imported its libraries.
     """
-    config = read_config(ModelFiles(MODEL).folder)  # transformers imports most of what it needs only now.
+    config = read_settings(ModelFiles(MODEL).folder).text  # transformers imports most of what it needs only now.
     imported = _memory("VmRSS")
     used, allocate = set(), BlockPool.allocate
 

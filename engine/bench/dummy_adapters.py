@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 import torch
 from safetensors.torch import save
 
+from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.common.lora import LoRARequest
 from engine.errors import writing
-from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from engine.scheduling.adapters import AdapterRoom
 
 

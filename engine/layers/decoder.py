@@ -33,7 +33,7 @@ class Layer:
 
 
 class Decoder(ABC):
-    """A model. The last layer with a cache that must hold every row splits it into a trunk and a tail.
+    """A `SplitModel`. The last layer with a cache that must hold every row splits it into a trunk and a tail.
 
     Later steps read nothing of a row but what is cached, and the trunk ends where that layer's caches are written. So
     the tail need run only on the rows whose logits are wanted, and on those before them that fill its own windows.
@@ -45,7 +45,6 @@ class Decoder(ABC):
     carried: tuple[str, ...] = ()
     """The entries of `Batch.memo`, one row a token, that the tail needs from the trunk."""
     cpu_replays = True
-    """Whether a decode step's shapes are the same at every length, so that it can be recorded on the CPU."""
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor: ...

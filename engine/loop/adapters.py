@@ -9,14 +9,14 @@ from functools import cache, lru_cache
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from engine.checkpoints.adapter import read_adapter
+from engine.checkpoints.adapter_config import AdapterConfig
+from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, ModelFiles
 from engine.common.lora import LoRARequest
 from engine.common.sampling_params import check
 from engine.config import MAX_LORA_RANK, EngineConfig
 from engine.errors import ModelError, RequestError, loading
 from engine.layers.checkpoint import Checkpoint
-from engine.models.adapter import read_adapter
-from engine.models.adapter_config import AdapterConfig
-from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, ModelFiles
 from engine.scheduling.adapters import Adapter, AdapterRoom
 
 Hub = Callable[..., ModelFiles]

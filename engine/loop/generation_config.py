@@ -10,10 +10,10 @@ from typing import Any
 
 import transformers
 
+from engine.checkpoints.files import MEND, check_flags, checks_of, read_json
 from engine.common.checks import Checks
 from engine.common.sampling_params import SamplingParams
 from engine.errors import ModelError, RequestError
-from engine.models.files import MEND, check_flags, checks_of, read_json
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _GREEDY_FIELDS = ("repetition_penalty", "stop")

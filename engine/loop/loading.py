@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from engine.checkpoints.files import ModelFiles
+from engine.checkpoints.quantisation import choose_quantisation
+from engine.checkpoints.tensors import open_checkpoint
 from engine.common import logs
 from engine.config import EngineConfig
 from engine.distributed.sharding import check_ranks
@@ -13,10 +16,7 @@ from engine.executor import launch
 from engine.executor.base import Executor
 from engine.loop.adapters import AdapterStore, base_of
 from engine.loop.generation_config import GenerationConfig, read_generation_config
-from engine.models.checkpoint import open_checkpoint
-from engine.models.files import ModelFiles
-from engine.models.quantisation import choose_quantisation
-from engine.models.settings import context_length, read_config, read_whole_config
+from engine.models.settings import read_settings, read_whole_config
 from engine.scheduling.adapters import Adapter
 from engine.text.tokenizer import Tokenizer
 
@@ -46,11 +46,12 @@ def load_model(config: EngineConfig) -> LoadedModel:
         files, config = base_of(given, config, hub, tokenizer=with_tokenizer)
     config.refuse_idle_lora_options()
     with loading(config.model), ExitStack() as on_failure:
-        settings = read_config(files.folder, warn=True, overrides=config.hf_overrides)
+        settings = read_settings(files.folder, warn=True, overrides=config.hf_overrides)
         # Refused here, before the weights are downloaded and the ranks started.
-        context = context_length(settings, config.max_model_len)
-        choose_quantisation(settings, config.quantization)
-        check_ranks(settings.num_attention_heads, config.tensor_parallel_size)
+        context = settings.context_length(config.max_model_len)
+        settings.dtype(config.dtype, config.device)
+        choose_quantisation(settings.text, config.quantization)
+        check_ranks(settings.text.num_attention_heads, config.tensor_parallel_size)
         words = hub(other_tokenizer) if other_tokenizer else given if given.has_tokenizer else files
         tokenizer = None
         if not config.skip_tokenizer_init:
@@ -58,15 +59,15 @@ def load_model(config: EngineConfig) -> LoadedModel:
             tokenizer = Tokenizer(words.folder, whole, context)
         tokenizer_end = tokenizer.wrapped.eos_token_id if tokenizer else None
         generation = read_generation_config(
-            files.folder, settings, tokenizer_end, text=bool(tokenizer), source=config.generation_config
+            files.folder, settings.text, tokenizer_end, text=bool(tokenizer), source=config.generation_config
         )
         if config.load_format != "dummy":
-            if getattr(settings, "engram_layer_ids", None):  # These layers hash the texts of tokens.
+            if settings.family.reads_tokenizer(settings.text):
                 files.fetch_tokenizer()
             files.fetch_weights()
         executor = launch.start(config, files.folder)
         on_failure.callback(executor.close)
-        base = partial(open_checkpoint, config, settings, files.folder)
+        base = partial(open_checkpoint, config, settings.text, files.folder)
         adapters = AdapterStore(config, executor.limits.adapters, hub, base)
         own_adapter = adapters.read_folder(given.folder) if given.is_adapter else None
         on_failure.pop_all()

@@ -1,1 +1,1 @@
-"""Architectures, and the files that a model comes in."""
+"""Architectures, each with the rules of its family."""

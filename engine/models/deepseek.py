@@ -1,6 +1,6 @@
 """DeepSeek-V4.1's text model."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache
 from engine.errors import ConfigError
 from engine.layers.compressed_attention import CANDIDATES, CompressedAttention, Rotary
-from engine.layers.decoder import Decoder, Layer
+from engine.layers.decoder import Layer
 from engine.layers.embedding import embedding_and_head
 from engine.layers.engram import Engram, History
 from engine.layers.expert_places import stored_experts
@@ -19,6 +19,8 @@ from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_frequencies
 from engine.layers.streams import HyperConnection
 from engine.layers.weights import Weights
+from engine.models.deepseek_config import DeepseekConfig, DeepseekTextConfig
+from engine.models.family import Native
 from engine.models.token_classes import token_classes
 from engine.native.experts import Routing
 from engine.native.streams import collapse
@@ -64,8 +66,14 @@ def _experts(config: Any, weights: Weights) -> Mixture:
     )
 
 
-class Deepseek(Decoder):
+class Deepseek(Native):
+    config_class: ClassVar[Any] = DeepseekTextConfig
     cpu_replays = False
+
+    @classmethod
+    def reads_tokenizer(cls, config: Any) -> bool:
+        """Engram hashes the texts of tokens."""
+        return bool(config.engram_layer_ids)
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         if (backend := weights.runtime.backend.name) != "native":
@@ -105,6 +113,10 @@ class Deepseek(Decoder):
 
     def finish(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         return self._final_norm(hidden)
+
+
+class DeepseekWithVision(Deepseek):
+    config_class = DeepseekConfig
 
 
 def _rotary(config: Any, rope: dict[str, Any], device: torch.device) -> Rotary:

@@ -103,9 +103,6 @@ class DeepseekConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
         self.text_config = DeepseekTextConfig(**inherited | (text_config or {}))
 
 
-CONFIGS = {each.model_type: each for each in (DeepseekConfig, DeepseekTextConfig)}
-
-
 def _check_values(config: Any) -> None:
     for name in _LISTS:
         if not isinstance(values := getattr(config, name), list):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -28,6 +28,10 @@ class GemmaLayer(Layer):
 
 
 class Gemma2(Llama):
+    not_applied: ClassVar[tuple[str, ...]] = ()
+    overflows_float16 = True
+    sizes = ("query_pre_attn_scalar",)
+    not_negative = ("attn_logit_softcapping",)
     norm_offset = 1.0
     scales_embedding = True
 

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
+from engine.checkpoints.config_file import check
 from engine.errors import ModelError
 from engine.layers import linear
 from engine.layers.attention import Attention, HeadNorms, Projections
-from engine.layers.decoder import Decoder
 from engine.layers.embedding import SplitTable
 from engine.layers.formats.loading import Projection
 from engine.layers.mlp import MLP, activation
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
+from engine.models.family import Native
 from engine.models.gemma2 import GemmaLayer
+from engine.models.gemma3 import check_rope_by_layer_type
 from engine.models.gemma4_moe import MLPAndExperts
 from engine.models.llama import text_model, token_tables, window_by_layer_type
 
@@ -70,8 +72,18 @@ class Gemma4Layer(GemmaLayer):
         return hidden.mul_(self._scalar), None
 
 
-class Gemma4(Decoder):
+class Gemma4(Native):
+    not_negative = ("num_kv_shared_layers",)
+    may_vary = frozenset({"head_dim", "num_key_value_heads"})
     may_have_layer_inputs = True
+
+    @classmethod
+    def check(cls, whole: Any) -> None:
+        super().check(whole)
+        check_rope_by_layer_type(config := whole.get_text_config())
+        if getattr(config, "enable_moe_block", False):
+            for name in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+                check.integer(name, getattr(config, name), 1)
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         body, own_input = text_model(weights), bool(self.may_have_layer_inputs and config.hidden_size_per_layer_input)

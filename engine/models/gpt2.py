@@ -8,14 +8,18 @@ from torch import Tensor
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers.attention import Attention, Projections
-from engine.layers.decoder import Decoder, Layer
+from engine.layers.decoder import Layer
 from engine.layers.embedding import Table, embedding_and_head
 from engine.layers.mlp import MLP
 from engine.layers.norm import LayerNorm
 from engine.layers.weights import Weights
+from engine.models.family import WINDOWS, Native
 
 
-class GPT2(Decoder):
+class GPT2(Native):
+    not_applied = (*WINDOWS, "rope_parameters")
+    not_negative = ("n_inner", "layer_norm_epsilon")
+
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         body, shape = weights.first_of("transformer", ""), (config.vocab_size, config.n_embd)
         tied = config.tie_word_embeddings

@@ -1,11 +1,14 @@
 """Granite's models with experts, which multiply the embedding, the attention's scores, each block and the logits."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
+from engine.checkpoints.config_file import check
 from engine.layers.decoder import Layer
 from engine.layers.expert_places import fused_experts, stored_experts
 from engine.layers.experts import Experts, Mixture, Router
@@ -26,6 +29,14 @@ class GraniteLayer(Layer):
 
 
 class GraniteMoe(Llama):
+    sizes = ("num_local_experts", "intermediate_size")
+
+    @classmethod
+    def check(cls, whole: Any) -> None:
+        super().check(whole)
+        for name in ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"):
+            check.number(name, getattr(whole, name), 0, math.inf, above=True)
+
     def layer(self, weights: Weights, index: int) -> Layer:
         return GraniteLayer(super().layer(weights, index), self.config.residual_multiplier)
 

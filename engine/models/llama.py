@@ -1,6 +1,6 @@
 """Llama, and the models that differ from it in a detail."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -8,12 +8,13 @@ from torch import Tensor
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers.attention import Attention, HeadNorms, Projections
-from engine.layers.decoder import Decoder, Layer
+from engine.layers.decoder import Layer
 from engine.layers.embedding import Embedding, embedding_and_head
 from engine.layers.mlp import MLP, FeedForward
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
+from engine.models.family import WINDOWS, Native
 
 
 def window_by_layer_type(config: Any, index: int) -> int:
@@ -38,7 +39,8 @@ def token_tables(config: Any, weights: Weights, scale: float) -> tuple[Embedding
     return embedding_and_head(*places, *shape, tied=config.tie_word_embeddings, scale=scale)
 
 
-class Llama(Decoder):
+class Llama(Native):
+    not_applied: ClassVar[tuple[str, ...]] = WINDOWS
     norm_offset = 0.0
     scales_embedding = False
     may_bias_mlp = True
@@ -111,6 +113,7 @@ class Llama(Decoder):
 
 
 class Mistral(Llama):
+    not_applied: ClassVar[tuple[str, ...]] = ("attention_chunk_size",)
     may_bias_mlp = False
 
     def window(self, index: int) -> int:
@@ -121,11 +124,14 @@ class Mistral(Llama):
 
 
 class Ministral(Mistral):
+    not_applied = ()
+
     def window(self, index: int) -> int:
         return window_by_layer_type(self.config, index)
 
 
 class Qwen2(Llama):
+    not_applied = ()
     may_bias_mlp = False
 
     def window(self, index: int) -> int:
@@ -136,6 +142,7 @@ class Qwen2(Llama):
 
 
 class Qwen3(Llama):
+    not_applied = ()
     may_bias_mlp = False
     normalises_heads = True
 

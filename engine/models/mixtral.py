@@ -9,6 +9,8 @@ from engine.native.experts import Routing
 
 
 class Mixtral(Mistral):
+    sizes = ("num_local_experts", "intermediate_size")
+
     def feed_forward(self, layer: Weights, index: int) -> FeedForward:
         config, size, block = self.config, self.config.hidden_size, layer.first_of("block_sparse_moe", "mlp")
         routing = Routing(config.num_local_experts, config.num_experts_per_tok)

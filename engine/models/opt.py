@@ -8,11 +8,12 @@ from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.layers import linear
 from engine.layers.attention import Attention, Projections
-from engine.layers.decoder import Decoder, Layer
+from engine.layers.decoder import Layer
 from engine.layers.embedding import Table, embedding_and_head
 from engine.layers.mlp import MLP
 from engine.layers.norm import LayerNorm
 from engine.layers.weights import Weights
+from engine.models.family import WINDOWS, Native
 
 _POSITION_OFFSET = 2
 
@@ -26,7 +27,10 @@ class PostNormLayer(Layer):
         return self.mlp_norm(self.mlp(hidden), hidden), None
 
 
-class OPT(Decoder):
+class OPT(Native):
+    not_applied = (*WINDOWS, "rope_parameters")
+    not_negative = ("ffn_dim",)
+
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         body, size, narrow = (
             weights.first_of("model.decoder", "decoder"),

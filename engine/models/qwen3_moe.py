@@ -9,6 +9,8 @@ from engine.native.experts import Routing
 
 
 class Qwen3Moe(Qwen3):
+    sizes = ("decoder_sparse_step", "moe_intermediate_size")
+
     def feed_forward(self, layer: Weights, index: int) -> FeedForward:
         config, size = self.config, self.config.hidden_size
         if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:

@@ -1,13 +1,9 @@
-"""The supported architectures, by the `model_type` in config.json."""
+"""The native architectures, by the `model_type` in config.json."""
 
-from collections.abc import Callable
-from typing import Any
-
-from engine.layers.decoder import Decoder
-from engine.layers.weights import Weights
-from engine.models.deepseek import Deepseek
+from engine.models.deepseek import Deepseek, DeepseekWithVision
+from engine.models.family import Native
 from engine.models.gemma2 import Gemma2
-from engine.models.gemma3 import Gemma3
+from engine.models.gemma3 import Gemma3, Gemma3WithVision
 from engine.models.gemma4 import Gemma4, Gemma4Unified
 from engine.models.gpt2 import GPT2
 from engine.models.granite_moe import GraniteMoe
@@ -16,12 +12,11 @@ from engine.models.mixtral import Mixtral
 from engine.models.opt import OPT
 from engine.models.qwen3_moe import Qwen3Moe
 
-# Each is built from its transformers config, its weights and the longest sequence it must serve.
-ARCHITECTURES: dict[str, Callable[[Any, Weights, int], Decoder]] = {
-    "deepseek_v41": Deepseek,
+ARCHITECTURES: dict[str, type[Native]] = {
+    "deepseek_v41": DeepseekWithVision,
     "deepseek_v41_text": Deepseek,
     "gemma2": Gemma2,
-    "gemma3": Gemma3,
+    "gemma3": Gemma3WithVision,
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,

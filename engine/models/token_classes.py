@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, normalizers
 
+from engine.checkpoints.diagnosis import check_file
 from engine.errors import ModelError
 from engine.layers.weights import Weights
-from engine.models.diagnosis import check_file
 
 TOKENIZER = "tokenizer.json"
 _CURE = f"Put the model's own {TOKENIZER} in its folder."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.layers.adapters import Adapters
-from engine.layers.decoder import Decoder
+from engine.layers.model import Model, SplitModel
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import is_adapted, make_batch, upload
 from engine.runner.replays import Replays
@@ -20,7 +20,7 @@ class Forward:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         graphs: Graphs,
         device: torch.device,
         *,
@@ -29,11 +29,12 @@ class Forward:
         adapters: Adapters | None = None,
     ) -> None:
         self._replays, self._adapters = replays, adapters
-        self._model, self._graphs, self._device, self._trim_prefill = model, graphs, device, trim_prefill
+        self._model, self._graphs, self._device = model, graphs, device
+        self._split = model if trim_prefill and isinstance(model, SplitModel) else None
 
     def trims(self, rows: int, tail_rows: int) -> bool:
         """Whether the model's tail runs on fewer rows than its trunk."""
-        return self._trim_prefill and tail_rows < rows
+        return self._split is not None and tail_rows < rows
 
     def __call__(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Tensor | None:
         """The head's input for the rows that need logits, or None where there are none."""
@@ -42,7 +43,8 @@ class Forward:
         if not self.trims(rows, sum(tail_counts)):
             (hidden,) = self._stage("whole", self._whole, chunks, rows, previous)
         else:
-            state = self._stage("trunk", self._model.trunk, chunks, rows, previous)
+            assert self._split is not None
+            state = self._stage("trunk", self._split.trunk, chunks, rows, previous)
             if not (rows := sum(tail_counts)):
                 return None
             index = self._last_rows(chunks, tail_counts)
@@ -81,7 +83,8 @@ class Forward:
         return [self._model.whole(batch)]
 
     def _tail(self, batch: Batch, *state: Tensor) -> Sequence[Tensor]:
-        return [self._model.tail(batch, *state)]
+        assert self._split is not None
+        return [self._split.tail(batch, *state)]
 
     def _last_rows(self, chunks: Sequence[Chunk], counts: Sequence[int]) -> Tensor:
         rows: list[int] = []

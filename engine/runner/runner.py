@@ -12,15 +12,15 @@ from torch import Tensor
 
 from engine.attention.kv_cache import Cache, KVCache
 from engine.attention.selection import create_backend
+from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
 from engine.errors import ConfigError
 from engine.layers.adapters import Adapters
+from engine.layers.model import SplitModel
 from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
-from engine.models.checkpoint import open_checkpoint
-from engine.models.registry import ARCHITECTURES
-from engine.models.settings import choose_dtype, context_length, read_config
+from engine.models.settings import read_settings
 from engine.native import loader
 from engine.runner import memory, rehearsal, threads
 from engine.runner.forward import Forward
@@ -65,17 +65,17 @@ class Runner:
         meter = memory.GpuMeter() if on_gpu else None
         self.group = placement.join(device)
 
-        settings = read_config(folder, overrides=config.hf_overrides)
-        length = context_length(settings, config.max_model_len)
-        dtype = choose_dtype(settings, config.dtype, device.type)
+        settings = read_settings(folder, overrides=config.hf_overrides)
+        length = settings.context_length(config.max_model_len)
+        dtype = settings.dtype(config.dtype, device.type)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
-        checkpoint = open_checkpoint(config, settings, folder)
+        checkpoint = open_checkpoint(config, settings.text, folder)
         adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
         self._adapters = adapters
         weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
-        self.model = ARCHITECTURES[settings.model_type](settings, weights, length)
+        self.model = settings.family.build(settings.whole, weights, length)
         checkpoint.account_for_unused(log=self.group.rank == 0)
-        tail = self.model.tail_caches if config.trim_prefill else []
+        tail = self.model.tail_caches if config.trim_prefill and isinstance(self.model, SplitModel) else []
         for cache in tail:
             cache.in_tail = True
         self.cache = KVCache(self.model.caches, dtype, device)
@@ -93,7 +93,7 @@ class Runner:
         replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
         self.limits = Limits(
-            vocab_size=settings.vocab_size,
+            vocab_size=settings.text.vocab_size,
             max_model_len=length,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=batched,

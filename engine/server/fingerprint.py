@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+from engine.checkpoints.files import weight_files
 from engine.config import EngineConfig
 from engine.loop.loading import LoadedModel
-from engine.models.files import weight_files
 from engine.scheduling.adapters import Adapter
 from engine.server.config import ServerConfig
 

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoints.diagnosis import check_file
+from engine.checkpoints.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 from engine.common.decoding import as_text
 from engine.errors import ModelError
-from engine.models.diagnosis import check_file
-from engine.models.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 _WITHOUT = "To work with token ids alone, give LLM skip_tokenizer_init=True."

@@ -22,7 +22,7 @@ from variants import VARIANTS
 
 import engine
 from engine import LLM, SamplingParams
-from engine.models.settings import read_config
+from engine.models.settings import read_settings
 
 # Prompt and output lengths, on both sides of a block's edge, of a step's budget and of the stand-ins' window.
 LENGTHS = ((1, 12), (5, 3), (15, 16), (16, 8), (17, 1), (44, 16), (150, 10))
@@ -96,7 +96,7 @@ def checkpoint(pytestconfig, tmp_path_factory, add_note):
 
 @pytest.fixture(scope="module")
 def config(checkpoint):
-    return read_config(checkpoint)
+    return read_settings(checkpoint).text
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from engine import LLM, EngineArgs, RequestError, SamplingParams, TextPrompt, To
 from engine.cli import main
 from engine.common.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS
 from engine.errors import ConfigError
-from engine.models.settings import read_config
+from engine.models.settings import read_settings
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 
@@ -93,9 +93,9 @@ def test_hf_overrides_act_as_an_edited_config_does(checkpoint, edited, load):
     ],
 )
 def test_rope_is_overridden_in_either_spelling(edited, stored, name):
-    rope = read_config(
+    rope = read_settings(
         edited("llama", **stored), overrides={name: {"rope_type": "yarn", "factor": 4.0}}
-    ).rope_parameters
+    ).text.rope_parameters
     assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("yarn", 4, 77)
 
 

@@ -228,16 +228,16 @@ def save_quantised(config, case, folder):
 
 def weights_of(folder, device, option=None):
     """A checkpoint, for loading single matrices on one rank."""
+    from engine.checkpoints.tensors import open_checkpoint
     from engine.config import EngineConfig
     from engine.distributed.group import Group
     from engine.layers.runtime import Runtime
     from engine.layers.weights import Weights
-    from engine.models.checkpoint import open_checkpoint
-    from engine.models.settings import read_config
+    from engine.models.settings import read_settings
     from engine.native import loader
 
     loader.load(device)
-    checkpoint = open_checkpoint(EngineConfig(folder, quantization=option), read_config(folder), folder)
+    checkpoint = open_checkpoint(EngineConfig(folder, quantization=option), read_settings(folder).text, folder)
     return Weights(checkpoint, Runtime(Group(), None), torch.device(device), torch.float32)
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from tiny_models import FAMILIES, build_model
 
 from engine import SamplingParams
+from engine.checkpoints import tensors as checkpoint_module
 from engine.errors import ConfigError, ModelError
-from engine.models import checkpoint as checkpoint_module
-from engine.models.settings import choose_dtype, read_config
+from engine.models.settings import read_settings
 
 
 def assert_matches_transformers(llm, folder):
@@ -154,15 +154,17 @@ def test_an_auto_map_may_name_only_the_built_in_classes(edited, warned, auto_map
     folder = edited("llama", auto_map=auto_map)
     if refused:
         with pytest.raises(ModelError, match=r"auto_map names .*never run.*hf_overrides"):
-            read_config(folder)
-    assert read_config(folder, warn=True, overrides={"auto_map": None} if refused else None).model_type == "llama"
+            read_settings(folder)
+    assert (
+        read_settings(folder, warn=True, overrides={"auto_map": None} if refused else None).text.model_type == "llama"
+    )
     assert warned() == []
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3"])
 def test_a_family_that_overflows_float16_never_runs_in_it(edited, load, family):
     folder = edited(family, dtype="float16")
-    assert choose_dtype(read_config(folder), "auto", "cuda") == torch.bfloat16
+    assert read_settings(folder).dtype("auto", "cuda") == torch.bfloat16
     with pytest.raises(ConfigError, match=r"float16.*overflow\. Use bfloat16"):
         load(folder, dtype="float16")
 

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from tiny_models import FAMILIES, build_model
 
 from engine import LLM, SamplingParams
+from engine.checkpoints import tensors as checkpoint_module
 from engine.layers.decoder import Decoder
-from engine.models import checkpoint as checkpoint_module
 
 
 def status(field):

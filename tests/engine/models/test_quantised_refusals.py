@@ -10,11 +10,11 @@ from quantised_models import AWQ, CASES, EVEN, GPTQ, compressed, edit_config, gr
 from safetensors.torch import load_file, save_file
 
 from engine import LLM
+from engine.checkpoints.files import ModelFiles
+from engine.checkpoints.quantisation import choose_quantisation
 from engine.errors import ConfigError, ModelError
 from engine.layers.formats.loading import Projection, load_matrix
-from engine.models.files import ModelFiles
-from engine.models.quantisation import choose_quantisation
-from engine.models.settings import read_config
+from engine.models.settings import read_settings
 
 FP8, W4 = {"quant_method": "fp8"}, CASES["ct w4"][0]
 INT8 = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
@@ -113,7 +113,7 @@ def test_an_option_that_disagrees_with_the_checkpoint_is_refused_as_early(unfetc
     ],
 )
 def test_an_option_may_name_what_the_checkpoint_is(quantised, case, options):
-    settings = read_config(quantised(case)[0])
+    settings = read_settings(quantised(case)[0]).text
     assert [choose_quantisation(settings, each) for each in options] == [choose_quantisation(settings, None)] * len(
         options
     )

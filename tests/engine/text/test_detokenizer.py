@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engine import SamplingParams
-from engine.models.files import ModelFiles
+from engine.checkpoints.files import ModelFiles
 from engine.text.detokenizer import Detokenizer
 from engine.text.tokenizer import Tokenizer
 

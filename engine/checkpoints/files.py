@@ -13,9 +13,9 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tqdm.auto import tqdm
 
+from engine.checkpoints import diagnosis
 from engine.common.checks import Checks
 from engine.errors import ModelError, is_full_disk
-from engine.models import diagnosis
 
 MEND = "Mend it, or download the model again."
 MERGE = "Merge it into its base model with peft's merge_and_unload, and save that to a new folder."

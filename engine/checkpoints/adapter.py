@@ -14,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.checkpoints.adapter_config import AdapterConfig
+from engine.checkpoints.diagnosis import check_file
+from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, OTHER_SENSES
 from engine.errors import ModelError
 from engine.layers.adapters import target_name
 from engine.layers.checkpoint import Checkpoint
-from engine.models.adapter_config import AdapterConfig
-from engine.models.diagnosis import check_file
-from engine.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, OTHER_SENSES
 from engine.scheduling.adapters import Adapter, AdapterRoom, Target
 
 MAX_FILE_BYTES = 16 * 2**30

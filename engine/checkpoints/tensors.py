@@ -17,12 +17,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from engine.checkpoints.diagnosis import check_file
+from engine.checkpoints.files import MERGE, OTHER_SENSES, weight_files
+from engine.checkpoints.quantisation import ROUTER, Quantisation, choose_quantisation
 from engine.config import EngineConfig
 from engine.errors import ModelError
 from engine.layers.checkpoint import Scheme
-from engine.models.diagnosis import check_file
-from engine.models.files import MERGE, OTHER_SENSES, weight_files
-from engine.models.quantisation import ROUTER, Quantisation, choose_quantisation
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # The last two are beside tensors that hold all experts.

@@ -6,9 +6,9 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoints.files import ADAPTER_CONFIG, MERGE, check_flags, read_json
 from engine.common.checks import Checks
 from engine.errors import ModelError
-from engine.models.files import ADAPTER_CONFIG, MERGE, check_flags, read_json
 
 _APPLIED = {"alpha_pattern", "base_model_name_or_path", "lora_alpha", "r", "rank_pattern", "revision", "use_rslora"}
 # These shape the training, or choose the layers, which the weights themselves name.

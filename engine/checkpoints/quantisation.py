@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
+from engine.checkpoints.files import checks_of
 from engine.config import QUANTIZATIONS
 from engine.errors import ConfigError, ModelError
 from engine.layers.checkpoint import Layout, Scheme, Width
-from engine.models.files import checks_of
 
 # A smaller group is padded to a kernel's block, and its weights would no longer be narrow.
 _LEAST_GROUP = 16

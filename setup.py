@@ -1,20 +1,17 @@
-"""Glue only: the metadata is in pyproject.toml, and the build in build_tools."""
+"""`python setup.py bdist_wheel` and `sdist`, for scripts that still say so. pip calls the same backend by itself."""
 
-import sys
+import argparse
+import os
 from pathlib import Path
 
-from setuptools import setup
-
 if __name__ == "__main__":
-    if sys.platform != "linux":
-        sys.exit(f"error: Pinion builds and runs on Linux only, and this is {sys.platform}. Use a Linux container.")
-    sys.path.insert(0, str(Path(__file__).parent))
-    try:
-        from build_tools.making.wheel import setuptools_glue
-    except ImportError as error:
-        sys.exit(
-            f"error: the build needs the module {error.name}, which is missing or too old. Leave build isolation on, "
-            "or first run `pip install -r locks/build.txt`."
-        )
+    from build_tools import backend
 
-    setup(version=setuptools_glue.version(), cmdclass=setuptools_glue.COMMANDS)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="To install, use `pip install .`")
+    parser.add_argument("commands", nargs="+", choices=["bdist_wheel", "sdist"])
+    parser.add_argument("-d", "--dist-dir", type=Path, default=Path(__file__).parent / "dist")
+    args = parser.parse_args()
+    out = args.dist_dir.absolute()
+    os.chdir(Path(__file__).absolute().parent)
+    for command in args.commands:
+        print(out / (backend.build_sdist if command == "sdist" else backend.build_wheel)(str(out)))

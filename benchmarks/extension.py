@@ -56,7 +56,7 @@ def measure(spec: str, torch: str, python: str, folder: Path) -> dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.extension", description=__doc__)
     parser.add_argument("spec", nargs="?", default="torchsort==0.1.10", help="(default: %(default)s)")
-    parser.add_argument("--torch", default=read_pins(Locks.own().root)["torch"], help="(default: %(default)s)")
+    parser.add_argument("--torch", default=read_pins(Locks.own().root.parent)["torch"], help="(default: %(default)s)")
     parser.add_argument("--python", default="3.12", help="(default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     args = parser.parse_args()

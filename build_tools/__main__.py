@@ -1,11 +1,10 @@
-"""Build, prove and ship the engine."""
+"""Build, prove and ship wheels."""
 
 import argparse
 import importlib
 import io
 import os
 import pkgutil
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -79,16 +78,12 @@ def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> i
             with reporting(argv[0], verbose=getattr(args, "verbose", False)):
                 status = _run(args)
     except ToolError as error:
-        print(f"error: {_without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
+        print(f"error: {commands.without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     return status
-
-
-def _without_nox(message: str) -> str:
-    return re.sub(rf"`nox -s ({'|'.join(commands.STANDALONE)})\b(?: --(?= ))?", rf"`{_DISTRIBUTION} \1", message)
 
 
 def standalone() -> int:

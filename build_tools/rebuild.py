@@ -3,22 +3,21 @@
     python -m build_tools.rebuild RECORD        take the version that a build record names, and download its inputs
     python -m build_tools.rebuild RECORD OUT    build the wheel and the sdist into OUT, with the record's options
 
-Both run in the root of a tree without .git, under a Python that has locks/build.txt. These two command lines never
-change. Everything behind them may, since a tree only ever reads the records that it wrote.
+Both run in the root of a tree without .git, under a Python that has its locks/build.txt or pinion-build. These two
+command lines never change.
+Everything behind them may, since a tree only ever reads the records that it wrote.
 """
 
 import os
 import sys
 from pathlib import Path
 
-from setuptools import build_meta
-
+from build_tools import backend
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record
-from build_tools.making.wheel.copied import IDENTITY_FILE, noted_files
+from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json, noted_files
 from build_tools.making.wheel.inputs import gather_inputs
 from build_tools.making.wheel.options import BuildOptions
-from build_tools.making.wheel.source import identity_json
 from build_tools.making.wheel.tree import read_whole_tree
 from build_tools.support.files import write_text
 
@@ -35,8 +34,8 @@ def main(record_file: str, out: str | None = None) -> None:
         gather_inputs(project, options).fill_cache()
     else:
         os.environ.update(options.variables())
-        build_meta.build_wheel(out)
-        build_meta.build_sdist(out)
+        backend.build_wheel(out)
+        backend.build_sdist(out)
 
 
 if __name__ == "__main__":

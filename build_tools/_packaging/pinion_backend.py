@@ -1,7 +1,7 @@
 """The build backend of pinion-build.
 
-This folder is the package itself, and its pins lie above it. So the backend lays out an ordinary setuptools project in
-a temporary folder, and lets setuptools build that. Nothing is written to the checkout.
+This folder is the package itself, and its version comes from above it. So the backend lays out an ordinary setuptools
+project in a temporary folder, and lets setuptools build that. Nothing is written to the checkout.
 """
 
 import os
@@ -16,11 +16,13 @@ sys.dont_write_bytecode = True
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    if not (_ROOT / "locks").is_dir():
-        sys.exit("error: build_tools/ needs the pins above it. Install it from a whole clone, its wheel or its sdist.")
-    from build_tools.support.files import parse_toml, read_text
+    if not (_ROOT / "pyproject.toml").is_file():
+        sys.exit(
+            "error: build_tools/ needs the project above it. Install it from a whole clone, its wheel or its sdist."
+        )
+    from build_tools.backend import locked_requirements
 
-    return list(parse_toml(read_text(_ROOT / "pyproject.toml"))["build-system"]["requires"])
+    return locked_requirements()
 
 
 get_requires_for_build_sdist = get_requires_for_build_wheel

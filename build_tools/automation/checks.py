@@ -13,7 +13,6 @@ from build_tools.making.wheel.build import start_build
 from build_tools.making.wheel.editable import install_editable
 from build_tools.making.wheel.generated import generate_in_place
 from build_tools.making.wheel.options import BuildOptions
-from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE
 from build_tools.support import machine
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.timing import Timings
@@ -48,17 +47,16 @@ def run_tests(project: Project, paths_first: Sequence[str], pytest_options: Sequ
     for path in itertools.takewhile(lambda word: not word.startswith("-"), paths_first):
         if not (project.root / path.partition("::")[0]).exists():
             raise UsageError(f"there is no {path}. Give a path from the checkout's root, or choose by name with -k.")
-    local = BuildOptions.for_this_machine()
+    local = BuildOptions.for_this_machine(project)
     asked = BuildOptions.resolve(
         project, local.nccl, format_architectures(local.architectures), processor=machine.processor()
     )
     inputs = start_build(project, asked)
     base = locked_environment(project.locks, "test")
-    # Here first, where its progress shows. The install below then finds everything in the cache.
     generate_in_place(inputs, Timings())
     with inputs.store.cache.scratch() as scratch:
         environment = overlay(base, scratch / "environment")
-        install_editable(project, environment, asked.variables() | {PREBUILT_VARIABLE: ""})
+        install_editable(project, environment, "--no-deps", "--offline")
         arguments = ["--junitxml=reports/tests/junit.xml", *pytest_options, *paths_first]
         if set(pytest_options) <= {"--slow"} and not (paths_first or asked.architectures):
             arguments += sharing_options()

@@ -3,6 +3,8 @@
 A module's docstring is its help. It defines `add_arguments(parser)` and `run(args)`, which returns the exit status.
 """
 
+import re
+
 # The verbs that take --verbose, to show each download and each compiled file.
 BUILDING = ("build_extension", "build_wheel", "develop", "pins", "reproduce", "verify")
 # The verbs that the command `pinion-build` offers. They need no checkout, and only that distribution's dependencies.
@@ -10,10 +12,18 @@ STANDALONE = (
     "attest",
     "bisect",
     "build_extension",
+    "build_wheel",
     "cache",
     "check_wheel",
+    "develop",
     "diff_wheels",
     "index",
+    "pins",
     "reproduce",
     "verify",
 )
+
+
+def without_nox(message: str) -> str:
+    """A message for someone who has `pinion-build` in its place."""
+    return re.sub(rf"`nox -s ({'|'.join(STANDALONE)})\b(?: --(?= ))?", r"`pinion-build \1", message)

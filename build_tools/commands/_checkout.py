@@ -1,24 +1,28 @@
-"""The checkout that these tools lie in. Only the verbs know it; all below them are given a Project."""
+"""The project that a verb works on. Only the verbs know it; all below them are given a Project."""
 
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from build_tools.descriptions.locks import CARRIED, Locks
-from build_tools.support.errors import UsageError
+from build_tools.descriptions.locks import Locks
 
 if TYPE_CHECKING:
     from build_tools.descriptions.project import Project
 
-# Installed as pinion-build they lie in none, and reports/ and the like go into the caller's folder.
-IN_CHECKOUT = Locks.own().root != CARRIED
-ROOT = Locks.own().root if IN_CHECKOUT else Path.cwd()
+
+def _is_project(folder: Path) -> bool:
+    path = folder / "pyproject.toml"
+    return path.is_file() and b"[tool.pinion" in path.read_bytes() and not Locks(folder).is_tools
+
+
+# Installed as pinion-build, the tools lie in no checkout, and work in the caller's folder.
+IN_CHECKOUT = (Locks.own().root / "_packaging").is_dir()
+ROOT = Locks.own().root.parent if IN_CHECKOUT and not _is_project(Path.cwd()) else Path.cwd()
+IN_PROJECT = _is_project(ROOT)
 
 
 @functools.cache
 def checkout() -> "Project":
     from build_tools.descriptions.project import Project  # `dist_tests --current-env` lacks its libraries.
 
-    if not IN_CHECKOUT:
-        raise UsageError("this needs a checkout of Pinion, which pinion-build is not. Run it in one, with `.ci/nox`.")
     return Project.load(ROOT)

@@ -29,7 +29,9 @@ _LONGEST_DAYS = 36_500  # No file is older, and far more would overflow a date.
 
 def add_content_options(parser: argparse.ArgumentParser, *, cross: bool = True) -> None:
     """What goes into a build. Without `cross`, it is for this machine's processor."""
-    parser.add_argument("--nccl", choices=NCCL_MODES, help="the NCCL to bundle (default: ENGINE_NCCL, or full)")
+    parser.add_argument(
+        "--nccl", choices=NCCL_MODES, help="the NCCL to bundle (default: ENGINE_NCCL, or the project's choice, or none)"
+    )
     parser.add_argument(
         "--cuda-archs",
         metavar="LIST",

@@ -100,7 +100,9 @@ def _first_commit(args: argparse.Namespace) -> str:
     repository = repository_of(Path.cwd())
     good, bad = ends(repository, args.good, args.bad)
     own = _own(args)
-    variables = build_options(args, defaults=BuildOptions.for_this_machine()).variables() if IN_CHECKOUT else {}
+    variables = (
+        build_options(args, defaults=BuildOptions.for_this_machine(checkout())).variables() if IN_CHECKOUT else {}
+    )
     with private_clone(repository) as clone:
         experiment = Commits(command, args.timeout, args.reports / "_commits", clone, good, bad, own, variables)
         return experiment.label(bisect(experiment, restart=args.restart))

@@ -47,8 +47,9 @@ def run(args: argparse.Namespace) -> int:
 def _fill(args: argparse.Namespace, cache: Cache) -> None:
     project, store = checkout(), Store(cache)
     gather_inputs(project, build_options(args)).fill_cache()
-    wheelhouse(store, project.locks, "build", project.pins["python"])  # for --container
-    wheelhouse(store, project.locks, "tools", args.python)
+    wheelhouse(store, project.locks.tool, "build", project.pins["python"])  # for --container
+    if "tools" in project.pins.lock_groups:  # in which nox runs the verbs
+        wheelhouse(store, project.locks, "tools", args.python)
     log.info("Copy downloads/ and wheelhouses/ of this folder into ENGINE_BUILD_CACHE on the other machine.")
     print(cache.root)
 

@@ -1,7 +1,7 @@
-"""Install this checkout for editing, write compile_commands.json, and print the Python that has it.
+"""Install this project for editing, write compile_commands.json, and print the Python that has it.
 
-Run it again after editing a kernel: only what changed is compiled. By default it builds for this machine's GPUs alone,
-and without one it builds no CUDA kernels and bundles no NCCL.
+Run it again after editing a kernel: only what changed is compiled. By default it builds for this machine's GPUs alone.
+Without one it builds as little CUDA code as it can.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from build_tools.commands._checkout import checkout
 from build_tools.commands._options import add_content_options, build_options, given_content_options, wheel_file
-from build_tools.making.wheel.editable import develop
+from build_tools.making.wheel.develop import develop
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt
 from build_tools.support.errors import UsageError
@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"folder or at its URL (default: {PREBUILT_VARIABLE})",
     )
     parser.add_argument(
-        "--python", type=_program, help="install into its environment (default: .nox/develop, over the locked tests')"
+        "--python",
+        type=_program,
+        help="install into its environment (default: .nox/develop over a test lock, or else .venv)",
     )
 
 
@@ -37,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if args.prebuilt and (given := given_content_options(args)):
         raise UsageError(f"--prebuilt takes the wheel's libraries as they are. Leave out {given[0]}.")
     wheel = args.prebuilt and find_prebuilt(checkout(), args.prebuilt)
-    source = wheel or build_options(args, defaults=BuildOptions.for_this_machine())
+    source = wheel or build_options(args, defaults=BuildOptions.for_this_machine(checkout()))
     print(develop(checkout(), source, args.python))
     return 0
 

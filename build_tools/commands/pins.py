@@ -1,4 +1,4 @@
-"""Regenerate versions.json and locks/ from the pins in pyproject.toml, or check them."""
+"""Generate locks/ from the pins in pyproject.toml, or check them."""
 
 import argparse
 import logging
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> int:
     if args.ignore and not args.audit:
         args.refuse("--ignore goes with --audit")
     if args.check:
-        require_no_drift(ROOT)
-        log.info("versions.json and locks/ match pyproject.toml.")
+        require_no_drift(read_pins(ROOT))
+        log.info("The locks match pyproject.toml.")
     elif args.outdated:
         _outdated()
     elif args.audit:
@@ -45,11 +45,11 @@ def _regenerate(bump: str | None) -> None:
     from build_tools.resolve.update import regenerate
     from build_tools.resolve.versions import all_versions, changes
 
-    before = all_versions(ROOT) | {"python": {read_pins(ROOT)["python"]}}
+    before = all_versions(read_pins(ROOT))
     changed = regenerate(ROOT, Store(), bump)
     for name in changed:
         print(name)
-    for name, old, new in changes(before, all_versions(ROOT) | {"python": {read_pins(ROOT)["python"]}}):
+    for name, old, new in changes(before, all_versions(read_pins(ROOT))):
         print(f"{name} {old} -> {new}")
     log.info("%d files changed.", len(changed))
 
@@ -59,8 +59,8 @@ def _outdated() -> None:
     from build_tools.resolve.outdated import outdated
     from build_tools.support.isolation import print_table
 
-    require_no_drift(ROOT)
-    moves = outdated(ROOT, Store())
+    require_no_drift(pins := read_pins(ROOT))
+    moves = outdated(pins, Store())
     rows = [
         (
             each.name,
@@ -73,14 +73,14 @@ def _outdated() -> None:
     ]
     if rows:
         print_table(("Package", "Now", "Could move to", "Newest", "Held back by"), rows)
-    log.info("`nox -s pins -- --bump NAME` moves one." if rows else "Everything is at its newest release.")
+    log.info("--bump NAME moves one." if rows else "Everything is at its newest release.")
 
 
 def _audit(ignored: set[str]) -> None:
     from build_tools.resolve.advisories import advisories, locked_releases
     from build_tools.support.isolation import print_table
 
-    releases = locked_releases(ROOT)
+    releases = locked_releases(read_pins(ROOT))
     log.info("Checking %d locked releases", len(releases))
     found = list(advisories(releases))
     rows = [

@@ -4,114 +4,102 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from msgspec import Struct, field, to_builtins
 from packaging.requirements import Requirement
 
-from build_tools.descriptions.locks import FORMAT_VERSION, INPUTS, LOCK_GROUPS, PEER_LOCKS, REGENERATE, LockedInputs
-from build_tools.descriptions.pins import UNPACKED, Pins, read_pins
-from build_tools.descriptions.target import ARM, X86
+from build_tools.descriptions.locks import FORMAT_VERSION, INPUTS, KINDS, REGENERATE, InputsFile
+from build_tools.descriptions.pins import Pins
+from build_tools.descriptions.target import X86
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import read_text, read_versioned_json, to_json
+from build_tools.support.files import read_text, to_json
+from build_tools.support.typed import NewerFormatError, read_json
 
 MANIFEST = "locks/manifest.json"
 VERSIONS = "versions.json"
 
-# The pin behind each variable of versions.json.
-_VERSION_VARIABLES = {
-    "CUDA_VERSION": "nvidia-cuda-nvcc",
-    "FLASH_ATTN_VERSION": "flash-attn-4",
-    "GCC_VERSION": "gxx_impl_linux-64",
-    "NCCL_VERSION": "nvidia-nccl-cu12",
-    "PYTHON_VERSION": "python",
-    "TORCH_VERSION": "torch",
-    "XFORMERS_VERSION": "xformers",
-}
-# A pyproject.toml may lack these pins.
-_OPTIONAL_VARIABLES = {
-    "CUDA_VERSION": "cuda-nvcc-impl",  # that of the default wheel
-    "CUDA_13_VERSION": "nvidia-cuda-nvcc",
-    "GCC_VERSION_AARCH64": "gxx_impl_linux-aarch64",
-    "NCCL_VERSION_AARCH64": f"nvidia-nccl-cu12:{ARM}",
-}
+
+class _Generated(Struct):
+    sha256: str
+    made_from: list[str] = field(name="from")
+
+
+class _Manifest(Struct):
+    files: dict[str, _Generated]
+    format_version: int = FORMAT_VERSION
 
 
 def requirements_of(lock: str, pins: Pins) -> list[str]:
     """The requirements that a lock resolves. One that is pinned in another group gets that pin."""
-    requirements = [Requirement(text) for group in LOCK_GROUPS[lock] for text in pins.groups[group]]
+    requirements = [Requirement(text) for group in pins.lock_groups[lock] for text in pins.group(group)]
     for requirement in requirements:
-        if not requirement.specifier and requirement.name in pins.versions and lock not in PEER_LOCKS:
+        if not requirement.specifier and requirement.name in pins.own_versions and lock in pins.settings.locks:
             requirement.specifier &= f"=={pins[requirement.name]}"
     return sorted(set(map(str, requirements)))
 
 
 def sources(pins: Pins) -> dict[str, list[str]]:
     """The lines of pyproject.toml behind each generated file."""
-    python = f"python{pins.project['requires-python']},<{pins.settings['locks-stop-at-python']}"
+    settings = pins.settings
+    python = f"python>={pins.pythons[0]},<{settings.locks_stop_at_python}"
+    torch = f"torch=={pins['torch']}" if "torch" in pins.versions else f"torch{pins.torch_range}"
     unpacked = [
         f"{spec} ({name})" if processor == X86 else f"{spec} ({name}, {processor})"
         for processor in pins.processors
-        for kind in UNPACKED
+        for kind in KINDS
         for name, specs in pins.unpacked(kind, processor).items()
         for spec in specs
     ]
 
     def noted(spec: str) -> str:
-        return f"{spec} (without dependencies)" if Requirement(spec).name in pins.without_dependencies else spec
+        return spec + " (without dependencies)" * (Requirement(spec).name in settings.locks_without_dependencies)
 
+    versions = [f"{name}=={pins[name]}" for _, name in sorted(settings.versions_json.items())]
     return {
-        **{f"locks/{lock}.txt": [python, *map(noted, requirements_of(lock, pins))] for lock in pins.lock_names},
-        INPUTS: [f"torch=={pins['torch']}", *sorted(unpacked)],
-        VERSIONS: [f"{name}=={pins[name]}" for name in _variables(pins).values()],
+        **{f"locks/{lock}.txt": [python, *map(noted, requirements_of(lock, pins))] for lock in pins.lock_groups},
+        INPUTS: [*[torch] * bool(pins.tool), *sorted(unpacked)],
+        **({VERSIONS: versions} if versions else {}),
     }
 
 
-def versions_json(pins: Pins, inputs: LockedInputs) -> str:
-    """A Docker Bake variable file. NCCL_SHA256 is that of the library, as bundled."""
-    values = {variable: pins[name] for variable, name in _variables(pins).items()}
-    values |= {"FORMAT_VERSION": str(FORMAT_VERSION), "NCCL_SHA256": inputs.nccl_library_sha256}
-    if ARM in pins.processors:
-        values["NCCL_SHA256_AARCH64"] = inputs.on(ARM).nccl_library_sha256
+def versions_json(pins: Pins, inputs: InputsFile) -> str:
+    """A Docker Bake variable file. NCCL_SHA256 is that of the library, where one is bundled."""
+    values = {variable: pins[name] for variable, name in pins.settings.versions_json.items()}
+    for processor in pins.processors:
+        if sha256 := inputs.section(processor).nccl_library_sha256:
+            values["NCCL_SHA256" + f"_{processor.upper()}" * (processor != X86)] = sha256
+    values["FORMAT_VERSION"] = str(FORMAT_VERSION)
     return to_json({"variable": {name: {"default": value} for name, value in values.items()}})
 
 
 def manifest_json(pins: Pins, texts: Mapping[str, str]) -> str:
-    files = {name: {"from": lines, "sha256": _sha256(texts[name])} for name, lines in sources(pins).items()}
-    return to_json({"format_version": FORMAT_VERSION, "files": files})
+    files = {name: _Generated(_sha256(texts[name]), lines) for name, lines in sources(pins).items()}
+    return to_json(to_builtins(_Manifest(files)))
 
 
-def is_as_generated(name: str, root: Path) -> bool:
-    """Whether a file is what `nox -s pins` last wrote, so that its hashes can be carried over."""
-    if not (root / name).is_file():
-        return False
+def as_generated(root: Path) -> list[str]:
+    """The files that are what `nox -s pins` last wrote, so that their hashes can be carried over."""
     try:
-        recorded = _recorded(root)
-    except UsageError:  # A newer format is refused, not overwritten.
+        return [name for name, recorded in _recorded(root).items() if _is_unedited(root / name, recorded)]
+    except NewerFormatError:
         raise
-    except ToolError:
-        return False
-    return name in recorded and recorded[name]["sha256"] == _sha256(read_text(root / name))
+    except UsageError:
+        return []
 
 
-def drift(root: Path) -> Iterator[str]:
+def drift(pins: Pins) -> Iterator[str]:
     """One line for each way in which the generated files disagree with pyproject.toml."""
-    pins = read_pins(root)
-    recorded = _recorded(root)
-    for name, lines in sources(pins).items():
-        if name not in recorded or not (root / name).is_file():
-            yield f"{name} is missing"
-        elif (old := set(recorded[name]["from"])) != (new := set(lines)):
-            was, now = (", ".join(sorted(difference)) or "nothing" for difference in (old - new, new - old))
-            yield f"{name} was made from {was}, where pyproject.toml now has {now}"
-        elif recorded[name]["sha256"] != _sha256(read_text(root / name)):
-            yield f"{name} was edited after it was generated"
-    for name in sorted(recorded.keys() - sources(pins).keys()):
-        yield f"{name} was made from a group that pyproject.toml no longer has"
-    selector = pins.document["tool"]["cibuildwheel"]["build"]
-    if not selector.startswith(f"{python_tag(pins['python'])}-"):
-        yield f"[tool.cibuildwheel] builds {selector}, where the pinned Python is {pins['python']}; correct it by hand"
+    for layer in pins.layers:
+        folder = "" if layer is pins else f"{layer.root.name}/"
+        yield from (folder + line for line in _drift(layer))
+    selector, python = pins.pyproject.tool.cibuildwheel.get("build"), pins.settings.python
+    if selector and python and not str(selector).startswith(f"{python_tag(python)}-"):
+        yield f"[tool.cibuildwheel] builds {selector}, where the pinned Python is {python}; correct it by hand"
 
 
-def require_no_drift(root: Path) -> None:
-    if found := list(drift(root)):
+def require_no_drift(pins: Pins) -> None:
+    if not (pins.root / MANIFEST).exists():
+        raise ToolError(f"{pins.root / MANIFEST} is missing. Run `nox -s pins`, and commit the locks/ that it writes.")
+    if found := list(drift(pins)):
         raise ToolError("\n  ".join(["the pins have drifted:", *found]) + "\nRun `nox -s pins` to regenerate.")
 
 
@@ -119,12 +107,26 @@ def python_tag(version: str) -> str:
     return "cp" + version.replace(".", "")
 
 
-def _variables(pins: Pins) -> dict[str, str]:
-    return _VERSION_VARIABLES | {key: name for key, name in _OPTIONAL_VARIABLES.items() if name in pins.versions}
+def _drift(pins: Pins) -> Iterator[str]:
+    recorded, wanted = _recorded(pins.root), sources(pins)
+    for name, lines in wanted.items():
+        if name not in recorded or not (pins.root / name).is_file():
+            yield f"{name} is missing"
+        elif (old := set(recorded[name].made_from)) != (new := set(lines)):
+            was, now = (", ".join(sorted(difference)) or "nothing" for difference in (old - new, new - old))
+            yield f"{name} was made from {was}, where pyproject.toml now has {now}"
+        elif not _is_unedited(pins.root / name, recorded[name]):
+            yield f"{name} was edited after it was generated"
+    for name in sorted(recorded.keys() - wanted.keys()):
+        yield f"{name} was made from a table that pyproject.toml no longer has"
 
 
-def _recorded(root: Path) -> dict[str, dict[str, str]]:
-    return dict(read_versioned_json(root / MANIFEST, FORMAT_VERSION, REGENERATE).get("files", {}))
+def _recorded(root: Path) -> dict[str, _Generated]:
+    return read_json(root / MANIFEST, _Manifest, REGENERATE, FORMAT_VERSION).files
+
+
+def _is_unedited(path: Path, recorded: _Generated) -> bool:
+    return path.is_file() and recorded.sha256 == _sha256(read_text(path))
 
 
 def _sha256(text: str) -> str:

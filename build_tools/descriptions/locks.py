@@ -1,50 +1,22 @@
 """Reading locks/: requirement files for what is installed, and inputs.json for what the build unpacks."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict
 
 from packaging.requirements import Requirement
 
 from build_tools.descriptions.target import X86
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import read_text, read_versioned_json
+from build_tools.support.files import read_text, to_json
 
 FORMAT_VERSION = 1
 INPUTS = "locks/inputs.json"
-REGENERATE = "Run `nox -s pins` to regenerate it."
-# Where the distribution pinion-build carries pyproject.toml and locks/. A checkout has no such folder.
-CARRIED = Path(__file__).resolve().parents[1] / "_pins"
+REGENERATE = "Run `nox -s pins` to generate it."
 
-_RUNTIME = ("project", "runtime")
-_TOOLS = ("build", "bootstrap", "bot", "tools")
-_TEST = (*_RUNTIME, *_TOOLS, "test", "lint")
-
-# Third-party programs that the project is compared with or called by. Each is resolved by itself, so that none can
-# hold back a version of ours, and may be built from source.
-PEER_LOCKS = {
-    "bench-cpu": (*_RUNTIME, "bench"),
-    "bench-cuda": (*_RUNTIME, "bench"),
-    "harness-cpu": (*_RUNTIME, "harness"),
-    "harness-cuda": (*_RUNTIME, "harness"),
-    "kserve": ("kserve",),
-    "makers-cpu": ("runtime", "makers"),
-    "makers-cuda": ("runtime", "makers"),
-}
-# Each requirement file, and the groups of pyproject.toml that it holds.
-LOCK_GROUPS = {
-    "bootstrap": ("bootstrap",),
-    "bot": ("bot",),
-    "build": ("build",),
-    "tools": _TOOLS,
-    "runtime-cpu": _RUNTIME,
-    "runtime-cuda": _RUNTIME,
-    "test-cpu": _TEST,
-    "test-cuda": _TEST,
-    "extras-cuda": (*_RUNTIME, "extras"),
-    **PEER_LOCKS,
-}
+Kind = Literal["wheels", "conda"]
+KINDS: tuple[Kind, ...] = ("wheels", "conda")
 
 
 @dataclass(frozen=True)
@@ -64,22 +36,56 @@ class LockedFile:
     subdir: str | None = None  # of the conda channel; None for a wheel
 
 
+LockedList = TypedDict("LockedList", {"from": list[str], "files": list[LockedFile]})
+
+
+@dataclass(frozen=True)
+class LockedTorch:
+    version: str
+    headers_sha256: str
+    cpu_wheels: dict[str, str]  # the sha256 of each known CPU build, by file name
+
+
+@dataclass(frozen=True)
+class Section:
+    """What is locked for one processor."""
+
+    wheels: dict[str, LockedList]
+    conda: dict[str, LockedList]
+    nccl_library_sha256: str | None = None
+
+    def lists(self, kind: Kind) -> dict[str, LockedList]:
+        return self.wheels if kind == "wheels" else self.conda
+
+
+@dataclass(frozen=True)
+class InputsFile(Section):
+    """locks/inputs.json, which is itself the section of x86-64."""
+
+    aarch64: Section | None = None
+    torch: LockedTorch | None = None
+
+    def section(self, processor: str) -> Section:
+        return (self if processor == X86 else self.aarch64) or Section({}, {})
+
+    def to_json(self) -> str:
+        # A wheel's subdir is the only null that the format has.
+        document = asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None or k == "subdir"})
+        return to_json({"format_version": FORMAT_VERSION, **document})
+
+
 @dataclass(frozen=True)
 class LockedInputs:
-    """The contents of locks/inputs.json, for one processor."""
+    """The files that a build unpacks for one processor: a project's own, or else the tool's."""
 
-    document: dict[str, Any]
+    layers: tuple[InputsFile, ...]
     processor: str = X86
 
     def on(self, processor: str) -> "LockedInputs":
-        return LockedInputs(self.document, processor)
+        return replace(self, processor=processor)
 
-    def has(self, kind: str, name: str) -> bool:
-        return name in self._section.get(kind, {})
-
-    @property
-    def _section(self) -> dict[str, Any]:
-        return self.document if self.processor == X86 else dict(self.document.get(self.processor, {}))
+    def has(self, kind: Kind, name: str) -> bool:
+        return name in self._lists(kind, name)
 
     def wheels(self, group: str) -> list[LockedFile]:
         return self._files("wheels", group)
@@ -87,44 +93,61 @@ class LockedInputs:
     def conda(self, tool: str) -> list[LockedFile]:
         return self._files("conda", tool)
 
-    def _files(self, kind: str, name: str) -> list[LockedFile]:
+    def _lists(self, kind: Kind, name: str) -> dict[str, LockedList]:
+        for layer in self.layers:
+            # Wheels that replace the tool's do so on every processor, or one build would mix the two.
+            if name in (lists := layer.section(self.processor).lists(kind)) or (
+                kind == "wheels" and name in layer.wheels
+            ):
+                return lists
+        return {}
+
+    def _files(self, kind: Kind, name: str) -> list[LockedFile]:
         if not self.has(kind, name):
             table = "tool.pinion" if self.processor == X86 else f"tool.pinion.{self.processor}"
             raise UsageError(f"pyproject.toml lacks {table}.{kind}.{name}. Pin it there, then run `nox -s pins`.")
-        return [LockedFile(**file) for file in self._section[kind][name]["files"]]
+        return self._lists(kind, name)[name]["files"]
 
     @property
     def nccl(self) -> LockedFile:
         return self.wheels("nccl")[0]
 
     @property
-    def nccl_library_sha256(self) -> str:
-        return str(self._section["nccl_library_sha256"])
+    def nccl_library_sha256(self) -> str | None:
+        return self.layers[0].section(self.processor).nccl_library_sha256
 
     @property
-    def torch_version(self) -> str:
-        return str(self.document["torch"]["version"])
-
-    @property
-    def torch_headers_sha256(self) -> str:
-        return str(self.document["torch"]["headers_sha256"])
-
-    @property
-    def torch_cpu_wheels(self) -> dict[str, str]:
-        """The sha256 of each known CPU build, by file name."""
-        return dict(self.document["torch"]["cpu_wheels"])
+    def torch(self) -> LockedTorch:
+        if not (torch := self.layers[0].torch):
+            raise UsageError(f"{INPUTS} names no torch. {REGENERATE}")
+        return torch
 
 
 @dataclass(frozen=True)
 class Locks:
-    """The locks/ folder under `root`."""
+    """The locks/ folder under `root`, which is a project's or the tool's."""
 
     root: Path
 
     @classmethod
     def own(cls) -> "Locks":
-        """The pins of these build tools: their checkout's, or the copy that was installed with them."""
-        return cls(CARRIED if CARRIED.is_dir() else CARRIED.parents[1])
+        """Those of the tool that is running, which lie in its package."""
+        return cls(Path(__file__).resolve().parents[1])
+
+    @property
+    def tool(self) -> "Locks":
+        """Those of the tool that serves this project: the copy that the project holds, if it holds one."""
+        held = Locks(self.root / Locks.own().root.name)
+        return self if self.is_tools else held if held.is_tools else Locks.own()
+
+    @property
+    def is_tools(self) -> bool:
+        return (self.root / "descriptions/locks.py").is_file() and (self.root / "locks").is_dir()
+
+    @property
+    def names(self) -> list[str]:
+        """Of the requirement files."""
+        return sorted(path.stem for path in self.root.glob("locks/*.txt"))
 
     def path(self, name: str) -> Path:
         return self.root / "locks" / f"{name}.txt"
@@ -134,8 +157,13 @@ class Locks:
             raise ToolError(f"{self.path(name)} is missing. {REGENERATE}")
         return read_text(self.path(name))
 
+    def inputs_file(self) -> InputsFile:
+        from build_tools.support.typed import read_json  # noxfile.py imports this module, and has no msgspec.
+
+        return read_json(self.root / INPUTS, InputsFile, REGENERATE, FORMAT_VERSION)
+
     def inputs(self) -> LockedInputs:
-        return LockedInputs(read_versioned_json(self.root / INPUTS, FORMAT_VERSION, REGENERATE))
+        return LockedInputs(tuple(each.inputs_file() for each in dict.fromkeys([self, self.tool])))
 
 
 def parse_lock(text: str) -> list[LockedRequirement]:

@@ -1,36 +1,40 @@
-"""Reading the pins from pyproject.toml."""
+"""The pins of a pyproject.toml. The tool has its own, in its package, and a project's lie over them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from packaging.dependency_groups import resolve_dependency_groups
+from packaging.errors import ExceptionGroup
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
-from build_tools.descriptions.locks import LOCK_GROUPS, PEER_LOCKS
+from build_tools.descriptions.locks import KINDS, Kind, Locks
+from build_tools.descriptions.migration import migrated
+from build_tools.descriptions.pyproject import Pyproject, Settings
 from build_tools.descriptions.target import ARM, X86, parse_architectures
 from build_tools.support.errors import UsageError
-from build_tools.support.files import parse_toml, read_text
+from build_tools.support.files import decode
+from build_tools.support.typed import convert, load_toml, suggestion
 
-UNPACKED = ("wheels", "conda")
-# The single values that the tools read: the pattern of each, and an example.
-_TEXTS = {
-    "project.name": (r".+", "my-project"),
-    "project.requires-python": (r">=3\.\d+", ">=3.10"),
-    "tool.cibuildwheel.build": (r".+", "cp311-manylinux_x86_64"),
-    "tool.pinion.cuda-architectures": (r".+", "8.0 9.0"),
-    "tool.pinion.locks-stop-at-python": (r"3\.\d+", "3.15"),
-    "tool.pinion.python": (r"3\.\d+", "3.11"),
-}
+_CURE = "Correct it, then run `nox -s pins`."
+_TOOL_GROUP = "pinion-build:"  # before the name of one of the tool's groups
+_OLDEST_PYTHON, _USUAL_PYTHON = 10, "3.11"
+_FIRST_STABLE_TORCH = (2, 9)
 
 
 @dataclass(frozen=True)
 class Pins:
     """A parsed pyproject.toml. `pins["torch"]` is a pinned version."""
 
-    document: dict[str, Any]
+    root: Path
+    text: str
+    document: dict[str, Any]  # as it is written
+    pyproject: Pyproject
+    tool: "Pins | None"  # None if these are the tool's
 
     def __getitem__(self, name: str) -> str:
         if name not in self.versions:
@@ -38,64 +42,81 @@ class Pins:
         return self.versions[name]
 
     @property
+    def layers(self) -> list["Pins"]:
+        """Those that lie under `root`: the tool's first, if the project holds the tool."""
+        return [self.tool, self] if self.tool and self.tool.root.parent == self.root else [self]
+
+    @property
     def project(self) -> dict[str, Any]:
         return dict(self.document["project"])
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.document["tool"]["pinion"])
-
-    @property
-    def without_dependencies(self) -> Any:
-        """The names of packages that are locked as if they needed no others."""
-        return self.settings.get("locks-without-dependencies", [])
+    def settings(self) -> Settings:
+        return self.pyproject.tool.pinion
 
     @property
     def cuda_architectures(self) -> str:
-        return str(self.settings["cuda-architectures"])
+        return self.settings.cuda_architectures
 
     @property
     def pythons(self) -> list[str]:
         """The versions that the locks are resolved for, oldest first."""
-        ends = (self.project["requires-python"], self.settings["locks-stop-at-python"])
-        return [f"3.{minor}" for minor in range(*(int(end.partition(".")[2]) for end in ends))]
+        allowed, stop = SpecifierSet(self.pyproject.project.requires_python), self.settings.locks_stop_at_python
+        minors = range(_OLDEST_PYTHON, int(stop.partition(".")[2]))
+        return [f"3.{minor}" for minor in minors if any(allowed.filter([f"3.{minor}", f"3.{minor}.99"]))]
+
+    @property
+    def torch_range(self) -> SpecifierSet:
+        """The releases that the wheel's dependencies accept."""
+        needs = map(Requirement, self.pyproject.project.dependencies)
+        return next((each.specifier for each in needs if canonicalize_name(each.name) == "torch"), SpecifierSet())
 
     @property
     def torch_minimum(self) -> str:
-        for requirement in map(Requirement, self.groups["project"]):
-            for specifier in requirement.specifier:
-                if requirement.name == "torch" and specifier.operator == ">=" and "." in specifier.version:
-                    return specifier.version
-        raise UsageError("pyproject.toml's dependencies must give the oldest torch, in the form torch>=X.Y.")
-
-    @cached_property
-    def groups(self) -> dict[str, list[str]]:
-        """Each list of installable requirements, by the name that the locks know it by."""
-        extras = self.project.get("optional-dependencies", {})
-        return {
-            "build": self.document["build-system"]["requires"],
-            "project": self.project["dependencies"],
-            "extras": [requirement for extra in extras.values() for requirement in extra],
-            **self.document["dependency-groups"],
-        }
+        for specifier in self.torch_range:
+            parts = [int(part) for part in specifier.version.split(".")[:2] if part.isdecimal()]
+            if (
+                specifier.operator in (">=", "~=", "==", ">")
+                and len(parts) == 2
+                and tuple(parts) >= _FIRST_STABLE_TORCH
+            ):
+                return specifier.version.removesuffix(".*")
+        raise UsageError(
+            "pyproject.toml's project.dependencies must give the oldest torch that the wheel is for, in the form "
+            "torch>=X.Y. The stable ABI starts at 2.9, and most of it at 2.10."
+        )
 
     @property
-    def lock_names(self) -> list[str]:
-        """A peer has a lock only if it has a group, so that a new peer leaves older pins valid."""
-        return [lock for lock, groups in LOCK_GROUPS.items() if lock not in PEER_LOCKS or groups[-1] in self.groups]
+    def lock_groups(self) -> dict[str, tuple[str, ...]]:
+        """Each requirement file, and the groups that it holds."""
+        return self.settings.locks | self.settings.separate_locks
+
+    def group(self, name: str) -> tuple[str, ...]:
+        """The requirements of one of [dependency-groups], of "project" or "extras", or of one of the tool's groups."""
+        metadata, groups = self.pyproject.project, self.pyproject.dependency_groups
+        if self.tool and name.startswith(_TOOL_GROUP):
+            return self.tool.group(name.removeprefix(_TOOL_GROUP))
+        if name in groups:
+            return resolve_dependency_groups(groups, name)
+        if name == "extras":
+            return tuple(spec for extra in metadata.optional_dependencies.values() for spec in extra)
+        if name != "project":
+            choices = suggestion(name, [*groups, "project", "extras"])
+            raise ValueError(f"[dependency-groups] lacks {name!r}, which a lock is made from. {choices}")
+        return metadata.dependencies
 
     @property
     def processors(self) -> list[str]:
-        """Those that files are pinned for."""
-        return [X86, ARM] if ARM in self.settings else [X86]
+        """Those that this file pins something for."""
+        return [X86] if self.settings.aarch64 is None else [X86, ARM]
 
-    def unpacked(self, kind: str, processor: str) -> dict[str, list[str]]:
-        """The "wheels" or "conda" lists of a processor. A name without a version takes the pin that it has elsewhere.
+    def unpacked(self, kind: Kind, processor: str) -> dict[str, list[str]]:
+        """This file's lists for a processor. A name without a version takes the pin that it has elsewhere.
 
         Arm takes every list of wheels that it does not replace, and only its own conda packages.
         """
-        lists = self.settings[kind] if processor == X86 or kind == "wheels" else {}
-        lists = lists | self.settings.get(processor, {}).get(kind, {})
+        lists = self._written(kind, processor)
+        lists = self.settings.wheels | lists if kind == "wheels" else lists
         return {
             name: sorted(spec if Requirement(spec).specifier else f"{spec}=={self[spec]}" for spec in specs)
             for name, specs in lists.items()
@@ -103,64 +124,77 @@ class Pins:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """Every pin, by package name. One that holds for Arm alone is named NAME:aarch64."""
-        versions = {"python": str(self.settings["python"])}
-        for suffix, specs in self._lists():
-            for requirement in map(Requirement, specs):
-                if (version := pinned_version(requirement)) is None:
-                    continue
-                if (name := requirement.name) + suffix in versions:
-                    raise UsageError(f"pyproject.toml pins {name} twice. Keep the version in one place only.")
-                versions[name + suffix] = version
+        """Every pin, the tool's included, by package name. One that holds for Arm alone is named NAME:aarch64."""
+        python = _USUAL_PYTHON if _USUAL_PYTHON in self.pythons else self.pythons[0]
+        return (self.tool.versions if self.tool else {}) | {"python": python} | self.own_versions
+
+    @cached_property
+    def own_versions(self) -> dict[str, str]:
+        """The pins of this file, and of the tool's groups that its locks hold."""
+        versions = {"python": self.settings.python} if self.settings.python else {}
+        for suffix, spec in self._specs():
+            if version := pinned_version(requirement := Requirement(spec)):
+                # Dependencies may pin a package once for each Python, which only a lock cannot hold.
+                if (name := requirement.name + suffix) in versions and (self.lock_groups or not requirement.marker):
+                    raise ValueError(f"it pins {requirement.name} twice. Keep the version in one place only.")
+                versions[name] = version
         return versions
 
-    def _lists(self) -> Iterator[tuple[str, list[str]]]:
-        yield from (("", specs) for specs in self.groups.values())
-        for suffix, tables in (("", self.settings), (f":{ARM}", self.settings.get(ARM, {}))):
-            yield from ((suffix, specs) for kind in UNPACKED for specs in tables.get(kind, {}).values())
+    def _specs(self) -> Iterator[tuple[str, str]]:
+        named = {name for groups in self.lock_groups.values() for name in groups}
+        written = self.pyproject.dependency_groups if named else {}
+        groups = [*map(self.group, sorted({"project", *named} - written.keys())), *written.values()]
+        yield from (("", spec) for specs in groups for spec in specs if isinstance(spec, str))
+        for processor, suffix in ((X86, ""), (ARM, f":{ARM}")):
+            lists = (specs for kind in KINDS for specs in self._written(kind, processor).values())
+            yield from ((suffix, spec) for specs in lists for spec in specs)
+
+    def _written(self, kind: Kind, processor: str) -> dict[str, tuple[str, ...]]:
+        table = self.settings if processor == X86 else self.settings.aarch64
+        return getattr(table, kind) if table else {}
 
 
 def pinned_version(requirement: Requirement) -> str | None:
-    return next((specifier.version for specifier in requirement.specifier if specifier.operator in ("==", "===")), None)
+    exact = (each.version for each in requirement.specifier if each.operator in ("==", "==="))
+    return next((version for version in exact if not version.endswith("*")), None)
 
 
-def parse_pins(text: str) -> Pins:
+def parse_pins(text: str, root: Path, tool: Pins | None) -> Pins:
+    path = root / "pyproject.toml"
+    document = migrated(load_toml(text, path, _CURE))
+    if not (isinstance(tools := document.get("tool"), dict) and "pinion" in tools):
+        raise UsageError(
+            f"{path} has no [tool.pinion]. Declare a library, as in [tool.pinion.libraries.NAME] with sources = "
+            '["csrc"]. For a project with a build of its own, use `nox -s build_extension`.'
+        )
+    pins = Pins(root, text, document, convert(document, Pyproject, path, _CURE), tool)
     try:
-        pins = Pins(parse_toml(text))
         _check(pins)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"pyproject.toml is not valid: {error}\nCorrect it, then run `nox -s pins`.") from None
-    except KeyError as error:
-        raise UsageError(f"pyproject.toml lacks the key {error}. Restore it, then run `nox -s pins`.") from None
+    except (ValueError, ExceptionGroup) as error:
+        raise UsageError(f"{path} is not valid: {getattr(error, 'exceptions', [error])[0]}\n{_CURE}") from None
     return pins
 
 
-def _check(pins: Pins) -> None:
-    """Mistakes surface here, not halfway through a build."""
-    for key, (pattern, example) in _TEXTS.items():
-        value = reduce(lambda table, name: table.get(name, {}), key.split("."), pins.document)
-        if not (isinstance(value, str) and re.fullmatch(pattern, value)):
-            raise ValueError(f'{key} must be set to a text in quotes, such as "{example}".')
-    others = (*UNPACKED, "libraries", "library-folder", "locks-without-dependencies", ARM)
-    if unknown := [key for key in pins.settings if f"tool.pinion.{key}" not in _TEXTS and key not in others]:
-        raise ValueError(f"[tool.pinion] has the unknown key {unknown[0]!r}.")
-    if missing := sorted({group for lock in pins.lock_names for group in LOCK_GROUPS[lock]} - pins.groups.keys()):
-        raise ValueError(f"[dependency-groups] lacks {missing[0]!r}, which a lock is made from.")
-    arm = pins.settings.get(ARM, {})
-    if unknown := [key for key in arm if key not in UNPACKED]:
-        raise ValueError(f"[tool.pinion.{ARM}] has the unknown key {unknown[0]!r}. Use wheels and conda.")
-    unpacked = [entry for kind in UNPACKED for entry in (*pins.settings[kind].items(), *arm.get(kind, {}).items())]
-    for name, specs in (*pins.groups.items(), *unpacked, ("locks-without-dependencies", pins.without_dependencies)):
-        if not (isinstance(specs, list) and all(isinstance(spec, str) for spec in specs)):
-            raise ValueError(f'{name} must be a list of requirements, such as ["name==1.0"].')
-    unpinned = (spec for _, specs in unpacked for spec in specs if not pinned_version(Requirement(spec)))
-    if loose := [spec for spec in unpinned if spec not in pins.versions]:
-        raise ValueError(f"{loose[0]!r} must be a pin, in the form NAME==VERSION.")
-    if pins["python"] not in pins.pythons:
-        raise ValueError(f"tool.pinion.python must be one that the locks cover: {', '.join(pins.pythons)}.")
-    parse_architectures(pins.cuda_architectures, "pyproject.toml's cuda-architectures")
-    _ = pins.torch_minimum
-
-
 def read_pins(root: Path) -> Pins:
-    return parse_pins(read_text(root / "pyproject.toml"))
+    if not (path := root / "pyproject.toml").is_file():
+        raise UsageError(f"{root} has no pyproject.toml. Run this in the project's top folder.")
+    tool = None if Locks(root).is_tools else read_pins(Locks(root).tool.root)
+    return parse_pins(decode(path.read_bytes(), path), root, tool)
+
+
+def _check(pins: Pins) -> None:
+    """What no single key can show. Mistakes surface here, not halfway through a build."""
+    settings = pins.settings
+    if not pins.pythons or pins["python"] not in pins.pythons:
+        covered = ", ".join(pins.pythons) or "none, by requires-python and locks-stop-at-python"
+        raise ValueError(f"tool.pinion.python must be one that the locks cover: {covered}.")
+    for processor in pins.processors:
+        specs = (spec for kind in KINDS for specs in pins.unpacked(kind, processor).values() for spec in specs)
+        if loose := [spec for spec in specs if not pinned_version(Requirement(spec))]:
+            raise ValueError(f"{loose[0]!r} must be a pin, in the form NAME==VERSION.")
+    if settings.nccl and "nccl" not in settings.wheels:
+        raise ValueError('tool.pinion.nccl needs a pin, as in nccl = ["nvidia-nccl-cu12==2.18.3"] of its wheels.')
+    parse_architectures(settings.cuda_architectures, "pyproject.toml's cuda-architectures")
+    for name in {name for groups in pins.lock_groups.values() for name in groups}:
+        pins.group(name)
+    _ = pins.tool and pins.torch_minimum

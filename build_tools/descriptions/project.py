@@ -3,24 +3,25 @@
 import ast
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from build_tools.descriptions.libraries import SOURCE_FOLDER, Library, parse_libraries
+from build_tools.descriptions.libraries import SOURCE_FOLDER, Library
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import Pins, read_pins
 from build_tools.support.errors import UsageError
 from build_tools.support.files import matches, read_text
+from build_tools.support.git import git, is_repository
+from build_tools.support.typed import suggestion
 
 # What setuptools takes where pyproject.toml names none.
 _LICENCE_FILES = ("LICEN[CS]E*", "COPYING*", "NOTICE*", "AUTHORS*")
 _BUILD_FILES = ("pyproject.toml", "setup.py", "versions.json", "locks", "build_tools")
-_PACKAGE_PATTERN = re.compile(r"([A-Za-z_]\w*\*?)(?:\.\*)?")
-_LICENCE_GLOB = re.compile(r"(?!/|.*\.\.|.*([^/]\*\*|\*\*[^/])).*[^./].*")
+_NO_PACKAGES = ("benchmarks", "docs", "examples", "scripts", "test", "tests", "tools")
 _WHAT_SHIPS = "Every file that git does not ignore ships, in each package of tool.setuptools.packages.find.include."
 
 
@@ -28,31 +29,49 @@ _WHAT_SHIPS = "Every file that git does not ignore ships, in each package of too
 class Project:
     root: Path
     name: str
-    packages: tuple[str, ...]  # globs for top-level folders, each of which ships whole
+    package_root: str  # "" or a folder such as "src/"
+    packages: tuple[str, ...]  # globs for the folders there, each of which ships whole
     libraries: tuple[Library, ...]
     pins: Pins
-    library_folder: str  # where the build puts what it makes, inside a package
+    library_folder: str  # where the wheel has what the build makes, inside a package
 
     @classmethod
     def load(cls, root: Path) -> "Project":
         pins = read_pins(root)
+        _refuse_unhonoured_settings(pins)
         try:
-            _refuse_unhonoured_settings(root, pins.document)
-            libraries = parse_libraries(pins.settings.get("libraries"), pins.settings["wheels"])
-            _require_linked_wheels(libraries, pins)
-            packages = _packages(pins.document)
-            return cls(root, pins.project["name"], packages, libraries, pins, _library_folder(pins, packages))
-        except (ValueError, TypeError, AttributeError) as error:
-            raise UsageError(f"pyproject.toml is not valid: {error}") from None
+            _check_version(pins)
+            libraries, (where, packages) = _libraries(pins), _packages(pins)
+            name = pins.pyproject.project.name
+            return cls(root, name, where, packages, libraries, pins, _library_folder(pins, packages))
+        except ValueError as error:
+            raise UsageError(f"{root / 'pyproject.toml'} is not valid: {error}") from None
 
     @property
     def locks(self) -> Locks:
         return Locks(self.root)
 
     @property
+    def has_own_tools(self) -> bool:
+        """Whether the build tools are part of its source, so that its commit names them."""
+        return len(self.pins.layers) > 1
+
+    @cached_property
+    def is_checkout(self) -> bool:
+        """Whether it is a git repository with a commit."""
+        verify = ("rev-parse", "--quiet", "--verify", "HEAD")
+        return is_repository(self.root) and bool(git(self.root, *verify, success=(0, 1)))
+
+    @property
+    def static_version(self) -> str | None:
+        version = self.pins.pyproject.project.version
+        return version and str(Version(version))
+
+    @property
     def licence_files(self) -> tuple[str, ...]:
         """Globs."""
-        globs = self.pins.project.get("license-files", _LICENCE_FILES)
+        globs = self.pins.pyproject.project.license_files
+        globs = _LICENCE_FILES if globs is None else globs
         return (*(Path(glob).as_posix() for glob in globs), *self._named_file("license"))
 
     @property
@@ -61,26 +80,36 @@ class Project:
         readme = self.pins.project.get("readme")
         return [Path(readme).as_posix()] if isinstance(readme, str) else self._named_file("readme")
 
-    @property
+    @cached_property
     def native_folders(self) -> tuple[str, ...]:
-        """All that the compilers may read of the tree. Only a source's own folder and the include folders count."""
+        """All that the compilers may read of the tree: the include folders, and the top folder of each source."""
         folders = [SOURCE_FOLDER]
         for library in self.libraries:
-            folders += [*library.include_dirs, *(pattern.partition("/")[0] for pattern in library.sources)]
+            folders += library.include_dirs
+            for pattern in library.sources:
+                folders.append("/".join(pattern.split("/")[: 2 if self.is_in_package_root(pattern) else 1]))
         return tuple(dict.fromkeys(folders))
 
     @property
     def file_name(self) -> str:
-        """Its name as files spell it."""
-        return canonicalize_name(self.name).replace("-", "_")
+        return _file_name(self.name)
 
     def stem(self, version: str) -> str:
         """How the names of its wheels and sdists start."""
         return f"{self.file_name}-{Version(version)}"
 
+    @property
+    def library_path(self) -> Path:
+        """Where an editable install has what the build makes."""
+        return self.root / self.package_root / self.library_folder
+
+    def is_in_package_root(self, name: str) -> bool:
+        """Whether it lies in a folder of that root which is not the project's own, such as src/csrc/."""
+        return bool(self.package_root) and name.startswith(self.package_root) and name.count("/") > 1
+
     def is_in_package(self, name: str) -> bool:
-        top, slash, _ = name.partition("/")
-        return bool(slash) and top.isidentifier() and matches(top, self.packages)
+        top, slash, _ = name.removeprefix(self.package_root).partition("/")
+        return name.startswith(self.package_root) and bool(slash) and top.isidentifier() and matches(top, self.packages)
 
     def is_input(self, name: str) -> bool:
         """Whether the wheel depends on this file of the tree."""
@@ -93,50 +122,78 @@ class Project:
         return [Path(str(table["file"])).as_posix()] if isinstance(table, dict) and "file" in table else []
 
 
-def _packages(document: dict[str, Any]) -> tuple[str, ...]:
-    patterns = document["tool"].get("setuptools", {}).get("packages", {}).get("find", {}).get("include")
-    if not (isinstance(patterns, list) and patterns):
-        raise ValueError('[tool.setuptools.packages.find] must name the packages, as in include = ["name*"].')
-    if partial := [pattern for pattern in patterns if not _PACKAGE_PATTERN.fullmatch(pattern)]:
-        raise ValueError(f'{partial[0]!r} is not a top-level package, such as "name" or "name*". {_WHAT_SHIPS}')
-    return tuple(dict.fromkeys(pattern.partition(".")[0] for pattern in patterns))
+def _file_name(name: str) -> str:
+    """A project's name as files spell it."""
+    return canonicalize_name(name).replace("-", "_")
+
+
+def _packages(pins: Pins) -> tuple[str, tuple[str, ...]]:
+    """Where they lie, and their globs. By default that is the one named as the project, or else the only one."""
+    find = pins.pyproject.tool.setuptools.packages.find
+    roots = [f"{Path(where)}/".removeprefix("./") for where in find.where] or ["src/", ""]
+    globs = tuple(dict.fromkeys(pattern.partition(".")[0] for pattern in find.include))
+    named = globs or (_file_name(pins.pyproject.project.name),)
+    if found := [where for where in roots if any((pins.root / where).glob(f"{named[0]}/**/*.py"))]:
+        return found[0], named
+    if globs:
+        return roots[-1], globs
+    for where in roots:
+        names = [path.parent.name for path in (pins.root / where).glob("*/__init__.py")]
+        if len(names := [name for name in names if name.isidentifier() and name not in _NO_PACKAGES]) == 1:
+            return where, tuple(names)
+    raise ValueError(
+        f"there is no package {named[0]}/ or src/{named[0]}/. Add its __init__.py, or name the packages in "
+        '[tool.setuptools.packages.find], as in include = ["name"].'
+    )
 
 
 def _library_folder(pins: Pins, packages: tuple[str, ...]) -> str:
-    folder = pins.settings.get("library-folder", f"{packages[0].removesuffix('*')}/lib" if len(packages) == 1 else "")
-    if not (isinstance(folder, str) and re.fullmatch(r"\w+(/\w+)+", folder) and matches(folder, packages)):
+    folder = pins.settings.library_folder or (f"{packages[0].removesuffix('*')}/lib" if len(packages) == 1 else "")
+    if not matches(folder, packages):
         raise ValueError('tool.pinion.library-folder must name a folder in one of the packages, such as "name/lib".')
     return folder
 
 
-def _require_linked_wheels(libraries: tuple[Library, ...], pins: Pins) -> None:
-    installed = {canonicalize_name(Requirement(spec).name) for spec in pins.groups["project"]}
+def _libraries(pins: Pins) -> tuple[Library, ...]:
+    settings, installed = pins.settings, {canonicalize_name(Requirement(spec).name) for spec in pins.group("project")}
+    if not (libraries := tuple(Library.of(*item) for item in settings.libraries.items())):
+        raise ValueError('it declares no library. Add [tool.pinion.libraries.NAME], with sources = ["csrc"].')
     for library in libraries:
-        names = [Requirement(spec).name for group in library.wheels for spec in pins.settings["wheels"][group]]
+        for group in (group for group in library.wheels if group not in settings.wheels):
+            choices = suggestion(group, settings.wheels)
+            raise ValueError(
+                f"{library.key}.wheels names {group!r}, which is no list in [tool.pinion.wheels]. {choices}"
+            )
+        names = [Requirement(spec).name for group in library.wheels for spec in settings.wheels[group]]
         if library.shared_links and not installed.intersection(map(canonicalize_name, names)):
             raise ValueError(
                 f"{library.key} links {library.shared_links[0]}, which users would lack. "
                 f"Add {' or '.join(names)} to project.dependencies."
             )
+    return libraries
 
 
-def _refuse_unhonoured_settings(root: Path, document: dict[str, Any]) -> None:
+def _check_version(pins: Pins) -> None:
+    metadata = pins.pyproject.project
+    if metadata.dynamic != (() if metadata.version else ("version",)):
+        raise ValueError(
+            'only the version can be dynamic. Write version = "1.0", or dynamic = ["version"] to take it from git.'
+        )
+    Version(metadata.version or "0")
+
+
+def _refuse_unhonoured_settings(pins: Pins) -> None:
     """setuptools would act on these, and has no part in packing the wheel."""
-    tool, project = document["tool"], document["project"]
-    found = [f"tool.{name}" for name in ("distutils", "setuptools_scm", "vcs-versioning", "wheel") if name in tool]
-    table, path = tool.get("setuptools", {}), "tool.setuptools"
-    for honoured in ("packages", "find", "include"):
-        found += [f"{path}.{key}" for key in table if key != honoured] if isinstance(table, dict) else [path]
-        table, path = table.get(honoured, {}) if isinstance(table, dict) else {}, f"{path}.{honoured}"
-    found += [name for name in ("MANIFEST.in", "setup.cfg") if (root / name).exists()]
+    root, tools = pins.root, pins.document["tool"]
+    found = [f"tool.{name}" for name in ("distutils", "setuptools_scm", "vcs-versioning", "wheel") if name in tools]
+    found += ["MANIFEST.in"] * (root / "MANIFEST.in").exists()
+    if (path := root / "setup.cfg").is_file() and re.search(
+        r"(?m)^\[(metadata|options|b?s?dist|build)", read_text(path)
+    ):
+        found.append(path.name)
     found += [f"the argument {name} in setup.py" for name in _setup_arguments(root) - {"version", "cmdclass"}]
     if found:
         raise UsageError(f"the build does not honour {', '.join(sorted(found))}. Remove it.\n{_WHAT_SHIPS}")
-    if "version" in project or project.get("dynamic") != ["version"]:
-        raise ValueError('the version comes from git, and all else from [project]. Write dynamic = ["version"].')
-    globs = project.get("license-files", [])
-    if not (isinstance(globs, list) and all(isinstance(glob, str) and _LICENCE_GLOB.fullmatch(glob) for glob in globs)):
-        raise ValueError('license-files must be a list of paths below the root, such as ["LICENSE", "licenses/*"].')
 
 
 def _setup_arguments(root: Path) -> set[str]:

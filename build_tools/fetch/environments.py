@@ -7,7 +7,9 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from build_tools.descriptions.locks import LOCK_GROUPS, Locks
+from packaging.version import Version
+
+from build_tools.descriptions.locks import Locks
 from build_tools.fetch.settings import pip_settings
 from build_tools.support.cache import Cache
 from build_tools.support.console import progress
@@ -105,13 +107,13 @@ def locked_environment(
 
     if torch_build:
         lock = f"{name}-{torch_build}"
-    elif f"{name}-cpu" in LOCK_GROUPS and not gpu_architectures() and cache.has("environments", key(f"{name}-cpu")):
+    elif f"{name}-cpu" in locks.names and not gpu_architectures() and cache.has("environments", key(f"{name}-cpu")):
         lock = f"{name}-cpu"  # Without asking the indexes, which may be out of reach by now.
     else:
         lock = choose_lock(locks, name, tag)
-    if lock not in LOCK_GROUPS:
-        raise UsageError(f"there is no lock named {lock}. Choose from: {', '.join(LOCK_GROUPS)}.")
-    if lock.endswith("-cpu") and not locks.inputs().torch_cpu_wheels:
+    if lock not in locks.names:
+        raise UsageError(f"there is no lock named {lock}. Choose from: {', '.join(locks.names)}.")
+    if lock.endswith("-cpu") and not locks.inputs().torch.cpu_wheels:
         raise ToolError("no CPU build of the pinned torch is locked. docs/building.md says how to add one.")
 
     def fill(folder: Path) -> None:
@@ -128,9 +130,9 @@ def locked_environment(
 
 def choose_lock(locks: Locks, name: str, abi_tag: str) -> str:
     """The lock to install for "test", "runtime" and so on, on this machine and a Python such as "cp311"."""
-    if name in LOCK_GROUPS:
+    if name in locks.names:
         return name
-    if f"{name}-cpu" in LOCK_GROUPS and not gpu_architectures() and _cpu_torch_is_offered(locks, abi_tag):
+    if f"{name}-cpu" in locks.names and not gpu_architectures() and _cpu_torch_is_offered(locks, abi_tag):
         return f"{name}-cpu"
     return f"{name}-cuda"
 
@@ -146,20 +148,25 @@ def _identify(python: str | Path) -> tuple[str, str]:
     return interpreter, tag
 
 
-def _cpu_torch_is_offered(locks: Locks, tag: str) -> bool:
+def offered_cpu_torch(tag: str) -> dict[str, Version]:
+    """By file name, the CPU builds that the indexes have for this machine and a Python such as "cp311"."""
     from build_tools.fetch.index import list_files
 
-    inputs = locks.inputs()
-    offered = {
-        file.filename
+    return {
+        file.filename: file.version
         for file in list_files("torch", strict=False)
-        if str(file.version) == f"{inputs.torch_version}+cpu" and file.is_linux_wheel(processor())
+        if file.version.local == "cpu" and file.is_linux_wheel(processor())
         if any(wheel_tag.abi == tag for wheel_tag in file.tags)
     }
-    if offered & inputs.torch_cpu_wheels.keys():
+
+
+def _cpu_torch_is_offered(locks: Locks, tag: str) -> bool:
+    torch = locks.inputs().torch
+    offered = {name for name, version in offered_cpu_torch(tag).items() if version.public == torch.version}
+    if offered & torch.cpu_wheels.keys():
         return True
     if offered:
-        reason = f"its hash is not locked; `nox -s pins -- --bump torch=={inputs.torch_version}` adds it"
+        reason = f"its hash is not locked; `nox -s pins -- --bump torch=={torch.version}` adds it"
     else:
         reason = "no configured index offers it; docs/building.md says how to add one"
     log.warning("Taking torch's CUDA build, about 3 GB, instead of its CPU build for %s: %s.", tag, reason)

@@ -1,40 +1,39 @@
-"""The build tools themselves as the distribution pinion-build, with a copy of their pins inside."""
+"""The build tools themselves as the distribution pinion-build, which has the version of the project that holds them."""
 
 from pathlib import Path
 
-from build_tools.descriptions.derived import VERSIONS, require_no_drift
-from build_tools.descriptions.locks import CARRIED
+from build_tools.descriptions.derived import require_no_drift
+from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Source
 from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
-from build_tools.support.files import matches, parse_toml, read_text
+from build_tools.support.files import matches
 
 _PACKAGE = "build_tools"
-_SETTINGS = f"{_PACKAGE}/pyproject.toml"
+_SETUPTOOLS = """
+[tool.setuptools]
+packages.find.include = ["build_tools*"]
+package-data."*" = ["*"]
+dynamic.version.file = "version.txt"
+dynamic.dependencies.file = "requirements.txt"
+"""
 
 
 def lay_out(root: Path, folder: Path) -> Source:
     """Fill `folder` with a setuptools project that needs nothing outside it."""
-    require_no_drift(root)
+    require_no_drift(pins := read_pins(root / _PACKAGE))
     project = Project.load(root)
-    pins, tree, settings = project.pins, read_tree(project), read_text(root / _SETTINGS)
-    source = identify(project, tree)
-
-    files = tree.contents(lambda name: matches(name, [_PACKAGE, *project.licence_files]))
-    files = {name: content for name, content in files.items() if not matches(name, [_SETTINGS, "*/_packaging"])}
-    carried = tree.contents(lambda name: matches(name, ["pyproject.toml", VERSIONS, "locks"]))
-    files |= {f"{_PACKAGE}/{CARRIED.name}/{name}": content for name, content in carried.items()}
-
-    others = parse_toml(settings)["tool"]["pinion"]["also-requires"]
+    source = identify(project, tree := read_tree(project))
+    files = tree.contents(
+        lambda name: matches(name, [_PACKAGE, *project.licence_files]) and not matches(name, ["*/_packaging"])
+    )
     backend = (
         f'[build-system]\nbuild-backend = "setuptools.build_meta"\nrequires = ["setuptools=={pins["setuptools"]}"]'
     )
     texts = {
-        "pyproject.toml": backend + settings[settings.index("\n[project]") :],
-        "requirements.txt": "\n".join(
-            [*pins.groups["build"], *(f"{name}=={pins[name.partition('[')[0]]}" for name in others)]
-        ),
+        "pyproject.toml": backend + pins.text[pins.text.index("\n[project]") :] + _SETUPTOOLS,
+        "requirements.txt": "\n".join([*pins.group("build"), *pins.group("verbs")]),
         "version.txt": source.version,
     }
     for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():

@@ -29,7 +29,7 @@ def write_compile_commands(plan: Plan, locked: LockedInputs, store: Store, root:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "shims").mkdir(parents=True)
     plan.toolchain.provide(store, folder)
-    (folder / TORCH_INCLUDE).symlink_to(torch_headers(store, locked.torch_version, locked.torch_headers_sha256))
+    (folder / TORCH_INCLUDE).symlink_to(torch_headers(store, locked.torch.version, locked.torch.headers_sha256))
     for name in _EXPECTED_BY_CLANG:
         (folder / "shims" / name).touch()
     write_text(folder / "shims/host_math.h", _HOST_MATH)

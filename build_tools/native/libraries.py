@@ -45,7 +45,7 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
             with timings.phase("toolchain"):
                 toolchain.provide(store, folder)
                 check_architectures(toolchain, folder)
-                _write_sources(plan, torch_headers(store, locked.torch_version, locked.torch_headers_sha256), folder)
+                _write_sources(plan, torch_headers(store, locked.torch.version, locked.torch.headers_sha256), folder)
             with timings.phase("compile"):
                 timings.compiled = run_steps(plan.steps, toolchain, folder, store.cache.folder("ccache"))
             level = logging.INFO if len(timings.compiled) <= _FEW_FILES else logging.DEBUG

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from build_tools.descriptions.derived import require_no_drift
 from build_tools.descriptions.locks import INPUTS
+from build_tools.descriptions.pins import Pins
 from build_tools.resolve.versions import generated_locks, locked_versions, unpacked_files
 from build_tools.support.errors import ToolError
 
@@ -29,15 +30,16 @@ class Advisory:
     locks: Sequence[str]
 
 
-def locked_releases(root: Path) -> dict[tuple[str, str], list[str]]:
+def locked_releases(pins: Pins) -> dict[tuple[str, str], list[str]]:
     """The locks that hold each release, whichever Python or processor it is for."""
-    require_no_drift(root)
+    require_no_drift(pins)
     releases: dict[tuple[str, str], list[str]] = {}
-    for lock, text in generated_locks(root).items():
-        for name, versions in locked_versions([text]).items():
-            for version in versions:
-                releases.setdefault((name, version), []).append(lock)
-    for name, version in {(canonicalize_name(file.name), file.version) for _, file in unpacked_files(root, "wheels")}:
+    for layer in pins.layers:
+        for lock, text in generated_locks(layer.root).items():
+            for name, versions in locked_versions([text]).items():
+                for version in versions:
+                    releases.setdefault((name, version), []).append(lock if layer is pins else f"tool:{lock}")
+    for name, version in {(canonicalize_name(file.name), file.version) for _, file in unpacked_files(pins, "wheels")}:
         releases.setdefault((name, version), []).append(Path(INPUTS).stem)
     return releases
 

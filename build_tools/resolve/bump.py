@@ -1,13 +1,14 @@
-"""Changing one pin in the text of pyproject.toml."""
+"""Changing one pin in the text of pyproject.toml, be it the project's or that of the tool which it holds."""
 
 import re
+from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from build_tools.descriptions import derived
-from build_tools.descriptions.locks import PEER_LOCKS
+from build_tools.descriptions.derived import python_tag
+from build_tools.descriptions.locks import Kind
 from build_tools.descriptions.pins import Pins, parse_pins
 from build_tools.descriptions.target import X86
 from build_tools.fetch.store import Store
@@ -15,40 +16,56 @@ from build_tools.resolve.inputs import linux_wheels
 from build_tools.support.errors import UsageError
 
 
+def movable(pins: Pins) -> list[str]:
+    """The names of the pins that the project's own files hold."""
+    return sorted({name for layer in pins.layers for name in layer.own_versions})
+
+
 def pin_named(given: str, pins: Pins) -> str | None:
-    return next((name for name in pins.versions if canonicalize_name(name) == canonicalize_name(given.strip())), None)
+    return next((name for name in movable(pins) if canonicalize_name(name) == canonicalize_name(given.strip())), None)
 
 
-def bumped_text(pyproject: str, pins: Pins, bump: str, store: Store) -> tuple[str, str]:
-    """The name of the pin, and pyproject.toml with its new version."""
-    given, _, version = (part.strip() for part in bump.partition("=="))
+def list_of(name: str, kind: Kind, pins: Pins) -> list[str]:
+    """The list of unpacked packages that has this pin, if one does."""
+    package, _, processor = name.partition(":")
+    lists = (specs for layer in pins.layers for specs in layer.unpacked(kind, processor or X86).values())
+    return next((specs for specs in lists if any(Requirement(spec).name == package for spec in specs)), [])
+
+
+def release(text: str) -> str:
     try:
-        version = str(Version(version))
+        version = Version(text)
     except InvalidVersion:
-        raise UsageError(
-            f"--bump takes NAME or NAME==VERSION, such as torch=={pins['torch']}, and not {bump!r}."
-        ) from None
-    if (name := pin_named(given, pins)) is None:
-        raise UsageError(f"{given!r} is not pinned. The pins are: {', '.join(sorted(pins.versions))}.")
-    if "+" in version:
-        raise UsageError(f"a pin names a release, not one build of it. Use {name}=={Version(version).public}.")
-    old = re.escape(pins[name])
+        raise UsageError(f"--bump takes NAME or NAME==VERSION, and {text!r} is no version.") from None
+    if version.local:
+        raise UsageError(f"a pin names a release, not one build of it. Use {version.public}.")
+    return str(version)
 
+
+def bumped(pins: Pins, name: str, version: str, store: Store) -> Pins:
     if name == "python":
         if version not in pins.pythons:
             raise UsageError(f"the locks do not cover Python {version}. Choose from: {', '.join(pins.pythons)}.")
-        pyproject = pyproject.replace(f'"{derived.python_tag(pins[name])}-', f'"{derived.python_tag(version)}-')
-        return name, re.sub(rf"(?m)^(python\s*=\s*[\"']){old}", rf"\g<1>{version}", pyproject)
+        text = pins.text.replace(f'"{python_tag(pins[name])}-', f'"{python_tag(version)}-')
+        text = re.sub(rf"(?m)^(python\s*=\s*[\"']){re.escape(pins[name])}", rf"\g<1>{version}", text)
+        return parse_pins(text, pins.root, pins.tool)
 
     package, _, processor = name.partition(":")
-    # conda packages and peers need no wheel, and their solvers give their own reasons.
-    wheelless = [*pins.unpacked("conda", processor or X86).values()]
-    wheelless += [pins.groups.get(groups[-1], []) for groups in PEER_LOCKS.values()]
-    if not any(Requirement(spec).name == package for specs in wheelless for spec in specs):
+    # conda packages and those of separate locks need no wheel, and their solvers give their own reasons.
+    shared = {group for groups in pins.settings.locks.values() for group in groups}
+    separate = {group for groups in pins.settings.separate_locks.values() for group in groups} - shared
+    is_separate = any(Requirement(spec).name == package for group in separate for spec in pins.group(group))
+    if not (is_separate or list_of(name, "conda", pins)):
         linux_wheels(package, version, processor or X86, store)
-    pin = rf"([\"']{re.escape(package)}(\[[^\]]*\])?\s*===?\s*){old}(?![\w.])"
     # The other processor may pin the same release, and keeps it.
-    edits = (pyproject[: each.end(1)] + version + pyproject[each.end() :] for each in re.finditer(pin, pyproject))
-    if bumped := next((text for text in edits if parse_pins(text)[name] == version), None):
-        return name, bumped
+    if found := next((each for each in _edits(pins, package, pins[name], version) if each[name] == version), None):
+        return found
     raise UsageError(f'the pin of {name} is not written as "{package}=={pins[name]}". Edit it, then run `nox -s pins`.')
+
+
+def _edits(pins: Pins, package: str, old: str, new: str) -> Iterator[Pins]:
+    pattern = rf"([\"']{re.escape(package)}(\[[^\]]*\])?\s*===?\s*){re.escape(old)}(?![\w.])"
+    for layer in reversed(pins.layers):
+        for match in re.finditer(pattern, layer.text):
+            edited = parse_pins(layer.text[: match.end(1)] + new + layer.text[match.end() :], layer.root, layer.tool)
+            yield edited if layer is pins else parse_pins(pins.text, pins.root, edited)

@@ -1,12 +1,10 @@
-"""Resolving locks/inputs.json: the exact files behind the compilers, NCCL and torch's headers."""
+"""Resolving locks/inputs.json: the exact files behind the lists of packages, and torch's headers."""
 
 import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import rattler
 import rattler.exceptions
@@ -14,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from build_tools.descriptions.derived import python_tag
-from build_tools.descriptions.locks import FORMAT_VERSION, LockedFile, LockedInputs
+from build_tools.descriptions.locks import KINDS, InputsFile, LockedFile, LockedTorch, Section
 from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.target import ARM, PROCESSORS, X86
 from build_tools.fetch import torch_headers
@@ -31,48 +29,60 @@ log = logging.getLogger(__name__)
 _OLDEST_MACHINE = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
 
-def resolve_inputs(pins: Pins, store: Store, previous: LockedInputs | None, find_cpu_torch: bool) -> LockedInputs:
+def resolve_inputs(pins: Pins, store: Store, previous: InputsFile, bumped_torch: str | None) -> InputsFile:
     """Lock what the pins name. Whatever `previous` locked for the same pins is kept, so indexes cannot move it."""
-    old: dict[str, Any] = previous.document if previous else {}
-    document = {"format_version": FORMAT_VERSION, **_resolve_files(pins, X86, store, old)}
-    if ARM in pins.processors:
-        document[ARM] = _resolve_files(pins, ARM, store, old.get(ARM, {}))
-    inputs = LockedInputs(document)
+    sections = {each: _resolve_section(pins, each, store, previous.section(each)) for each in pins.processors}
+    torch = _resolve_torch(pins, store, previous.torch, bumped_torch) if pins.tool else None
+    return InputsFile(**vars(sections[X86]), aarch64=sections.get(ARM), torch=torch)
 
-    if previous and previous.torch_version == pins["torch"]:
-        document["torch"] = dict(old["torch"])
-    else:
+
+def newest_torch(pins: Pins, store: Store) -> str:
+    """Its headers have the most to offer, and compile for the oldest torch that the project accepts."""
+    wheels = [file for file in list_files("torch", store.client) if file.is_linux_wheel(X86) and not file.yanked]
+    if not (releases := list(pins.torch_range.filter(file.version.public for file in wheels))):
+        raise UsageError(f"no configured index offers torch{pins.torch_range} for Linux. Check `pip config list`.")
+    return max(releases, key=Version)
+
+
+def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: str | None) -> LockedTorch:
+    kept = old.version if old and old.version in pins.torch_range else None
+    version = bumped or pins.versions.get("torch") or kept or newest_torch(pins, store)
+    if version not in pins.torch_range:
+        raise UsageError(f"the project depends on torch{pins.torch_range}, which {version} is not. Choose one that is.")
+    if not (torch := old) or torch.version != version:
+        log.info("Resolving the headers of torch %s", version)
         with store.cache.scratch() as scratch:
-            wheel = torch_headers.torch_wheels(store, pins["torch"])[0]
-            headers = torch_headers.extract_headers(store, wheel, scratch / "headers")
-        document["torch"] = {"version": pins["torch"], "headers_sha256": headers, "cpu_wheels": {}}
-        find_cpu_torch = True
-    if find_cpu_torch:
-        document["torch"]["cpu_wheels"] = _cpu_torch(pins["torch"], store) | inputs.torch_cpu_wheels
-    if not inputs.torch_cpu_wheels:
+            wheel = torch_headers.torch_wheels(store, version)[0]
+            torch = LockedTorch(version, torch_headers.extract_headers(store, wheel, scratch / "headers"), {})
+    if not any(lock.endswith("-cpu") for lock in pins.lock_groups):
+        return torch
+    if bumped or not torch.cpu_wheels:
+        torch = replace(torch, cpu_wheels=_cpu_torch(version, store) | torch.cpu_wheels)
+    if not torch.cpu_wheels:
         log.warning(
             "Warning: no CPU build of torch %s is locked, so the *-cpu locks cannot be installed and every machine "
             "will take the CUDA build.\nName an index that has one in PIP_EXTRA_INDEX_URL, then run "
             "`nox -s pins -- --bump torch==%s`.",
-            *[pins["torch"]] * 2,
+            *[version] * 2,
         )
-    return inputs
+    return torch
 
 
-def _resolve_files(pins: Pins, processor: str, store: Store, old: dict[str, Any]) -> dict[str, Any]:
-    section: dict[str, Any] = {}
-    for kind, resolve in (("wheels", partial(_wheels, pins["python"])), ("conda", conda_packages)):
-        section[kind] = {}
+def _resolve_section(pins: Pins, processor: str, store: Store, old: Section) -> Section:
+    section = Section({}, {})
+    for kind in KINDS:
         for name, specs in pins.unpacked(kind, processor).items():
-            kept = old.get(kind, {}).get(name, {})
-            if kept.get("from") != specs:
+            if not (locked := old.lists(kind).get(name)) or locked["from"] != specs:
                 log.info("Resolving %s for %s", ", ".join(specs), processor)
-                kept = {"from": specs, "files": [asdict(file) for file in resolve(specs, processor, store)]}
-            section[kind][name] = kept
-    nccl = LockedInputs(section).nccl
-    if old and LockedInputs(old).nccl == nccl:
-        return section | {"nccl_library_sha256": old["nccl_library_sha256"]}
-    return section | {"nccl_library_sha256": sha256_file(unpack_nccl(store, nccl).library)}
+                is_conda = kind == "conda"
+                files = conda_packages(specs, processor, store) if is_conda else _wheels(pins, specs, processor, store)
+                locked = {"from": specs, "files": files}
+            section.lists(kind)[name] = locked
+    if "nccl" not in section.wheels:
+        return section
+    kept = old.nccl_library_sha256 if old.wheels.get("nccl") == section.wheels["nccl"] else None
+    sha256 = kept or sha256_file(unpack_nccl(store, section.wheels["nccl"]["files"][0]).library)
+    return replace(section, nccl_library_sha256=sha256)
 
 
 def linux_wheels(name: str, version: str, processor: str, store: Store) -> list[IndexFile]:
@@ -90,8 +100,8 @@ def linux_wheels(name: str, version: str, processor: str, store: Store) -> list[
     return wheels
 
 
-def _wheels(python: str, specs: list[str], processor: str, store: Store) -> list[LockedFile]:
-    locked = []
+def _wheels(pins: Pins, specs: list[str], processor: str, store: Store) -> list[LockedFile]:
+    locked, python = [], pins["python"]
     for requirement in map(Requirement, specs):
         version = str(requirement.specifier).removeprefix("==")
         wheels = linux_wheels(requirement.name, version, processor, store)

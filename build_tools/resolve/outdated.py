@@ -7,20 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from build_tools.descriptions.locks import Locks
-from build_tools.descriptions.pins import Pins, parse_pins, read_pins
+from build_tools.descriptions.locks import Kind, Locks
+from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.target import X86
 from build_tools.fetch.index import list_releases
 from build_tools.fetch.store import Store
-from build_tools.resolve.bump import bumped_text, pin_named
-from build_tools.resolve.inputs import conda_packages, conda_versions, linux_wheels
-from build_tools.resolve.requirements import DISAGREE, WIDEST_LOCKS, require_resolvable, resolve_ours
+from build_tools.resolve.bump import bumped, list_of, movable, pin_named
+from build_tools.resolve.inputs import conda_packages, conda_versions, linux_wheels, newest_torch
+from build_tools.resolve.requirements import DISAGREE, require_resolvable, resolve_together, widest_locks
 from build_tools.resolve.versions import changes, generated_locks, locked_versions
 from build_tools.support.errors import UsageError
-from build_tools.support.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +34,18 @@ class Move:
     held_by: str  # why the release after `fits` does not fit, if there is one
 
 
-def outdated(root: Path, store: Store) -> list[Move]:
+def outdated(pins: Pins, store: Store) -> list[Move]:
     """Each pin that has a newer release, with all the others as they are. Then the packages without a pin."""
     with store.cache.scratch() as scratch, ThreadPoolExecutor(_AT_ONCE) as pool:
-        survey = _Survey(root, read_pins(root), generated_locks(root), store, scratch)
-        log.info("Looking for newer releases of %d pins", len(survey.pins.versions))
-        moves = [move for move in pool.map(survey.move, sorted(survey.pins.versions)) if move.newest != move.current]
+        survey = _Survey(pins, generated_locks(pins.root), store, scratch)
+        log.info("Looking for newer releases of %d pins", len(movable(pins)))
+        moves = [move for move in pool.map(survey.move, movable(pins)) if move.newest != move.current]
         return [*moves, *survey.unpinned()]
 
 
-def newest_that_fits(name: str, root: Path, store: Store) -> str:
+def newest_that_fits(name: str, pins: Pins, store: Store) -> str:
     with store.cache.scratch() as scratch:
-        move = _Survey(root, read_pins(root), generated_locks(root), store, scratch).move(name)
+        move = _Survey(pins, generated_locks(pins.root), store, scratch).move(name)
     if move.held_by and move.fits == move.current:
         raise UsageError(f"{name} cannot move from {move.current}. {move.held_by}\nNothing was changed.")
     if move.held_by:
@@ -59,7 +57,6 @@ def newest_that_fits(name: str, root: Path, store: Store) -> str:
 
 @dataclass(frozen=True)
 class _Survey:
-    root: Path
     pins: Pins
     previous: dict[str, str]
     store: Store
@@ -80,8 +77,11 @@ class _Survey:
 
     def unpinned(self) -> Iterator[Move]:
         """What a resolution that starts from nothing would take in place of what our own locks hold."""
-        locked = locked_versions(self.previous.get(lock, "") for lock in WIDEST_LOCKS)
-        fresh = locked_versions([resolve_ours(self.pins, {}, Locks(self.root), self.scratch)])
+        torch, locks = self._torch(self.pins), widest_locks(self.pins)
+        locked = locked_versions(self.previous.get(lock, "") for lock in locks)
+        fresh = locked_versions([resolve_together(self.pins, torch, {}, self.scratch)] if locks else [])
+        if "torch" not in self.pins.versions:
+            locked["torch"], fresh["torch"] = {torch}, {newest_torch(self.pins, self.store)}
         for name, old, new in changes(locked, fresh):
             if name in locked and name in fresh and not pin_named(name, self.pins):
                 yield Move(name, old, new, "", "")
@@ -91,7 +91,7 @@ class _Survey:
         package, _, processor = name.partition(":")
         if name == "python":
             texts = set(self.pins.pythons)
-        elif self._list_of(name, "conda"):
+        elif list_of(name, "conda", self.pins):
             texts = conda_versions(package, processor or X86, self.store)
         else:
             texts = {release.public for release in list_releases(package, self.store.client)}
@@ -110,29 +110,26 @@ class _Survey:
                 f"the toolchain leaves the series {series} only on request, as in --bump {name}=={version}."
             )
         log.info("Trying %s %s", name, version)
-        pins = parse_pins(
-            bumped_text(read_text(self.root / "pyproject.toml"), self.pins, f"{name}=={version}", self.store)[1]
-        )
-        require_resolvable(pins, self.pins, self.previous, Locks(self.root), self.scratch)
-        for processor in pins.processors:
-            for specs in self._changed(pins, "conda", processor):
-                conda_packages(specs, processor, self.store)
-            if self._changed(pins, "wheels", processor):
-                linux_wheels(name.partition(":")[0], version, processor, self.store)
+        pins = bumped(self.pins, name, version, self.store)
+        require_resolvable(pins, self.pins, self._torch(pins), self.previous, self.scratch)
+        for new, old in zip(pins.layers, self.pins.layers, strict=True):
+            for processor in new.processors:
+                for specs in _changed(new, old, "conda", processor):
+                    conda_packages(specs, processor, self.store)
+                if _changed(new, old, "wheels", processor):
+                    linux_wheels(name.partition(":")[0], version, processor, self.store)
+
+    def _torch(self, pins: Pins) -> str:
+        return pins.versions.get("torch") or Locks(pins.root).inputs().torch.version
 
     def _parts_that_stay(self, name: str) -> int:
         """No resolver knows which gcc an nvcc takes, which glibc the tag allows, or which wheels form a set."""
-        wheels, conda = self._list_of(name, "wheels"), self._list_of(name, "conda")
+        wheels, conda = list_of(name, "wheels", self.pins), list_of(name, "conda", self.pins)
         if len(wheels) > 1 or name.startswith(("sysroot_", "python:")):
             return 2
         return 1 if wheels or conda else 0
 
-    def _list_of(self, name: str, kind: str) -> list[str]:
-        """The list of unpacked packages that has this pin, if one does."""
-        package, _, processor = name.partition(":")
-        lists = self.pins.unpacked(kind, processor or X86).values()
-        return next((specs for specs in lists if any(Requirement(spec).name == package for spec in specs)), [])
 
-    def _changed(self, pins: Pins, kind: str, processor: str) -> list[list[str]]:
-        old = self.pins.unpacked(kind, processor)
-        return [specs for name, specs in pins.unpacked(kind, processor).items() if specs != old[name]]
+def _changed(new: Pins, old: Pins, kind: Kind, processor: str) -> list[list[str]]:
+    before = old.unpacked(kind, processor)
+    return [specs for name, specs in new.unpacked(kind, processor).items() if specs != before[name]]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from build_tools.descriptions.derived import is_as_generated
-from build_tools.descriptions.locks import INPUTS, LOCK_GROUPS, LockedFile, Locks, parse_lock
-from build_tools.descriptions.pins import pinned_version
+from build_tools.descriptions.derived import as_generated
+from build_tools.descriptions.locks import INPUTS, KINDS, InputsFile, Kind, LockedFile, Locks, parse_lock
+from build_tools.descriptions.pins import Pins, pinned_version
 from build_tools.descriptions.target import PROCESSORS, X86
 
 Versions = dict[str, set[str]]
@@ -15,7 +15,13 @@ Versions = dict[str, set[str]]
 
 def generated_locks(root: Path) -> dict[str, str]:
     """The text of each lock that is as `nox -s pins` wrote it."""
-    return {lock: Locks(root).text(lock) for lock in LOCK_GROUPS if is_as_generated(f"locks/{lock}.txt", root)}
+    names = [Path(name).stem for name in as_generated(root) if name.endswith(".txt")]
+    return {name: Locks(root).text(name) for name in names}
+
+
+def generated_inputs(root: Path) -> InputsFile:
+    """Likewise. An empty one stands in for any other."""
+    return Locks(root).inputs_file() if INPUTS in as_generated(root) else InputsFile({}, {})
 
 
 def locked_versions(texts: Iterable[str]) -> Versions:
@@ -27,20 +33,22 @@ def locked_versions(texts: Iterable[str]) -> Versions:
     return versions
 
 
-def unpacked_files(root: Path, kind: str) -> Iterator[tuple[str, LockedFile]]:
-    """The "wheels" or "conda" packages of locks/inputs.json, each with its processor."""
-    document = Locks(root).inputs().document if is_as_generated(INPUTS, root) else {}
-    for processor in PROCESSORS:
-        for entry in (document if processor == X86 else document.get(processor, {})).get(kind, {}).values():
-            yield from ((processor, LockedFile(**file)) for file in entry["files"])
+def unpacked_files(pins: Pins, kind: Kind) -> Iterator[tuple[str, LockedFile]]:
+    """The packages of locks/inputs.json, each with its processor."""
+    for inputs in (generated_inputs(layer.root) for layer in pins.layers):
+        for processor in PROCESSORS:
+            lists = inputs.section(processor).lists(kind).values()
+            yield from ((processor, file) for each in lists for file in each["files"])
 
 
-def all_versions(root: Path) -> Versions:
+def all_versions(pins: Pins) -> Versions:
     """What is locked for Arm alone is named NAME:aarch64."""
-    versions = locked_versions(generated_locks(root).values())
-    for processor, file in (*unpacked_files(root, "wheels"), *unpacked_files(root, "conda")):
+    versions = locked_versions(text for layer in pins.layers for text in generated_locks(layer.root).values())
+    for processor, file in (each for kind in KINDS for each in unpacked_files(pins, kind)):
         versions.setdefault(file.name if processor == X86 else f"{file.name}:{processor}", set()).add(file.version)
-    return versions
+    if torch := generated_inputs(pins.root).torch:
+        versions["torch"] = {torch.version}
+    return versions | {"python": {pins["python"]}}
 
 
 def changes(before: Mapping[str, set[str]], after: Mapping[str, set[str]]) -> Iterator[tuple[str, str, str]]:

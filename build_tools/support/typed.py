@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 import msgspec
 
@@ -133,7 +133,7 @@ def _plain(kind: Any) -> tuple[Any, str]:
 def _fields(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
-    return get_type_hints(kind, include_extras=True) if dataclasses.is_dataclass(kind) else {}
+    return get_type_hints(kind, include_extras=True) if dataclasses.is_dataclass(kind) or is_typeddict(kind) else {}
 
 
 def _parts(value: object, kind: Any, fields: dict[str, Any]) -> Iterator[tuple[object, Any, str]]:

@@ -24,7 +24,8 @@ from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.environments import run_uv
 assert not any(map(importlib.util.find_spec, ["torch", "engine"]))
 run_uv(Locks.own(), "pip", "install", "--dry-run", "packaging")
-print(read_pins(Locks.own().root)["torch"], Locks.own().inputs().nccl.version)
+assert not {"torch", "nvidia-nccl-cu12"} & read_pins(Locks.own().root).versions.keys()
+print(read_pins(Locks.own().root)["ccache"], Locks.own().inputs().has("conda", "gcc"))
 """
 
 
@@ -51,7 +52,7 @@ def command(installed, tmp_path):
 
 def test_it_has_its_pins_and_neither_torch_nor_the_engine(installed, tmp_path):
     answer = run([installed.python, "-c", OWN_PINS], cwd=tmp_path, env=installed.variables())
-    assert answer.split() == [PINS["torch"], PINS["nvidia-nccl-cu12"]]
+    assert answer.split() == [PINS["ccache"], "True"]
 
 
 def test_its_sdist_gives_the_same_files_as_the_clone(installed, command):
@@ -65,8 +66,8 @@ def test_its_sdist_gives_the_same_files_as_the_clone(installed, command):
 def test_each_verb_that_it_offers_loads_and_the_others_say_what_they_need(command):
     for verb in commands.STANDALONE:
         assert command(verb, "--help").stdout.startswith(f"usage: pinion-build {verb}")
-    for words in (["build_wheel"], ["cache", "fill"]):
-        assert "checkout of Pinion" in command(*words).stderr
+    assert "checkout of Pinion" in command("lint").stderr
+    assert "has no pyproject.toml" in command("build_wheel").stderr
 
 
 def test_it_bisects_the_active_environment_from_the_callers_folder(command, tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ def build(
 ) -> None:
     """Build one stage around `wheel`. Its packages are fetched out here, under the user's own index settings."""
     source = record_of(wheel).source
-    require_no_drift(project.root)
+    require_no_drift(project.pins)
     versions = json.loads(read_text(project.root / VERSIONS))["variable"]
     arguments = {name: versions[name]["default"] for name in ("PYTHON_VERSION", "TORCH_VERSION")}
     python = arguments["PYTHON_VERSION"]

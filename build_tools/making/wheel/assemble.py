@@ -8,7 +8,7 @@ from build_tools.making.wheel import sbom
 from build_tools.making.wheel.archive import library_member, small_member, write_wheel
 from build_tools.making.wheel.generated import generate
 from build_tools.making.wheel.inputs import BuildInputs
-from build_tools.making.wheel.metadata import entry_points, licence_files, read_metadata, wheel_metadata
+from build_tools.making.wheel.metadata import information, read_metadata, with_bundled_licences
 from build_tools.making.wheel.third_party import NCCL, works_in
 from build_tools.native.toolchain import Toolchain
 from build_tools.support import manifest
@@ -25,21 +25,21 @@ def assemble_wheel(inputs: BuildInputs, folder: Path, timings: Timings) -> Path:
     dist_info, wheel = f"{stem}.dist-info", folder / f"{stem}-{tag}.whl"
 
     with timings.phase("pack"):
-        information = {
-            "METADATA": wheel_metadata(metadata, generated.record),
-            "WHEEL": f"Wheel-Version: 1.0\nGenerator: pinion\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
-            "entry_points.txt": entry_points(metadata),
+        described = {
+            **information(project, tree, with_bundled_licences(metadata, generated.record), tag),
             f"sboms/{project.name}.cdx.json": sbom.render(generated.record, project.name, metadata.license),
             **{f"licenses/{work.file}": work.text() for work in works_in(generated.record) if work is not NCCL},
-            **{f"licenses/{name}": content for name, content in licence_files(project, tree).items()},
         }
         libraries = {path.name: (manifest.sha256_of(path), partial(Path, path)) for path in generated.kernels}
         if nccl := generated.nccl:
-            information[f"licenses/{NCCL.file}"] = nccl.license.read_bytes()
+            described[f"licenses/{NCCL.file}"] = nccl.license.read_bytes()
             libraries[nccl.record.file] = (nccl.record.sha256, partial(nccl.locate))
         packaged = {name: file for name, file in tree.files.items() if project.is_in_package(name)}
-        members = {name: small_member(file.content, file.executable) for name, file in packaged.items()}
-        members |= {f"{dist_info}/{name}": small_member(content) for name, content in information.items()}
+        members = {
+            name.removeprefix(project.package_root): small_member(file.content, file.executable)
+            for name, file in packaged.items()
+        }
+        members |= {f"{dist_info}/{name}": small_member(content) for name, content in described.items()}
         members[f"{project.library_folder}/{FILE_NAME}"] = small_member(generated.record.to_json().encode())
         for name, (sha256, locate) in libraries.items():
             members[f"{project.library_folder}/{name}"] = library_member(name, sha256, locate, inputs.store.cache)

@@ -44,7 +44,7 @@ def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
             runtime,
             given=wanted and pinned_image(wanted),
             bootstrapped=BUILDER_IMAGE,
-            published=pinned_image(pins.document["tool"]["cibuildwheel"]["manylinux-x86_64-image"]),
+            published=pinned_image(pins.pyproject.tool.cibuildwheel.get("manylinux-x86_64-image", "manylinux_2_28")),
             offline=options.offline,
         )
     inputs.fill_cache()
@@ -55,7 +55,7 @@ def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
         f"--network={'host' if is_shared else 'none'}",
         "--security-opt=label=disable",  # SELinux would keep the container from reading the mounts.
         _mount(store.cache.folder("downloads"), "/cache/downloads"),
-        _mount(wheelhouse(store, project.locks, "build", pins["python"]), "/wheelhouse"),
+        _mount(wheelhouse(store, project.locks.tool, "build", pins["python"]), "/wheelhouse"),
         "--env=ENGINE_BUILD_CACHE=/cache",
         f"--env=ENGINE_OFFLINE={int(not is_shared)}",
         "--env=PIP_FIND_LINKS=/wheelhouse",

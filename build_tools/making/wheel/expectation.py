@@ -60,8 +60,9 @@ class Expectation:
     @classmethod
     def of(cls, inputs: BuildInputs) -> "Expectation":
         project, options, root = inputs.project, inputs.options, inputs.project.root.resolve()
-        survey = Survey(root, ignored={root / project.library_folder})
-        packages = [path for glob in project.packages for path in root.glob(glob) if path.name.isidentifier()]
+        survey = Survey(root, {root / project.package_root / project.library_folder}, project.is_checkout)
+        top = root / project.package_root
+        packages = [path for glob in project.packages for path in top.glob(glob) if path.name.isidentifier()]
         if idle := [
             glob for glob in project.packages if not any(path.match(glob) and path.is_dir() for path in packages)
         ]:
@@ -79,7 +80,8 @@ class Expectation:
         }
         sources = {file: names for file, names in sources.items() if names}
         generated = [FILE_NAME, *sources]
-        information = {"METADATA", "WHEEL", "RECORD", "entry_points.txt", f"sboms/{project.name}.cdx.json"}
+        information = {"METADATA", "WHEEL", "RECORD", f"sboms/{project.name}.cdx.json"}
+        information |= {"entry_points.txt"} if _entry_points(project.pins.project) else set()
         bundled = _ALWAYS_BUNDLED | (_BUNDLED_WITH_CUDA if options.architectures else {})
         if options.nccl != "none":
             generated.append(f"libnccl.so.{inputs.locked.nccl.version}")
@@ -91,13 +93,16 @@ class Expectation:
         return cls(
             table=project.pins.project,
             version=inputs.source.version,
-            packaged=absent | survey.hashes(paths),
-            optional={path.relative_to(root).as_posix() for path in paths if survey.is_ignored(path.resolve())},
-            executable=survey.executable,
+            packaged={
+                name.removeprefix(project.package_root): hashes
+                for name, hashes in (absent | survey.hashes(paths)).items()
+            },
+            optional={path.relative_to(top).as_posix() for path in paths if survey.is_ignored(path.resolve())},
+            executable={name.removeprefix(project.package_root) for name in survey.executable},
             sources=sources,
             information=information | {f"licenses/{name}" for name in bundled},
             bundled=bundled,
-            top_level={path.stem for path in root.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))},
+            top_level={path.stem for path in top.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))},
             generated={f"{project.library_folder}/{name}" for name in generated},
             licences=survey.hashes([path for path in licences if not survey.is_ignored(path)]),
             readme="".join(
@@ -141,7 +146,7 @@ class Expectation:
     def _metadata(self, archive: ZipFile, dist_info: str) -> Iterator[str]:
         table, text = self.table, archive.read(f"{dist_info}/METADATA")
         header, extras = message_from_bytes(text), table.get("optional-dependencies", {})
-        needs = [("", spec) for spec in table["dependencies"]]
+        needs = [("", spec) for spec in table.get("dependencies", [])]
         needs += [(canonicalize_name(extra), spec) for extra, specs in extras.items() for spec in specs]
         stated = set(map(Requirement, header.get_all("Requires-Dist", [])))
         for extra, spec in needs:
@@ -152,7 +157,7 @@ class Expectation:
         wanted = {
             "Name": [table["name"]],
             "Version": [self.version],
-            "Requires-Python": [str(SpecifierSet(table["requires-python"]))],
+            "Requires-Python": filter(None, [str(SpecifierSet(table.get("requires-python", "")))]),
             "Provides-Extra": map(canonicalize_name, extras),
             "Summary": filter(None, [table.get("description")]),
             "Keywords": filter(None, [",".join(table.get("keywords", []))]),
@@ -173,11 +178,7 @@ class Expectation:
             yield "METADATA lacks the readme"
 
     def _entry_points(self, archive: ZipFile, dist_info: str) -> Iterator[str]:
-        groups = {"console_scripts": self.table.get("scripts", {}), "gui_scripts": self.table.get("gui-scripts", {})}
-        groups |= self.table.get("entry-points", {})
-        wanted = {
-            (group, name, target.strip()) for group, entries in groups.items() for name, target in entries.items()
-        }
+        wanted = _entry_points(self.table)
         held = PathDistribution(ZipPath(archive, f"{dist_info}/")).entry_points
         for group, name, _ in sorted(wanted ^ {(each.group, each.name, each.value) for each in held}):
             yield f"the entry point {name} in {group} is not as pyproject.toml has it"
@@ -186,6 +187,12 @@ class Expectation:
             is_ours = path.partition("/")[0] in self.top_level
             if is_ours and not any(each.startswith((f"{path}.", f"{path}/")) for each in self.packaged):
                 yield f"the entry point {name} names {target}, and the wheel has no such module"
+
+
+def _entry_points(table: dict[str, Any]) -> set[tuple[str, str, str]]:
+    groups = {"console_scripts": table.get("scripts", {}), "gui_scripts": table.get("gui-scripts", {})}
+    groups |= table.get("entry-points", {})
+    return {(group, name, target.strip()) for group, entries in groups.items() for name, target in entries.items()}
 
 
 def _takes(library: Library, source: str, processor: str) -> bool:

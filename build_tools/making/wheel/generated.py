@@ -1,4 +1,4 @@
-"""What a build adds to the package, all of it in its lib/ folder: the kernels, NCCL and the build record."""
+"""What a build adds to the package, all of it in its lib/ folder: the libraries, any NCCL and the build record."""
 
 import logging
 from collections.abc import Collection
@@ -42,9 +42,9 @@ def generate(inputs: BuildInputs, timings: Timings) -> Generated:
         reproducible=toolchain.is_pinned,
         debug=options.debug,
         toolchain=toolchain.record | ({"cccl": cccl[0]} if cccl else {}),
-        pins=dict(pins.versions),
+        pins=pins.versions | {"torch": inputs.locked.torch.version},
         torch_minimum=pins.torch_minimum,
-        torch_headers_sha256=inputs.locked.torch_headers_sha256,
+        torch_headers_sha256=inputs.locked.torch.headers_sha256,
         nccl=nccl.record if nccl else None,
         compiled_against={file.name: file.version for group in groups for file in inputs.locked.wheels(group)},
         native_inputs=native_inputs,
@@ -63,13 +63,14 @@ def generate_in_place(inputs: BuildInputs, timings: Timings) -> None:
         files[generated.nccl.record.file] = generated.nccl.locate()
     for name, path in files.items():
         # Replaced and never overwritten, since a running process may have the old one mapped.
-        copy(path, inputs.project.root / inputs.project.library_folder / name)
+        copy(path, inputs.project.library_path / name)
     finish_in_place(inputs.project, files, generated.record)
 
 
 def finish_in_place(project: Project, libraries: Collection[str], record: Record) -> None:
     """Leave just these libraries in the checkout's lib/ folder, with their record."""
-    folder = project.root / project.library_folder
+    folder = project.library_path
     for stale in [path for path in folder.glob("*.so*") if path.name not in libraries]:
         stale.unlink()
+    write_text(folder / ".gitignore", "*\n")
     write_text(folder / FILE_NAME, record.to_json())

@@ -20,7 +20,7 @@ from build_tools.native.plan import Plan, wheel_folder
 from build_tools.native.system import system_toolchain
 from build_tools.native.toolchain import pinned_toolchain
 from build_tools.support import machine
-from build_tools.support.errors import ToolError
+from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, matches
 
 # The libraries whose output ends up in the wheel.
@@ -62,22 +62,22 @@ class BuildInputs:
 
     def missing_downloads(self) -> list[str]:
         missing = [file.filename for file in self.downloads if not self.store.cache.has("downloads", file.sha256)]
-        if not self.store.cache.has("downloads", torch_headers.cache_key(self.locked.torch_headers_sha256)):
-            missing.append(f"the headers of torch {self.locked.torch_version}")
+        if not self.store.cache.has("downloads", torch_headers.cache_key(self.locked.torch.headers_sha256)):
+            missing.append(f"the headers of torch {self.locked.torch.version}")
         return missing
 
     def fill_cache(self) -> None:
         """Download all that this build needs. The cache's downloads/ folder is then enough to build offline."""
         for file in self.downloads:
             self.store.fetch(file)
-        torch_headers.torch_headers(self.store, self.locked.torch_version, self.locked.torch_headers_sha256)
+        torch_headers.torch_headers(self.store, self.locked.torch.version, self.locked.torch.headers_sha256)
 
 
 def gather_inputs(project: Project, options: BuildOptions, host: str | None = None) -> BuildInputs:
     """`host` is the processor that the compilers run on, where a build on another machine is meant."""
     machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
     tree = read_tree(project)
-    require_no_drift(project.root)
+    require_no_drift(project.pins)
     source = identify(project, tree)
     if options.release:
         require_release(source)
@@ -95,9 +95,11 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
         files=tree.contents(lambda name: matches(name, project.native_folders)),
         toolchain=toolchain,
         torch_minimum=project.pins.torch_minimum,
-        torch_headers_sha256=locked.torch_headers_sha256,
+        torch_headers_sha256=locked.torch.headers_sha256,
         debug=options.debug,
     )
+    if not plan.libraries:
+        raise UsageError(f"with no GPU architecture {project.name} has nothing to compile. Name one in --cuda-archs.")
     wheels = {wheel_folder(group): locked.wheels(group) for library in plan.libraries for group in library.wheels}
     plan = replace(plan, toolchain=toolchain.with_packages(wheels))
     inputs = BuildInputs(project, options, tree, source, locked, plan, Store(offline=options.offline))
@@ -107,9 +109,10 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
 
 
 def require_pinned_writers(pins: Pins) -> None:
+    pins = pins.tool or pins
     for name in _WRITERS:
         if (installed := metadata.version(name)) != pins[name]:
             raise ToolError(
                 f"{name} {installed} is installed, and a reproducible build needs the pinned {pins[name]}. "
-                "Build with nox, or with pip's build isolation left on."
+                "Give the build tools an environment of their own, and leave pip's build isolation on."
             )

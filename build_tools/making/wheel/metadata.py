@@ -36,14 +36,23 @@ def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetad
     return metadata
 
 
-def wheel_metadata(metadata: StandardMetadata, record: Record) -> bytes:
-    """METADATA, whose licences are those of all that the wheel holds."""
+def information(project: Project, tree: Tree, metadata: StandardMetadata, tag: str) -> dict[str, bytes]:
+    """The files of .dist-info that every wheel has, less its RECORD."""
+    return {
+        "METADATA": bytes(metadata.as_rfc822()),
+        "WHEEL": f"Wheel-Version: 1.0\nGenerator: pinion\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
+        **({"entry_points.txt": text} if (text := _entry_points(metadata)) else {}),
+        **{f"licenses/{name}": content for name, content in licence_files(project, tree).items()},
+    }
+
+
+def with_bundled_licences(metadata: StandardMetadata, record: Record) -> StandardMetadata:
     if isinstance(metadata.license, str):
         metadata = replace(metadata, license=whole_expression(metadata.license, record))
     if metadata.license_files is not None:
         others = [Path(work.file) for work in works_in(record)]
         metadata = replace(metadata, license_files=[*metadata.license_files, *others])
-    return bytes(metadata.as_rfc822())
+    return metadata
 
 
 def sdist_metadata(metadata: StandardMetadata) -> bytes:
@@ -59,7 +68,7 @@ def licence_files(project: Project, tree: Tree) -> dict[str, bytes]:
     return dict(sorted(tree.contents(found.__contains__).items()))
 
 
-def entry_points(metadata: StandardMetadata) -> bytes:
+def _entry_points(metadata: StandardMetadata) -> bytes:
     groups = {"console_scripts": metadata.scripts, "gui_scripts": metadata.gui_scripts, **metadata.entrypoints}
     sections = [
         f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in sorted(entries.items()))

@@ -44,7 +44,7 @@ class BuildOptions:
     def __post_init__(self) -> None:
         if sys.platform != "linux":
             raise UsageError(
-                f"Pinion builds and runs on Linux only, and this is {sys.platform}. Use a Linux container."
+                f"these wheels are built on Linux only, and this is {sys.platform}. Use a Linux container."
             )
         if self.nccl != "none" and self.processor not in PROCESSORS:
             raise UsageError(f"NVIDIA has no NCCL for {self.processor}. Build with --nccl none, or ENGINE_NCCL=none.")
@@ -90,14 +90,25 @@ class BuildOptions:
         defaults: "BuildOptions | None" = None,
     ) -> "BuildOptions":
         """Without `defaults`, those of the wheel that ships, which depend on nothing here but the processor."""
-        defaults = defaults or cls("pinned", "full", parse_architectures(project.pins.cuda_architectures))
+        settings = project.pins.settings
+        defaults = defaults or cls(
+            "pinned", settings.nccl or "none", parse_architectures(project.pins.cuda_architectures)
+        )
+        nccl = nccl or _choice("ENGINE_NCCL", NCCL_MODES) or defaults.nccl
+        if nccl != "none" and not settings.nccl:
+            raise UsageError(
+                f"{project.name} bundles no NCCL. Leave out --nccl and ENGINE_NCCL, or ask for it in [tool.pinion] "
+                'with nccl = "full".'
+            )
+        if architectures and parse_architectures(architectures) and not _is_for_gpus(project):
+            raise UsageError(f"{project.name} has no library with cuda = true. Add that, or leave out --cuda-archs.")
         if architectures is None:
             architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or format_architectures(defaults.architectures)
-        parsed = parse_architectures(architectures)
+        parsed = parse_architectures(architectures) if _is_for_gpus(project) else ()
         offline = offline or _choice("ENGINE_OFFLINE", _SWITCH) == "1"
         return cls(
             toolchain=_choice("ENGINE_TOOLCHAIN", TOOLCHAINS) or defaults.toolchain,
-            nccl=nccl or _choice("ENGINE_NCCL", NCCL_MODES) or defaults.nccl,
+            nccl=nccl,
             architectures=parsed,
             processor=processor or _choice("ENGINE_ARCH", PROCESSORS) or defaults.processor,
             cuda=cuda or (_choice("ENGINE_CUDA", CUDA_MAJORS) or defaults.cuda if parsed else None),
@@ -108,20 +119,26 @@ class BuildOptions:
         )
 
     @classmethod
-    def for_pip(cls, project: Project) -> "BuildOptions":
-        """The options of a PEP 517 build: no more than this machine needs, unless the pinned toolchain is asked for."""
-        if _choice("ENGINE_TOOLCHAIN", TOOLCHAINS) == "pinned":
-            return cls.resolve(project)
+    def for_pip(cls, project: Project, *, editable: bool = False) -> "BuildOptions":
+        """Those of `build_wheel` or `develop`, or with this machine's own compiler no more than the machine needs."""
+        usual = project.pins.settings.pip_toolchain
+        if (_choice("ENGINE_TOOLCHAIN", TOOLCHAINS) or usual) == "pinned":
+            return cls.resolve(
+                project, defaults=cls.for_this_machine(project) if editable and usual == "pinned" else None
+            )
         is_open = not os.environ.get("TORCH_CUDA_ARCH_LIST")
         return cls.resolve(
             project, defaults=cls("system", "none", local_architectures() if is_open and find_nvcc() else ())
         )
 
     @classmethod
-    def for_this_machine(cls) -> "BuildOptions":
+    def for_this_machine(cls, project: Project) -> "BuildOptions":
         """No more than the tests here can run."""
-        architectures = local_architectures()
-        return cls("pinned", "full" if architectures else "none", architectures)
+        if architectures := local_architectures():
+            return cls("pinned", project.pins.settings.nccl or "none", architectures)
+        # Where no library stands apart from CUDA, the C++ files may call into the CUDA ones.
+        needs_nvcc = all(library.cuda for library in project.libraries)
+        return cls("pinned", "none", parse_architectures(project.pins.cuda_architectures)[:1] if needs_nvcc else ())
 
     @classmethod
     def of_record(cls, record: Record) -> "BuildOptions":
@@ -137,6 +154,10 @@ def local_architectures() -> tuple[Architecture, ...]:
     for architecture in (each for each in found if each < OLDEST):
         log.warning("No kernels are built for this machine's GPU of architecture %s, which is too old.", architecture)
     return tuple(each for each in found if each >= OLDEST)
+
+
+def _is_for_gpus(project: Project) -> bool:
+    return bool(project.pins.settings.nccl) or any(library.cuda for library in project.libraries)
 
 
 def _choice(variable: str, choices: Sequence[str]) -> str | None:

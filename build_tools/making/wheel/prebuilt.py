@@ -56,7 +56,9 @@ def unpack_prebuilt(project: Project, wheel: Path) -> None:
             if name not in members:
                 raise ToolError(f"{wheel.name} lacks {name}. {_COMPILE}")
             try:
-                stack.enter_context(atomic_write(project.root / name)).writelines(archive.chunks(members[name]))
+                stack.enter_context(atomic_write(project.root / project.package_root / name)).writelines(
+                    archive.chunks(members[name])
+                )
             except DamagedMemberError as error:
                 raise ToolError(f"{name} in {wheel.name}: {error}. Get the wheel again.") from None
     finish_in_place(project, names, record.with_source(inputs.source))

@@ -11,10 +11,10 @@ from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Source
 from build_tools.making.wheel.archive import LEVEL
 from build_tools.making.wheel.checkout import File
-from build_tools.making.wheel.copied import IDENTITY_FILE, noted_files
+from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json, noted_files
 from build_tools.making.wheel.inputs import require_pinned_writers
 from build_tools.making.wheel.metadata import read_metadata, sdist_metadata
-from build_tools.making.wheel.source import identify, identity_json, require_release
+from build_tools.making.wheel.source import identify, require_release
 from build_tools.making.wheel.tree import Tree, read_whole_tree
 from build_tools.support.files import atomic_write, explained_os_errors
 
@@ -25,7 +25,7 @@ _GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
 def build_sdist(project: Project, out: Path, *, release: bool = False) -> Path:
     """All that the wheel is made from, and every other tracked file."""
     tree = read_whole_tree(project, noted_files(project.root))
-    require_no_drift(project.root)
+    require_no_drift(project.pins)
     require_pinned_writers(project.pins)
     source = identify(project, tree)
     if release:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -15,11 +14,10 @@ from build_tools.audit.report import some
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Source
 from build_tools.descriptions.tags import RELEASE_TAGS, release_version
-from build_tools.making.wheel.copied import FORMAT_VERSION, IDENTITY_FILE, UNPACK_AGAIN, read_note
+from build_tools.making.wheel.copied import IDENTITY_FILE, Note, read_note
 from build_tools.making.wheel.tree import Tree
 from build_tools.support.errors import UsageError
-from build_tools.support.files import to_json
-from build_tools.support.git import git, is_repository
+from build_tools.support.git import git
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +27,16 @@ _EARLIEST, _LATEST = 315532800, 4354819198
 
 
 def identify(project: Project, tree: Tree) -> Source:
-    if is_repository(project.root):
-        source = _from_git(project.root, tree)
+    if project.is_checkout:
+        source = _from_git(project, tree)
     elif note := read_note(project.root):
         source = _from_note(note, tree.digest(project))
+    elif project.static_version:
+        source = Source("", None, False, _EARLIEST, ("this folder is no git repository, so no commit is recorded",))
     else:
         caveat = f"this copy has no .git to take a version from, so it is that of {_PRETEND}, or unknown"
         source = Source(_pretended_version(project) or "0.0.0.dev0+unknown", None, False, _EARLIEST, (caveat,))
+    source = replace(source, version=project.static_version or source.version)
     if epoch := os.environ.get("SOURCE_DATE_EPOCH", "").strip():
         if not epoch.isdecimal() or int(epoch) > _LATEST:
             raise UsageError(f"SOURCE_DATE_EPOCH is {epoch!r}. Set it to a count of seconds since 1970, or unset it.")
@@ -53,23 +54,15 @@ def require_release(source: Source) -> None:
 
 def warn_of_ignored_version(project: Project, source: Source) -> None:
     if _pretended_version(project) not in (None, source.version):
-        log.warning("Warning: %s is ignored, since this tree's git or %s gives the version.", _PRETEND, IDENTITY_FILE)
+        log.warning(
+            "Warning: %s is ignored, since pyproject.toml, git or %s gives the version.", _PRETEND, IDENTITY_FILE
+        )
 
 
-def identity_json(source: Source, digest: str, files: Iterable[str]) -> str:
-    """The note with which a tree without .git builds as `source`."""
-    facts = {"version": source.version, "commit": source.commit, "dirty": source.dirty, "timestamp": source.timestamp}
-    return to_json({"format_version": FORMAT_VERSION, **facts, "content": digest, "files": sorted(files)})
-
-
-def _from_note(note: dict[str, Any], digest: str) -> Source:
-    try:
-        source = Source(str(Version(note["version"])), note["commit"], bool(note["dirty"]), int(note["timestamp"]))
-        edited = note["content"] != digest
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{IDENTITY_FILE} is damaged ({error!r}). {UNPACK_AGAIN}") from None
-    caveats = [f"this copy has no .git, so its version is the one in {IDENTITY_FILE}"]
-    if edited and not source.dirty:
+def _from_note(note: Note, digest: str) -> Source:
+    source = Source(str(Version(note.version)), note.commit, note.dirty, note.timestamp)
+    caveats = [f"this copy has no .git, so its commit is the one in {IDENTITY_FILE}"]
+    if note.content != digest and not source.dirty:
         caveats.append("its files were edited after it was made")
         source = replace(source, dirty=True, version=source.version + (".dirty" if "+" in source.version else "+dirty"))
     return replace(source, caveats=tuple(caveats))
@@ -84,10 +77,14 @@ def _pretended_version(project: Project) -> str | None:
         raise UsageError(f"{_PRETEND} is {text!r}. Set it to a version such as 1.2.3, or unset it.") from None
 
 
-def _from_git(root: Path, tree: Tree) -> Source:
+def _from_git(project: Project, tree: Tree) -> Source:
+    root = project.root
     commit, timestamp = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %ct", "HEAD", "--").split()
     tags, caveats = _highest_tags(root), []
-    if commit in tags:
+    if version := project.static_version:
+        if f"v{project.pins.project['version']}" not in git(root, "tag", "--points-at=HEAD").split():
+            caveats.append(f"this commit is not tagged v{project.pins.project['version']}")
+    elif commit in tags:
         version = str(release_version(tags[commit]))
     elif tags:
         version = _next_version(root, tags.values())

@@ -11,13 +11,13 @@ from build_tools.support.ignored import ignorer
 
 
 class Survey:
-    def __init__(self, root: Path, ignored: set[Path]) -> None:
+    def __init__(self, root: Path, ignored: set[Path], is_checkout: bool) -> None:
         self.tracked: set[str] = set()  # less what was plainly deleted
         self._root, self._ignored = root, ignored
         self._given_crlf: set[Path] = set()  # by the checkout, where git stores LF
         self.executable: set[str] = set()  # both in git and here
-        self._copy_ignores = None if is_repository(root) else ignorer(root, noted_files(root))
-        if is_repository(root):
+        self._copy_ignores = None if is_checkout else ignorer(root, noted_files(root), look_above=True)
+        if is_checkout:
             self._ask_git(root)
 
     def walk(self, package: Path) -> Iterator[Path]:

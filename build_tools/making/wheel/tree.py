@@ -8,8 +8,10 @@ from build_tools.making.wheel.checkout import Checkout, File, read_plainly
 from build_tools.making.wheel.copied import noted_files
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, matches
-from build_tools.support.git import is_repository
 from build_tools.support.ignored import ignorer
+
+_MOVE = "Move it elsewhere, or name another folder in library-folder of [tool.pinion]."
+_GENERATED = ("lib*.so*", "*_record.json", ".*", "__pycache__")
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,18 @@ def read_whole_tree(project: Project, listed: Sequence[str]) -> Tree:
 
 
 def _read(project: Project, others: Sequence[str] | None) -> Tree:
-    tree = (
-        _read_checkout(project, others is not None)
-        if is_repository(project.root)
-        else _read_copy(project, others or ())
-    )
+    tree = _read_checkout(project, others is not None) if project.is_checkout else _read_copy(project, others or ())
+    if own := [path for path in project.library_path.glob("*") if not matches(path.name, _GENERATED)]:
+        raise UsageError(f"{own[0]} would be left out, as its folder is for what the build makes. {_MOVE}")
     if odd := [name for name in tree.files if "\\" in name or not name.isprintable()]:
         raise UsageError(f"{odd[0]!r} has a backslash, a control character or bytes that are not UTF-8. Rename it.")
     return tree
 
 
 def _read_checkout(project: Project, whole: bool) -> Tree:
-    checkout, generated = Checkout(project.root), [project.library_folder]
+    checkout, generated = Checkout(project.root), [project.package_root + project.library_folder]
     if kept := sorted(name for name in checkout.tracked if matches(name, generated)):
-        raise UsageError(f"git tracks {kept[0]}, and {generated[0]}/ is for what the build makes. Move it elsewhere.")
+        raise UsageError(f"git tracks {kept[0]}, and {generated[0]}/ is for what the build makes. {_MOVE}")
     # git's answers have U+FFFD for bytes that are not UTF-8.
     if odd := [name for name in checkout.tracked | checkout.untracked if "\ufffd" in name and project.is_input(name)]:
         raise UsageError(f"the name {odd[0]!r} has bytes that are not UTF-8. Rename it.")
@@ -66,11 +66,11 @@ def _read_checkout(project: Project, whole: bool) -> Tree:
 
 
 def _read_copy(project: Project, others: Sequence[str]) -> Tree:
-    is_ignored = ignorer(project.root, others or noted_files(project.root))
+    is_ignored = ignorer(project.root, others or noted_files(project.root), look_above=True)
 
     def is_wanted(name: str) -> bool:
         is_needed = project.is_input(name) or ((project.root / name).is_dir() and _leads_to_input(project, name))
-        return is_needed and name != project.library_folder and not is_ignored(name)
+        return is_needed and project.root / name != project.library_path and not is_ignored(name)
 
     names = [path.name for path in project.root.iterdir() if is_wanted(path.name)]
     names += [name for name in others if (project.root / name).is_file()]
@@ -81,5 +81,7 @@ def _read_copy(project: Project, others: Sequence[str]) -> Tree:
 def _leads_to_input(project: Project, folder: str) -> bool:
     # What lies below the first part of a glob is not worth telling apart.
     globs = [glob.partition("/")[0] for glob in project.licence_files if "/" in glob]
-    is_above = any(path.startswith(f"{folder}/") for path in (*project.native_folders, *project.readme))
+    is_above = any(
+        path.startswith(f"{folder}/") for path in (*project.native_folders, *project.readme, project.package_root)
+    )
     return is_above or matches(folder, globs) or project.is_input(f"{folder}/file")

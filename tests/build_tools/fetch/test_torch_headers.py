@@ -68,6 +68,6 @@ def test_altered_headers_are_never_used(store, mirror, sha256):
 @pytest.mark.slow
 def test_every_real_wheel_of_the_pinned_torch_gives_the_locked_headers(tmp_path):
     store, locked = Store(Cache.at(tmp_path / "cache")), LOCKS.inputs()
-    wheels = torch_wheels(store, locked.torch_version)
+    wheels = torch_wheels(store, locked.torch.version)
     found = {extract_headers(store, wheel, tmp_path / str(index)) for index, wheel in enumerate(wheels)}
-    assert found == {locked.torch_headers_sha256}
+    assert found == {locked.torch.headers_sha256}

@@ -14,10 +14,10 @@ from build_tools.__main__ import main
 from build_tools.commands import pins as verb
 from build_tools.descriptions.derived import require_no_drift
 from build_tools.descriptions.locks import Locks
-from build_tools.descriptions.pins import parse_pins
+from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.environments import choose_lock, locked_environment, overlay
 from build_tools.fetch.store import Store
-from build_tools.resolve.bump import bumped_text
+from build_tools.resolve.bump import bumped
 from build_tools.resolve.outdated import outdated
 from build_tools.resolve.update import regenerate
 from build_tools.support.cache import Cache
@@ -25,9 +25,6 @@ from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.process import run
 
 PYPROJECT = """\
-[build-system]
-requires = ["tool==1.0"]
-
 [project]
 name = "site"
 scripts = { engine = "engine.cli:main" }
@@ -37,22 +34,25 @@ optional-dependencies = { extra = ["xformers==1.0", "flash-attn-4==1.0"] }
 
 [dependency-groups]
 runtime = ["torch==2.10.0"]  # A comment.
-bootstrap = ["tool"]
+build = ["tool==1.0"]
 bot = ["tool"]
-tools = []
-test = []
-lint = []
-bench = []
-harness = []
-kserve = ["helper"]
-makers = []
+peer = ["helper"]
 
 [tool.pinion]
 python = "3.11"
-locks-stop-at-python = "3.15"
-cuda-architectures = "9.0"
+separate-locks = { peer = ["peer"] }
+versions-json = { TORCH_VERSION = "torch" }
 wheels = { nccl = ["nvidia-nccl-cu12==2.18.3"], nvcc = ["nvidia-cuda-nvcc==13.0"] }
 conda = { gcc = ["gxx_impl_linux-64==14.0"] }
+
+[tool.pinion.locks]
+build = ["build"]
+bot = ["bot"]
+runtime-cpu = ["project", "runtime"]
+runtime-cuda = ["project", "runtime"]
+test-cpu = ["project", "runtime", "bot"]
+test-cuda = ["project", "runtime", "bot"]
+extras-cuda = ["project", "runtime", "extras"]
 
 [tool.cibuildwheel]
 build = "cp311-manylinux_x86_64"
@@ -125,7 +125,7 @@ def names(lock):
 
 
 def test_the_cpu_lock_has_the_cpu_build_and_none_of_cudas_packages(site):
-    require_no_drift(site.root)
+    require_no_drift(read_pins(site.root))
     assert names(site.root / "locks/runtime-cpu.txt") == ["helper==1.0", "torch==2.10.0+cpu"]
     assert names(site.root / "locks/runtime-cuda.txt") == ["helper==1.0", "torch===2.10.0", "triton==1.0"]
 
@@ -142,7 +142,7 @@ def test_a_package_can_be_locked_without_its_dependencies(site):
     setting = '[tool.pinion]\nlocks-without-dependencies = ["tool"]\n'
     (site.root / "pyproject.toml").write_text(PYPROJECT.replace("[tool.pinion]\n", setting))
     with pytest.raises(ToolError, match="without dependencies"):
-        require_no_drift(site.root)
+        require_no_drift(read_pins(site.root))
     site.regenerate()
     assert names(site.root / "locks/bot.txt") == ["tool==1.0"]
 
@@ -154,7 +154,7 @@ def test_a_bump_changes_one_line_whatever_the_editor_saved(site, caplog):
     assert (site.root / "pyproject.toml").read_bytes() == saved.replace(b"==2.10.0", b"==2.11.0")
     assert json.loads((site.root / "versions.json").read_text())["variable"]["TORCH_VERSION"] == {"default": "2.11.0"}
     assert "no CPU build of torch 2.11.0 is locked" in caplog.text
-    require_no_drift(site.root)
+    require_no_drift(read_pins(site.root))
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ def test_a_bump_can_be_undone(site):
     before = site.snapshot()
     for bump in ("torch==2.11.0", "python==3.12", "torch==2.10.0", "python==3.11"):
         site.regenerate(bump)
-        require_no_drift(site.root)
+        require_no_drift(read_pins(site.root))
     assert site.snapshot() == before
 
 
@@ -176,7 +176,7 @@ def test_a_bump_can_be_undone(site):
         ("helper==1.0", "is not pinned"),
         ("torch>=2", "NAME==VERSION"),
         ("absent", "no lock holds it"),
-        ("torch==2.10.0+cpu", r"Use torch==2\.10\.0\."),
+        ("torch==2.10.0+cpu", r"Use 2\.10\.0\."),
         ("python==3.99", "Choose from: 3.10, 3.11"),
     ],
 )
@@ -215,8 +215,46 @@ def test_the_cpu_lock_is_chosen_only_where_a_locked_cpu_build_is_offered(site, m
 
 def test_a_bump_leaves_the_same_pin_of_the_other_processor_alone(site):
     text = '[tool.pinion.aarch64.wheels]\ntorch = ["torch==2.10.0"]\n' + PYPROJECT
-    _, bumped = bumped_text(text, parse_pins(text), "torch==2.11.0", Store(Cache.at(site.folder / "cache")))
-    assert (parse_pins(bumped)["torch"], parse_pins(bumped)["torch:aarch64"]) == ("2.11.0", "2.10.0")
+    (site.root / "pyproject.toml").write_text(text)
+    pins = bumped(read_pins(site.root), "torch", "2.11.0", Store(Cache.at(site.folder / "cache")))
+    assert (pins["torch"], pins["torch:aarch64"]) == ("2.11.0", "2.10.0")
+
+
+def test_a_plain_project_locks_the_newest_torch_and_keeps_it_until_a_bump(site):
+    text = '[project]\nname = "a"\ndependencies = ["torch>=2.10"]\n[tool.pinion.libraries.a]\nsources = ["csrc"]\n'
+    (site.root / "pyproject.toml").write_text(text)
+    (site.root / "locks/inputs.json").unlink()
+    site.regenerate()
+    assert sorted(path.name for path in (site.root / "locks").iterdir()) == ["inputs.json", "manifest.json"]
+    locked = Locks(site.root).inputs_file()
+    assert (locked.torch.version, locked.wheels, locked.conda) == ("2.11.0", {}, {})
+    assert site.regenerate("torch==2.10.0") == ["locks/inputs.json", "locks/manifest.json"]
+    assert site.regenerate() == []
+    assert [(move.name, move.fits) for move in outdated(read_pins(site.root), Store())] == [("torch", "2.11.0")]
+    for bump, message in (("torch==2.9.0", "depends on torch>=2.10"), ("ccache", "a pin of pinion-build")):
+        with pytest.raises(UsageError, match=message):
+            site.regenerate(bump)
+
+
+def test_a_list_of_the_project_replaces_the_tools_of_that_name(site):
+    locked = Locks(site.root).inputs()
+    assert [file.version for file in locked.conda("gcc")] == ["14.0"]
+    assert locked.conda("ccache") == Locks.own().inputs().conda("ccache")
+    assert locked.on("aarch64").has("wheels", "cudart-12")
+    assert not locked.on("aarch64").has("wheels", "nvcc")
+
+
+def test_a_bump_of_a_pin_of_the_tool_that_a_project_holds_reaches_both_sets_of_locks(site):
+    (tool := site.root / "build_tools/descriptions").mkdir(parents=True)
+    (tool / "locks.py").touch()
+    (tool.parent / "locks").mkdir()
+    own = '[project]\nname = "t"\n[dependency-groups]\nbuild = ["tool==1.0"]\n[tool.pinion.locks]\nbuild = ["build"]\n'
+    (tool.parent / "pyproject.toml").write_text(own)
+    text = PYPROJECT.replace('build = ["tool==1.0"]\n', "").replace('["build"]', '["pinion-build:build"]')
+    (site.root / "pyproject.toml").write_text(text)
+    assert {"build_tools/pyproject.toml", "build_tools/locks/build.txt"} < set(site.regenerate("tool==2.0"))
+    assert "tool==2.0" in names(site.root / "locks/bot.txt")
+    require_no_drift(read_pins(site.root))
 
 
 @pytest.fixture
@@ -230,7 +268,7 @@ def test_outdated_says_what_could_move_and_what_holds_the_rest_back(site):
     site.publish("torch", "2.12.0rc1", HEADERS)
     site.publish("nvidia-cuda-nvcc", "14.0")
     before = site.snapshot()
-    moves = {move.name: move for move in outdated(site.root, Store())}
+    moves = {move.name: move for move in outdated(read_pins(site.root), Store())}
     assert {name: move.fits for name, move in moves.items()} == {
         "torch": "2.11.0",
         "tool": "2.0",
@@ -252,7 +290,7 @@ def test_a_bump_by_name_takes_the_newest_that_fits_and_prints_what_moved(site, p
     assert pins("--bump", "helper")[1].endswith("\nhelper 1.0 -> 1.1\n")
     status, _, err = pins("--bump", "xformers")
     assert (status, "conflict with the pinned torch" in err) == (2, True)
-    require_no_drift(site.root)
+    require_no_drift(read_pins(site.root))
 
 
 class Osv(BaseHTTPRequestHandler):

@@ -161,13 +161,18 @@ def test_a_file_that_cannot_be_honoured_is_refused(project, name, content, messa
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("pyproject.toml", '["engine*"]', '["engine*"]\nexclude = ["engine.data"]', r"packages\.find\.exclude"),
-        ("pyproject.toml", '["engine*"]', '["engine.cli"]', "not a top-level package"),
+        (
+            "pyproject.toml",
+            '["engine*"]',
+            '["engine*"]\nexclude = ["engine.data"]',
+            "find has the unknown key 'exclude'",
+        ),
+        ("pyproject.toml", '["engine*"]', '["engine.cli"]', "must be a top-level package"),
         ("pyproject.toml", "[tool.ruff]", "[tool.setuptools.package-data]\na = []\n[tool.ruff]", "package-data"),
         ("pyproject.toml", "[tool.ruff]", "[tool.setuptools_scm]\n[tool.ruff]", "setuptools_scm"),
-        ("pyproject.toml", '["version"]', '["version", "urls"]', "the version comes from git"),
+        ("pyproject.toml", '["version"]', '["version", "urls"]', "only the version can be dynamic"),
         ("pyproject.toml", "readme =", "read-me =", "read-me"),
-        ("setup.py", "setup(version", "setup(ext_modules=[], version", "ext_modules"),
+        ("setup.py", "import os", "setup(ext_modules=[])", "ext_modules"),
     ],
 )
 def test_a_packaging_setting_that_is_not_honoured_is_refused(project, name, old, new, message):

@@ -80,7 +80,7 @@ def test_a_source_that_nothing_would_compile_is_an_error(project, name, message)
         ('exclude = ["../x"]', "below the project's root"),
         ('exclude = ["csrc/cpu"]', "nothing to compile"),
         ('wheels = ["cublas"]', "no list in"),
-        ('cuda = "false"', "without quotes"),
+        ('cuda = "false"', "must be true or false"),
         ('wheels = ["nccl"]\nlink = ["libnccl.so.2"]', "Add nvidia-nccl-cu12 to project.dependencies"),
     ],
 )
@@ -91,14 +91,14 @@ def test_a_mistaken_declaration_is_named(project, new, message):
 
 
 @pytest.mark.parametrize("function", ["pinion::absent", "at::unstable"])
-def test_a_function_that_neither_a_source_nor_torchs_stable_abi_defines_fails_the_build(project, capfd, function):
+def test_a_function_that_neither_a_source_nor_torchs_stable_abi_defines_fails_the_build(project, caplog, function):
     space, name = function.split("::")
     project.write(
         "csrc/cpu/call.cpp", f"namespace {space} {{ int {name}(); }}\n{EXPORT} int f() {{ return {function}(); }}"
     )
     with pytest.raises(ToolError, match="stable ABI"):
         project.build()
-    assert f"undefined reference to `{function}()'" in capfd.readouterr().err
+    assert f"undefined reference to `{function}()'" in caplog.text
 
 
 @pytest.mark.slow

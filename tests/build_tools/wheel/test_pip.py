@@ -40,7 +40,7 @@ def test_importing_setup_py_loads_neither_torch_nor_the_build(project):
 
 
 def test_a_missing_build_requirement_is_named_with_the_list_of_them(project):
-    script = "import runpy, sys; sys.modules['zlib_ng'] = None; runpy.run_path('setup.py', run_name='__main__')"
+    script = "import sys; sys.modules['zlib_ng'] = None; from build_tools import backend; backend.build_wheel('dist')"
     result = subprocess.run([sys.executable, "-c", script], cwd=project.root, capture_output=True, text=True)
     assert "zlib_ng" in result.stderr
     assert "locks/build.txt" in result.stderr
@@ -50,4 +50,4 @@ def test_a_missing_build_requirement_is_named_with_the_list_of_them(project):
 def test_an_option_of_setuptools_that_would_change_the_wheel_is_refused(project):
     command = [sys.executable, "setup.py", "bdist_wheel", "--plat-name=any"]
     result = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
-    assert "does not honour the option plat_name" in result.stderr
+    assert "unrecognized arguments: --plat-name" in result.stderr

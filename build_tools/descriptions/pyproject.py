@@ -1,0 +1,87 @@
+"""The parts of pyproject.toml that the tools read, with their defaults. docs/libraries.md describes the keys."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from build_tools.descriptions.libraries import LibraryTable, Name
+from build_tools.support.typed import Table
+
+_Python = Annotated[str, Meta(pattern=r"^3\.\d\d\Z", description='a text in quotes, such as "3.11"')]
+_Requirements = Annotated[tuple[str, ...], Meta(description='a list of requirements, such as ["name==1.0"]')]
+_Pins = Annotated[tuple[str, ...], Meta(min_length=1, description='a list of pins, such as ["name==1.0"]')]
+_Folder = Annotated[str, Meta(pattern=r"^\w+(/\w+)+\Z", description='a folder in a package, such as "name/lib"')]
+_Package = Annotated[
+    str, Meta(pattern=r"^[A-Za-z_]\w*\*?(\.\*)?\Z", description='a top-level package, such as "name" or "name*"')
+]
+_Where = Annotated[str, Meta(pattern=r"^(\.|(\./)?[\w-]+)/?\Z", description='"." or a folder in it, such as "src"')]
+_LicenceGlob = Annotated[
+    str,
+    Meta(
+        pattern=r"^(?!/|.*\.\.|.*([^/]\*\*|\*\*[^/])).*[^./].*\Z",
+        description='one of the paths below the root, such as "LICENSE" or "licenses/*"',
+    ),
+]
+
+
+class Unpacked(Table, frozen=True):
+    """Named lists of what is unpacked and never installed. One replaces the tool's list of that name."""
+
+    wheels: dict[Name, _Pins] = field(default_factory=dict)
+    conda: dict[Name, _Pins] = field(default_factory=dict)
+
+
+class Settings(Unpacked, frozen=True):
+    """[tool.pinion]"""
+
+    libraries: dict[Name, LibraryTable] = field(default_factory=dict)
+    library_folder: _Folder | None = None
+    cuda_architectures: str = "8.0 9.0 10.0 12.0"
+    nccl: Literal["full", "pruned", "none"] | None = None
+    pip_toolchain: Literal["pinned", "system"] = "pinned"
+    python: _Python | None = None
+    aarch64: Unpacked | None = None
+    locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
+    separate_locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
+    locks_stop_at_python: _Python = "3.15"
+    locks_without_dependencies: tuple[str, ...] = ()
+    versions_json: dict[Name, str] = field(default_factory=dict)
+
+
+class _Find(Table, frozen=True):
+    include: tuple[_Package, ...] = ()
+    where: Annotated[tuple[_Where, ...], Meta(max_length=1, description="a list of one folder")] = ()
+
+
+class _Packages(Table, frozen=True):
+    find: _Find = _Find()
+
+
+class _Setuptools(Table, frozen=True):
+    """Its other keys would choose other files, and setuptools has no part in packing."""
+
+    packages: _Packages = _Packages()
+
+
+class _Tools(Struct, frozen=True):
+    pinion: Settings
+    setuptools: _Setuptools = _Setuptools()
+    cibuildwheel: dict[str, Any] = field(default_factory=dict)
+
+
+class _Metadata(Struct, frozen=True, rename="kebab"):
+    """[project], whose other keys pyproject-metadata reads."""
+
+    name: str
+    version: str | None = None
+    dynamic: tuple[str, ...] = ()
+    requires_python: str = ""
+    dependencies: _Requirements = ()
+    optional_dependencies: dict[str, _Requirements] = field(default_factory=dict)
+    license_files: tuple[_LicenceGlob, ...] | None = None
+
+
+class Pyproject(Struct, frozen=True, rename="kebab"):
+    project: _Metadata
+    tool: _Tools
+    dependency_groups: dict[str, list[Any]] = field(default_factory=dict)

@@ -15,12 +15,16 @@ from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
-from build_tools.making.extension.build import plan, scratch_folder
-from build_tools.making.extension.workspace import SOURCE, prepare
+from build_tools.making.extension.build import plan
+from build_tools.making.extension.cuda_home import REAL_NVCC
+from build_tools.making.extension.outcomes import Amendments
+from build_tools.making.extension.shim.files import SOURCE
+from build_tools.making.extension.workspace import prepare
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json, write_text
 from build_tools.support.isolation import print_table
 from build_tools.support.process import run
+from build_tools.support.scratch import scratch_folder
 
 BASELINE, COLD, WARM = "plain pip wheel", "cold", "warm"
 ARCHITECTURE = "9.0"
@@ -36,11 +40,11 @@ def measure(spec: str, torch: str, python: str, folder: Path) -> dict[str, float
     store, root = Store(), folder / "plain"
     root.mkdir()
     recipe, _ = plan(spec, torch, Choices(python, [ARCHITECTURE], [], {}, {}), [], store, root / SOURCE)
-    workspace = prepare(recipe, store, root)
+    workspace = prepare(recipe, store, root, Amendments())
     # The compilers themselves take the place of their shims.
     real = {name: next(root.glob(f"toolchain/gcc/bin/*-gnu-{name}")) for name in ("gcc", "g++")}
     programs = {f"bin/{name}": [path] for name, path in real.items()}
-    programs["cuda/bin/nvcc"] = [root / "toolchain/cuda/bin/nvcc"]
+    programs["cuda/bin/nvcc"] = [root / REAL_NVCC]
     for name, words in programs.items():
         (root / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     # So that neither side compiles torch's bytecode.

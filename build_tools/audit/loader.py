@@ -12,7 +12,6 @@ from build_tools.audit.elf import DamagedLibraryError, Elf
 from build_tools.audit.linking import ORIGIN
 from build_tools.descriptions.host import Host
 
-_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 _DATA_FOLDER = re.compile(r"[^/]+\.data/([^/]+)/")
 _DATA_PLACES = {"scripts": "../../../bin/", "data": "../../../"}
 
@@ -68,10 +67,19 @@ def installed_path(member: str, host: Host) -> Path:
 
 
 class Loader:
-    """`shipped` are the wheel's binaries. `elsewhere` has the files of installed packages, by their last name."""
+    """`shipped` are the wheel's binaries. `elsewhere` has the files of installed packages, by their last name.
 
-    def __init__(self, host: Host, shipped: Iterable[Binary], elsewhere: Mapping[str, Sequence[Path]]) -> None:
-        self._host, self._elsewhere = host, elsewhere
+    `moved` has files that are to be taken as installed in another place, by that place.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        shipped: Iterable[Binary],
+        elsewhere: Mapping[str, Sequence[Path]],
+        moved: Mapping[Path, Path] | None = None,
+    ) -> None:
+        self._host, self._elsewhere, self._moved = host, elsewhere, moved or {}
         self._shipped = list(shipped)
         self._binaries: dict[Path, Binary | None] = {binary.path: binary for binary in self._shipped}
 
@@ -80,8 +88,8 @@ class Loader:
         if path not in self._binaries:
             self._binaries[path] = None
             with suppress(OSError, DamagedLibraryError):
-                if path.is_file():
-                    with path.open("rb") as file:
+                if (stored := self._moved.get(path, path)).is_file():
+                    with stored.open("rb") as file:
                         self._binaries[path] = Binary.read(file, path)
         return self._binaries[path]
 
@@ -109,7 +117,7 @@ class Loader:
         yield from (folder / name for folder in (*([] if user.runpath else rpath), *self._host.library_path))
         yield from (folder / name for folder in user.runpath)
         yield from self._host.system_libraries.get(name, ())
-        yield from (Path(folder, name) for folder in _DEFAULT_FOLDERS)
+        yield from (Path(folder, name) for folder in self._host.default_folders)
 
     def _unsearched(self, name: str) -> Iterator[Path]:
         yield from (binary.path for binary in self._shipped if name in (binary.soname, binary.path.name))

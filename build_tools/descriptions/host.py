@@ -18,3 +18,4 @@ class Host:
     system_libraries: Mapping[str, Sequence[Path]]  # the loader's cache, by name
     driver_cuda: int | None  # the newest CUDA major version that the GPU driver runs
     gpus: Sequence[Architecture]
+    default_folders: Sequence[str] = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")  # where the loader looks last

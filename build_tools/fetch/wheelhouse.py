@@ -40,10 +40,11 @@ def wheelhouse(store: Store, locks: Locks, lock: str, python: str) -> Path:
 
 
 def supported_tags(python: str) -> list[Tag]:
-    """Those that this Python ("3.11") installs here, best first."""
-    version = tuple(map(int, python.split(".")[:2]))
-    abi = "cp{}{}".format(*version)
-    return [*cpython_tags(version, [abi], _PLATFORMS), *compatible_tags(version, abi, _PLATFORMS)]
+    """Those that this Python ("3.11", or the free-threaded "3.14t") installs here, best first."""
+    version = tuple(map(int, python.removesuffix("t").split(".")[:2]))
+    interpreter = "cp{}{}".format(*version)
+    abi = interpreter + "t" * python.endswith("t")
+    return [*cpython_tags(version, [abi], _PLATFORMS), *compatible_tags(version, interpreter, _PLATFORMS)]
 
 
 def applies_to(requirement: Requirement, python: str) -> bool:

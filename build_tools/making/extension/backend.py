@@ -1,40 +1,34 @@
-"""Running the project's own build backend, with no network where the system allows that."""
+"""Running the project's own build backend, with no network, in a tree of processes that cannot outlive the tool."""
 
 import json
 import logging
-import os
-import signal
+import math
 import subprocess
+import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from build import BuildBackendException, BuildException, BuildSystemTableValidationError, ProjectBuilder
 
-from build_tools.making.extension import shim
-from build_tools.making.extension.diagnosis import explain
-from build_tools.making.extension.workspace import SOURCE, Workspace
-from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import write_text
+from build_tools.making.extension import offline
+from build_tools.making.extension.shim.files import JOURNAL, SOURCE, read_journal
+from build_tools.making.extension.workspace import Workspace
+from build_tools.support.errors import UsageError
+from build_tools.support.files import parse_toml, read_text
+from build_tools.support.isolation import Job
+from build_tools.support.isolation.runner import supervised
 
 log = logging.getLogger(__name__)
 
-_OFFLINE = ("unshare", "--map-current-user", "--net")
-_WITH_NETWORK = "Warning: the project's code runs WITH the network, since `unshare` cannot make a user namespace here."
 _POLL_S = 0.2
-_GRACE_S = 5
+_SETUPTOOLS_SETTINGS = ("--build-option", "--global-option")
 
 
-@dataclass(frozen=True)
-class Compilation:
-    program: str
-    source: str  # from the project's root
-    status: int
-    words: list[str]
+class BackendError(Exception):
+    """The log says why."""
 
 
 def declared_requirements(project: Path) -> set[str]:
@@ -48,84 +42,73 @@ def declared_requirements(project: Path) -> set[str]:
         ) from None
 
 
+def check_settings(project: Path, config_settings: Mapping[str, Sequence[str]]) -> None:
+    """setuptools passes over a setting that it does not know."""
+    file = project / "pyproject.toml"
+    system = parse_toml(read_text(file)).get("build-system", {}) if file.is_file() else {}
+    unknown = [name for name in config_settings if name not in _SETUPTOOLS_SETTINGS]
+    if unknown and system.get("build-backend", "setuptools.build_meta").startswith("setuptools.build_meta"):
+        raise UsageError(
+            f"this project builds with setuptools, which would ignore -C {unknown[0]}. An option of its setup.py is "
+            "given as -C--build-option=OPTION, and a variable with --env."
+        )
+
+
 class Backend:
-    def __init__(self, workspace: Workspace, config_settings: Mapping[str, Sequence[str]], log_file: Path) -> None:
-        self._workspace, self._log_file = workspace, log_file
+    """With a `timeout` for each hook, it is a trial, and shows no progress."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        config_settings: Mapping[str, Sequence[str]],
+        log_file: Path,
+        timeout: float = math.inf,
+    ) -> None:
+        self._workspace, self._log_file, self._timeout = workspace, log_file, timeout
         self._settings = {name: values[0] if len(values) == 1 else values for name, values in config_settings.items()}
-        if not _without_network():
-            log.warning(_WITH_NETWORK)
-            write_text(log_file, f"{_WITH_NETWORK}\n")
         self._builder = ProjectBuilder(workspace.project, str(workspace.python), self._run)
 
     def further_requirements(self) -> set[str]:
-        with self._explained():
+        with self._logged():
             return self._builder.get_requires_for_build("wheel", self._settings)
 
     def build(self) -> Path:
-        with self._explained():
+        with self._logged():
             return Path(self._builder.build("wheel", self._workspace.root / "built", self._settings))
 
-    def compilations(self) -> list[Compilation]:
-        lines = (self._workspace.root / shim.JOURNAL).read_text().split("\n")[:-1]
-        entries = (json.loads(line) for line in lines)
-        return [Compilation(**entry | {"source": entry["source"].removeprefix(f"{SOURCE}/")}) for entry in entries]
-
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            with warnings.catch_warnings(), self._log_file.open("a") as output:
-                # The hooks hand the project's warnings on to this process.
-                warnings.showwarning = lambda message, *_, **__: print(message, file=output, flush=True)
+    def _logged(self) -> Iterator[None]:
+        with warnings.catch_warnings(), self._log_file.open("a") as output:
+            # The hooks hand the project's warnings on to this process.
+            warnings.showwarning = lambda message, *_, **__: print(message, file=output, flush=True)
+            try:
                 yield
-        except (BuildBackendException, BuildException) as error:
-            with self._log_file.open("a") as file:
-                print(error, file=file)
-            killed = any(each.status in (-signal.SIGKILL, 128 + signal.SIGKILL) for each in self.compilations())
-            said = explain(self._log_file.read_text(errors="replace"), self._workspace.project, killed)
-            raise ToolError(f"the project's build failed.\n{said}\nThe full log is {self._log_file}") from None
+            except (BuildBackendException, BuildException) as error:
+                if not isinstance(getattr(error, "exception", None), subprocess.CalledProcessError):
+                    print(f"error: {error}", file=output)
+                raise BackendError from None
 
     def _run(self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
-        with self._log_file.open("ab") as output:
-            process = subprocess.Popen(
-                [*_without_network(), *cmd],
-                cwd=cwd,
-                env={**self._workspace.variables, **(extra_environ or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                umask=0o022,
-                start_new_session=True,
-            )
-        try:
-            _follow(process, self.compilations)
-        finally:
-            _stop(process)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, cmd)
+        command = [sys.executable, "-I", "-S", offline.__file__, *cmd]
+        variables = {**self._workspace.variables, **(extra_environ or {})}
+        job = Job("backend", command, self._timeout, variables, Path(cwd or self._workspace.project), grace=1)
+        with supervised(job, self._log_file) as supervisor:
+            if self._timeout == math.inf:
+                _show_progress(supervisor, self._workspace.root)
+            assert supervisor.stdout is not None
+            status = json.loads(supervisor.stdout.read() or "{}").get("exit_code")
+        if status != 0:
+            raise subprocess.CalledProcessError(status or 1, cmd)
 
 
-def _follow(process: "subprocess.Popen[bytes]", compilations: Callable[[], list[Compilation]]) -> None:
-    start, shown, ended = time.monotonic(), len(compilations()), False
+def _show_progress(process: "subprocess.Popen[str]", root: Path) -> None:
+    start, size, ended = time.monotonic(), 0, False
+    shown = sum(bool(each.source) for each in read_journal(root))
     while not ended:
         with suppress(subprocess.TimeoutExpired):
             ended = process.wait(_POLL_S) is not None
-        for each in compilations()[shown:]:
-            shown += 1
-            log.info("[%d, %.0f s] %s%s", shown, time.monotonic() - start, each.source, " failed" * bool(each.status))
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """ninja passes SIGTERM on to the compilers, which are in groups of their own."""
-    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-        os.killpg(process.pid, signal.SIGTERM)
-        process.wait(_GRACE_S)
-    process.kill()
-    process.wait()
-
-
-@cache
-def _without_network() -> tuple[str, ...]:
-    with suppress(OSError):
-        if subprocess.run([*_OFFLINE, "true"], env={"PATH": os.defpath}, capture_output=True).returncode == 0:
-            return _OFFLINE
-    return ()
+        if size != (size := (root / JOURNAL).stat().st_size):
+            for each in [each for each in read_journal(root) if each.source][shown:]:
+                shown += 1
+                name = each.source.removeprefix(f"{SOURCE}/")
+                log.info("[%d, %.0f s] %s%s", shown, time.monotonic() - start, name, " failed" * bool(each.status))

@@ -102,7 +102,7 @@ def _from_sdist(sdist: Path, folder: Path) -> Origin:
             f"{sdist.name} does not hold just one folder, as an sdist does. Unpack it, and name the folder."
         )
     tops[0].rename(folder)
-    _settle(folder)
+    settle(folder)
     return Origin(sha256_file(sdist), sdist=sdist.name)
 
 
@@ -140,7 +140,12 @@ def _from_folder(given: Path, folder: Path) -> Origin:
 
     def is_wanted(path: str) -> bool:
         name = path.removeprefix("./")
-        return (name in kept or not _LEFTOVERS.fullmatch(name)) and not is_ignored(name)
+        if (name not in kept and _LEFTOVERS.fullmatch(name)) or is_ignored(name):
+            return False
+        target = Path(os.path.realpath(given / name)) if (given / name).is_symlink() else given
+        if given in target.parents and target.exists() and is_ignored(str(target.relative_to(given))):
+            raise UsageError(f"{name} is a link to {target}, which git ignores. Ignore the link, or track both.")
+        return True
 
     commit = described = ""
     if is_repository(given) and (commit := git(given, "rev-parse", "-q", "--verify", "HEAD", success=(0, 1)).strip()):
@@ -153,7 +158,7 @@ def _from_folder(given: Path, folder: Path) -> Origin:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(file.content)
         (folder / name).chmod(0o755 if file.executable else 0o644)
-    _settle(folder)
+    settle(folder)
     digest = content_digest({name + "*" * file.executable: file.content for name, file in files.items()})
     return Origin(digest, commit=commit, described=described)
 
@@ -170,6 +175,6 @@ def _describe(repository: Path) -> str:
     return git(repository, "describe", "--tags", "--always", "--abbrev=40").strip()
 
 
-def _settle(folder: Path) -> None:
+def settle(folder: Path) -> None:
     for file in walk(folder):
         os.utime(file, (EPOCH, EPOCH), follow_symlinks=False)

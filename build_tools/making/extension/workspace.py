@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import build_tools
 from build_tools.audit.report import some
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import LockedFile, Locks
@@ -17,28 +18,30 @@ from build_tools.descriptions.target import Architecture
 from build_tools.fetch.conda import conda_prefix
 from build_tools.fetch.environments import run_uv
 from build_tools.fetch.store import Store
-from build_tools.making.extension import pretend, shim
+from build_tools.making.extension import native_text, startup, variables
+from build_tools.making.extension.cmake import cmake_variables
+from build_tools.making.extension.cuda_home import REAL_NVCC, make_cuda_home
 from build_tools.making.extension.old_runtime import LINK_FLAGS, old_runtime
+from build_tools.making.extension.outcomes import Amendments
+from build_tools.making.extension.packages import cuda_release_of
+from build_tools.making.extension.shim import run as shim
+from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Gpus, Settings
 from build_tools.making.extension.source import EPOCH
 from build_tools.native.libraries import check_architectures
 from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
 from build_tools.native.toolchain import Toolchain, pinned_toolchain
 from build_tools.support import machine
-from build_tools.support.files import content_digest, fingerprint, to_json, walk, write_text
+from build_tools.support.files import fingerprint, walk, write_text
 from build_tools.support.process import run
 
 log = logging.getLogger(__name__)
 
-SOURCE = "source"
-
 # nvcc takes this much over torch's headers.
 _MEMORY_PER_JOB = 4 << 30
 _COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
-_BINUTILS = ("ar", "as", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip")
-_UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")
-_NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|h|hh|hpp|hxx|cuh|inl|inc|ipp|tcc|tpp|def)$")
-_INCLUDED = re.compile(rb'#\s*include\s*["<](?:[^">\n]*/)?([^">\n]+)')
+_BINUTILS = ("ar", "as", "c++filt", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip")
+_SHIM = f"import sys; sys.path.append(sys.argv[1]); from {shim.__name__} import main; sys.exit(main(*sys.argv[2:]))"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def toolchain_for(cuda: str | None, architectures: tuple[Architecture, ...]) -> 
     return pinned_toolchain(Locks.own().inputs(), machine.processor(), machine.processor(), cuda, architectures)
 
 
-def prepare(recipe: Extension, store: Store, root: Path) -> Workspace:
+def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments) -> Workspace:
     """Fetch all that the recipe names, and lay it out around the source in `root`."""
     choices, tools = recipe.choices, root / "toolchain"
     toolchain = toolchain_for(recipe.cuda, recipe.architectures).with_packages(recipe.compilers)
@@ -68,17 +71,50 @@ def prepare(recipe: Extension, store: Store, root: Path) -> Workspace:
     python = conda_prefix(store, "python", recipe.python)
     # A copy, since CUDA's line information holds the dates of headers.
     shutil.copytree(python / "include", root / "python/include", copy_function=_copy_undated)
-    (root / "torch").symlink_to(torch := _installed(recipe.torch, python / "bin/python", store))
+    (root / "torch").symlink_to(torch := installed(recipe.torch, python / "bin/python", store))
     _make_environment(root, python / "bin/python", recipe, store)
 
-    jobs = machine.job_count(_MEMORY_PER_JOB)
     programs = {name: f"toolchain/{toolchain.cxx.removesuffix('g++')}{name}" for name in (*_BINUTILS, "gcc", "g++")}
     for name in _BINUTILS:
         (root / "bin" / name).symlink_to(root / programs[name])
     (root / "bin/ninja").symlink_to(ninja_program())
     for alias, name in _COMPILERS.items():
         _write_shim(root, f"bin/{alias}", name)
-    variables = {
+    release, known, link_flags = "", [], [*LINK_FLAGS, *amendments.link_flags]
+    if nvcc := toolchain.nvcc:
+        release, programs["nvcc"] = cuda_release_of(recipe.torch), REAL_NVCC
+        make_cuda_home(root, tools / nvcc.home, release, root / programs["gcc"])
+        _write_shim(root, "cuda/bin/nvcc", "nvcc")
+        known = run([root / REAL_NVCC, "--list-gpu-code"]).split()
+        link_flags += [f"-L{root}/cuda/lib64", f"-L{root}/cuda/lib64/stubs"]
+
+    jobs, texts = machine.job_count(_MEMORY_PER_JOB), native_text.native_texts(root / SOURCE)
+    variables.check_abi(choices.variables, abi := _abi_of(torch))
+    Settings(
+        programs=programs,
+        links={str(torch): "torch", str(python): "python"},
+        standard=_standard_of(torch),
+        abi=abi,
+        cuda_release=release,
+        has_own_lerp=native_text.hide_lerp(texts, root / shim.NO_LERP),
+        gpus=Gpus(choices.architectures, choices.ptx, known, amendments.every_gpu),
+        user_flags=variables.user_flags(choices.variables),
+        host_flags=[*toolchain.compile_flags, f"-fdebug-prefix-map={WORKING_FOLDER}=."],
+        link_flags=link_flags,
+        threads=2 if len(choices.architectures) > 1 and jobs > 1 else 1,
+        ccache=toolchain.ccache and str(tools / toolchain.ccache),
+        identity=fingerprint(recipe.compilers, recipe.python, recipe.torch, recipe.requirements, choices.variables),
+        headers=native_text.headers_digest(texts),
+        variables=ccache_variables(store.cache.folder("ccache"), root / "tmp"),
+    ).write(root)
+    (root / JOURNAL).touch()
+    project = root / SOURCE / recipe.origin.subdirectory
+    ours = _variables(recipe, root, jobs) | cmake_variables(root, project, recipe.architectures, jobs)
+    return Workspace(root, project, variables.combined(ours, choices.variables))
+
+
+def _variables(recipe: Extension, root: Path, jobs: int) -> dict[str, str]:
+    common = {
         "PATH": os.pathsep.join([*(str(root / name) for name in ("bin", "cuda/bin", "environment/bin")), os.defpath]),
         "HOME": str(root / "home"),
         "TMPDIR": str(root / "tmp"),
@@ -98,49 +134,39 @@ def prepare(recipe: Extension, store: Store, root: Path) -> Workspace:
         "CUDA_VISIBLE_DEVICES": "",
         "TORCH_NO_COMPILER_WRAPPER": "1",
         "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES": "1",
+        startup.SOURCE_VARIABLE: str(root / SOURCE),
     }
-    nvcc_flags: list[str] = []
-    if nvcc := toolchain.nvcc:
-        programs["nvcc"] = f"toolchain/{nvcc.program}"
-        nvcc_flags = [*nvcc.flags]
-        _make_cuda_home(root, tools / nvcc.home)
-        listed = [name + "+PTX" * (name in choices.ptx) for name in choices.architectures]
-        variables |= {"CUDA_HOME": str(root / "cuda"), "TORCH_CUDA_ARCH_LIST": ";".join(listed), "FORCE_CUDA": "1"}
-        variables[pretend.VARIABLE] = " ".join(choices.architectures)
-    settings = {
-        "programs": programs,
-        "links": {str(torch): "torch", str(python): "python"},
-        "machine_code": [each.code for each in recipe.architectures],
-        "ptx": [Architecture.parse(name).code for name in choices.ptx],
-        "host_flags": [*toolchain.compile_flags, f"-fdebug-prefix-map={WORKING_FOLDER}=."],
-        "link_flags": LINK_FLAGS,
-        "nvcc_flags": nvcc_flags,
-        "threads": 2 if len(choices.architectures) > 1 and jobs > 1 else 1,
-        "ccache": toolchain.ccache and str(tools / toolchain.ccache),
-        "identity": fingerprint(recipe.compilers, recipe.python, recipe.torch, recipe.requirements, choices.variables),
-        "headers": _headers_digest(root / SOURCE),
-        "variables": ccache_variables(store.cache.folder("ccache"), root / "tmp"),
+    asked, ptx = recipe.choices.architectures, recipe.choices.ptx
+    for_cuda = {
+        **dict.fromkeys(("CUDA_HOME", "CUDA_PATH"), str(root / "cuda")),
+        "TORCH_CUDA_ARCH_LIST": ";".join(name + "+PTX" * (name in ptx) for name in asked),
+        "FORCE_CUDA": "1",
+        startup.GPUS_VARIABLE: " ".join(asked),
     }
-    write_text(root / shim.SETTINGS, to_json(settings))
-    (root / shim.JOURNAL).touch()
-    return Workspace(root, root / SOURCE / recipe.origin.subdirectory, variables | choices.variables)
+    return common | for_cuda if recipe.cuda else common
 
 
-def _headers_digest(source: Path) -> str:
-    """Of all that nvcc could include of the project, whatever `#if` stands in the way."""
-    texts = {path: path.read_bytes() for path in walk(source) if _NATIVE.search(path.name) and path.is_file()}
-    included = {os.fsdecode(name) for text in texts.values() for name in _INCLUDED.findall(text)}
-    headers = (path for path in texts if path.suffix not in _UNITS or path.name in included)
-    return content_digest({str(path.relative_to(source)): texts[path] for path in headers})
+def _standard_of(torch: Path) -> int:
+    """The C++ that torch's headers ask for."""
+    years = re.findall(rb"__cplusplus < 20(\d\d)", (torch / "torch/include/ATen/ATen.h").read_bytes())
+    return max(map(int, years), default=17)
 
 
-def _installed(files: Sequence[LockedFile], python: Path, store: Store) -> Path:
+def _abi_of(torch: Path) -> int:
+    return int(b"__cxx11" in (torch / "torch/lib/libc10.so").read_bytes())
+
+
+def installed(files: Sequence[LockedFile], python: Path, store: Store) -> Path:
     """A folder in the cache with these wheels installed, which every project that builds against them shares."""
 
     def fill(folder: Path) -> None:
-        _install(files, python, store, f"--target={folder}")
-        for header in (path for path in walk(folder) if "/include/" in str(path)):
-            os.utime(header, (EPOCH, EPOCH))
+        with store.cache.scratch() as scratch:  # which a killed build does not leave half filled
+            (target := scratch / "packages").mkdir()
+            _install(files, python, store, f"--target={target}")
+            for header in (path for path in walk(target) if "/include/" in str(path)):
+                os.utime(header, (EPOCH, EPOCH))
+            for each in target.iterdir():
+                shutil.move(each, folder)
 
     return store.cache.entry("environments", f"torch-{fingerprint(files, python.parent.parent.name)}", fill)
 
@@ -161,28 +187,13 @@ def _make_environment(root: Path, python: Path, recipe: Extension, store: Store)
     _install(recipe.requirements, root / "environment/bin/python", store)
     packages = next(root.glob("environment/lib/python3.*/site-packages"))
     write_text(packages / "torch.pth", f"{root / 'torch'}\n")
-    if recipe.cuda:
-        shutil.copyfile(pretend.__file__, packages / "sitecustomize.py")
-
-
-def _make_cuda_home(root: Path, toolkit: Path) -> None:
-    """nvcc's own headers come first, since they must be of its release. torch's wheels have the libraries."""
-    home = root / "cuda"
-    _write_shim(root, "cuda/bin/nvcc", "nvcc")
-    headers = [*toolkit.glob("include/*"), *sorted(root.glob("torch/nvidia/*/include/*"))]
-    links = [(f"include/{path.name}", path) for path in headers]
-    libraries = [*sorted(root.glob("torch/nvidia/*/lib/*.so*")), *root.glob("toolchain/cudart/lib/*.a")]
-    links += [
-        (f"lib64/{name}", path) for path in libraries for name in {path.name, re.sub(r"\.so\..*", ".so", path.name)}
-    ]
-    for name, path in links:
-        if not (home / name).is_symlink():
-            (home / name).parent.mkdir(exist_ok=True)
-            (home / name).symlink_to(path)
+    shutil.copyfile(startup.__file__, packages / "sitecustomize.py")
 
 
 def _write_shim(root: Path, name: str, program: str) -> None:
-    command = shlex.join([sys.executable, "-I", "-S", shim.__file__, str(root), program])
+    command = shlex.join(
+        [sys.executable, "-I", "-S", "-c", _SHIM, str(Path(build_tools.__file__).parent.parent), str(root), program]
+    )
     write_text(root / name, f'#!/bin/sh\nexec {command} "$@"\n')
     (root / name).chmod(0o755)
 

@@ -12,7 +12,8 @@ from build_tools.audit.report import printable
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record, Source
 from build_tools.descriptions.target import X86
-from build_tools.making.extension.build import LOG_FILE, rebuild_extension
+from build_tools.making.extension.build import rebuild_extension
+from build_tools.making.extension.log_file import LOG_FILE
 from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools, tool_release

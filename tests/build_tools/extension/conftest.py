@@ -1,10 +1,14 @@
 import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from checkout import PROJECT, ROOT
-from tiny_project import TinyProject
+from tiny_project import TinyProject, finish
+
+from build_tools.audit.declared import record_of
 
 SETUP = """\
 import os
@@ -47,8 +51,22 @@ class Extension(TinyProject):
         return subprocess.Popen(command, cwd=self.root.parent, env=variables, text=True, **pipes)
 
     def start_build(self, *options, spec=None, architectures="none", **variables):
-        settings = ("--torch", PROJECT.pins["torch"], "--cuda-archs", architectures)
+        settings = ["--cuda-archs", architectures] + ["--torch", PROJECT.pins["torch"]] * ("--torch" not in options)
         return self.verb("build_extension", spec or self.root, *settings, *options, **variables)
+
+    def build(self, *options, **settings):
+        return Path(finish(self.start_build(*options, **settings)).stdout.strip())
+
+    def failure(self, *options, status=1, **settings):
+        return finish(self.start_build(*options, **settings), status).stderr
+
+    def follow(self, advice):
+        """Run the command that a failure printed."""
+        words = shlex.split(advice.partition("Run this next:\n")[2].splitlines()[0])
+        return Path(finish(self.verb(*words[words.index("build_extension") :])).stdout.strip())
+
+    def changes(self, wheel):
+        return "\n".join(record_of(wheel).extension.changes)
 
 
 @pytest.fixture

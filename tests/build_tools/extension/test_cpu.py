@@ -4,15 +4,22 @@ import ctypes
 import json
 import socket
 import subprocess
+import sys
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from checkout import PROJECT
+from process_checks import all_gone, descendants
 from tiny_project import finish, member, names
 
 from build_tools.audit.declared import record_of
+from build_tools.making.extension import offline
+from build_tools.making.extension.log_file import claimed_log
+from build_tools.making.extension.variables import check_variables, from_pairs
+from build_tools.support.errors import UsageError
 
 TORCH = PROJECT.pins["torch"]
 STALLS = """
@@ -73,12 +80,29 @@ def test_a_failure_shows_the_first_error_its_cause_and_the_log(extension):
         (["--torch", "new"], "not a version"),
         (["--python", "/usr/bin/python3"], "Write it as 3.12"),
         (["--env", "NAME"], "not NAME=VALUE"),
-        (["--env", "TORCH_CUDA_ARCH_LIST=8.0"], "come from --cuda-archs"),
+        (["-C", "cmake.define.A=1"], "would ignore -C cmake.define.A"),
         (["--requires", "torch<2"], "builds only with torch<2"),
     ],
 )
 def test_bad_options_are_refused(extension, options, message):
     assert message in finish(extension.start_build(*options), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["A=1", "A=2"], "gives A two values"),
+        (["CFLAGS=-march=native", "CFLAGS=-O3"], "-march=native would tie"),
+        (["HF_TOKEN=made-up"], "would record that secret"),
+        (["TORCH_CUDA_ARCH_LIST=8.0"], "come from --cuda-archs"),
+        (["NVCC_APPEND_FLAGS=-arch=sm_80"], "come from --cuda-archs"),
+        (["CXX=clang++"], "the pinned ones"),
+        (["LDFLAGS='open"], "cannot be split"),
+    ],
+)
+def test_a_variable_that_cannot_be_honoured_is_refused(given, message):
+    with pytest.raises(UsageError, match=message):
+        check_variables(from_pairs(each.split("=", 1) for each in given), has_cuda=True)
 
 
 def test_a_name_that_is_also_a_folder_is_not_taken_from_an_index(extension):
@@ -115,27 +139,51 @@ def test_each_kind_of_source_builds_and_is_reproduced_from_its_record(extension,
 @pytest.mark.slow
 def test_requirements_are_named_when_missing_and_recorded_when_given_or_asked_for(extension):
     extension.edit("setup.py", "import os\n", "import os, six\n")
-    assert "imports six. Add it with --requires" in finish(extension.start_build(), status=1).stderr
+    said = extension.failure("-C--build-option=--build-number=7")
+    assert "--requires six" in said
     extension.edit("setup.py", '    version="1.0",', '    version="1.0",\n    setup_requires=["iniconfig"],')
-    wheel = built(extension.start_build("--requires", "six", "-C--build-option=--build-number=7"))
+    wheel = extension.follow(said)
     assert {"six", "iniconfig"} <= {
         file["name"] for file in json.loads(member(wheel, "extension_record.json"))["requirements"]
     }
     assert ".cpu-7-cp3" in wheel.name
 
 
-@pytest.mark.slow
-def test_the_projects_code_has_no_network_or_the_log_says_so(extension):
+@pytest.mark.parametrize("has_unshare", [True, False])
+def test_a_command_reaches_no_server_with_or_without_unshare(has_unshare):
+    launch = "import runpy, sys; script = runpy.run_path(sys.argv[1]); "
+    launch += "" if has_unshare else "script['main'].__globals__['_UNSHARE'] = ('false',); "
     with socket.create_server(("127.0.0.1", 0)) as server:
-        reach = f"import socket; os.getenv('TINY_FORCE_BUILD'); socket.create_connection({server.getsockname()})"
-        extension.edit("setup.py", "import os\n", f"import os\n{reach}\n")
-        is_isolated = subprocess.run("unshare --map-current-user --net true", shell=True).returncode == 0
-        said = finish(extension.start_build(), status=int(is_isolated)).stderr
-    assert ("has no network" in said and "TINY_FORCE_BUILD" in said) if is_isolated else "WITH the network" in said
+        reach = f"import socket; socket.socketpair(); socket.create_connection({server.getsockname()})"
+        command = [sys.executable, "-c", launch + "script['main'](sys.argv[2:])", offline.__file__]
+        said = subprocess.run([*command, sys.executable, "-c", reach], capture_output=True, text=True).stderr
+    assert "in create_connection" in said
+    assert "Network is unreachable" in said
 
 
 @pytest.mark.slow
-def test_a_killed_build_keeps_its_finished_compilations(extension):
+def test_a_project_that_would_download_is_told_its_switch_with_the_right_value(extension):
+    extension.write("options.py", "import os\ndef read(name): return os.environ.get(f'TINY_{name}')\n")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        reach = f"if read('FORCE_BUILD') != 'TRUE': socket.create_connection({server.getsockname()})"
+        extension.edit("setup.py", "import os\n", f"import os, socket\nfrom options import read\n{reach}\n")
+        said = extension.failure("--env", "TINY_FORCE_BUILD=1")
+    assert "has no network" in said
+    assert answer(extension.follow(said)) == 42
+
+
+def test_builds_at_one_time_have_logs_of_their_own(tmp_path):
+    with claimed_log(tmp_path) as first, claimed_log(tmp_path) as second:
+        first.write_text("kept")
+    with claimed_log(tmp_path) as later:
+        assert [first.name, second.name, later.name] == [f"build_extension{n}.log" for n in ("", ".2", "")]
+    assert list(tmp_path.iterdir()) == [first]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "status"), [("terminate", 130), ("kill", -9)])
+def test_a_killed_build_keeps_its_finished_compilations_and_nothing_else(extension, how, status, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
     extension.write("second.cpp", "int second;\n")
     extension.edit("setup.py", "[source]", '[source, "second.cpp"]')
     extension.edit(
@@ -143,10 +191,14 @@ def test_a_killed_build_keeps_its_finished_compilations(extension):
         "setup(\n",
         "from setuptools.command.build_ext import build_ext\n" + STALLS + "setup(cmdclass={'build_ext': Stalls},\n",
     )
-    process = extension.start_build()
+    process = extension.start_build(TMPDIR=temporary)
     assert any("second.cpp" in line for line in process.stderr)
-    process.terminate()
-    finish(process, status=130)
+    children = descendants(process.pid)
+    getattr(process, how)()
+    finish(process, status)
+    while not all_gone(children):
+        time.sleep(0.1)
+    assert not list(temporary.iterdir())
     extension.edit("setup.py", "time.sleep(600)", "pass")
     assert answer(built(extension.start_build())) == 42
     statistics = (path.read_text().split() for path in (extension.root.parent / "outputs/ccache").rglob("stats"))

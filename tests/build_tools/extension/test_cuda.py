@@ -9,9 +9,7 @@ from tiny_project import finish, member
 
 from build_tools.audit.check import check_wheel
 from build_tools.descriptions.locks import LockedFile
-from build_tools.making.extension.diagnosis import explain
 from build_tools.making.extension.packages import cuda_major_of
-from build_tools.making.extension.shim import relative, with_architectures
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 
@@ -32,31 +30,41 @@ FILL = """\
 namespace { __global__ void fill(int* out) { out[threadIdx.x] = 1; } }
 extern "C" void launch(int* out) { fill<<<1, 32>>>(out); }
 """
+ORDINARY = """\
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CUDAExtension
 
+def module(name, sources, *flags, **more):
+    return CUDAExtension(f"tiny_op.{name}", sources, extra_compile_args={"cxx": [], "nvcc": [*flags]}, **more)
 
-def test_the_projects_architectures_give_way_to_those_asked_for():
-    own = ["-O3", "-gencode", "arch=compute_90a,code=sm_90a", "--generate-code=arch=compute_75,code=sm_75", "-t4"]
-    assert with_architectures([*own, "-arch", "native", "a.cu"], ["80", "90"], ["90"]) == [
-        *("-O3", "a.cu", "-gencode=arch=compute_80,code=sm_80"),
-        *("-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90a,code=compute_90a"),
-    ]
-
-
-def test_no_compiler_sees_the_builds_folder_and_no_search_path_leads_there():
-    words = [
-        "-I/w/torch/include",
-        "-Wl,-rpath,/w/cuda/lib64",
-        "-Wl,-O1,-rpath,$ORIGIN:/w",
-        "-L/cache/python/lib",
-        "/w/build/w/a.o",
-    ]
-    places = {"/w": "..", "/cache/python": "../python"}
-    assert relative(words, places) == [
-        "-I../torch/include",
-        "-Wl,-O1,-rpath,$ORIGIN",
-        "-L../python/lib",
-        "../build/w/a.o",
-    ]
+modules = [
+    module("_C", ["host.cpp", "caller.cu", "callee.cu"], "-rdc=true", dlink=True, libraries=["cuda"]),
+    module("_hopper", ["hopper.cu"], "-gencode=arch=compute_90a,code=sm_90a"),
+]
+setup(name="tiny-op", version="1", packages=["tiny_op"], ext_modules=modules, cmdclass={"build_ext": BuildExtension})
+"""
+ORDINARY_SOURCES = {
+    "host.cpp": "#include <cuda.h>\n#include <thrust/version.h>\nint start() { return cuInit(0); }\n",
+    "caller.cu": "__device__ float twice(float);\n__global__ void caller(float* x) { x[0] = twice(x[0]); }\n",
+    "callee.cu": '#include "part.cu"\n__device__ float twice(float x) { return lerp(0, x, 2); }\n',
+    "part.cu": "#include <math.h>\n__device__ float lerp(float a, float b, float t) { return a + t * (b - a); }\n",
+    "hopper.cu": '__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }\n',
+    "spare.cu": "",
+}
+SCIKIT_BUILD = """\
+build-system = { requires = ["scikit-build-core"], build-backend = "scikit_build_core.build" }
+project = { name = "tiny-op", version = "1" }
+"""
+CMAKE_LISTS = """\
+cmake_minimum_required(VERSION 3.26)
+project(tiny LANGUAGES CXX CUDA)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH FALSE)
+find_package(Torch REQUIRED)
+add_library(fill MODULE fill.cu)
+target_link_libraries(fill PRIVATE ${TORCH_LIBRARIES})
+set_target_properties(fill PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+install(TARGETS fill DESTINATION tiny_op)
+"""
 
 
 @pytest.mark.parametrize(
@@ -77,20 +85,6 @@ def test_torchs_dependencies_give_its_cuda(name, version, outcome):
             cuda_major_of(files)
 
 
-@pytest.mark.parametrize(
-    ("log", "words"),
-    [
-        ("g++: fatal error: Killed signal terminated program cc1plus", "MAX_JOBS=1"),
-        ("ninja: error: '/a/b.cpp', needed by '/a/b.o', missing and no known rule", "sources are missing"),
-        ('a.cu(3): error: identifier "x" is undefined\na.cu(4): error: second\nRuntimeError: Error compiling', '"x"'),
-    ],
-)
-def test_a_log_is_explained(log, words, tmp_path):
-    said = explain(log, tmp_path, killed=False)
-    assert words in said
-    assert "second" not in said
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_project_that_looks_for_a_gpu_gets_just_the_architectures_asked_for_or_fails(extension):
@@ -102,9 +96,36 @@ def test_a_project_that_looks_for_a_gpu_gets_just_the_architectures_asked_for_or
     assert finish(extension.verb("reproduce", wheel, "--source", extension.root)).stdout.startswith("reproduced")
 
     extension.edit("setup.py", "torch.cuda.is_available()", "os.getenv('TINY_BUILD_CUDA')")
-    said = finish(extension.start_build(*PYTHON, architectures="9.0"), status=1).stderr
+    said = extension.failure(*PYTHON, architectures="9.0")
     assert "dropped its CUDA code" in said
-    assert "TINY_BUILD_CUDA" in said
+    assert check_wheel(extension.follow(said)).embedded_architectures
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_toolkit_is_an_ordinary_one_and_a_library_for_one_gpu_keeps_to_it(extension):
+    extension.write("setup.py", ORDINARY)
+    for name, text in ORDINARY_SOURCES.items():
+        extension.write(name, text)
+    result = finish(extension.start_build(*PYTHON, architectures="8.0 9.0"))
+    report = check_wheel(Path(result.stdout.strip()))
+    assert sorted(map(str, report.embedded_architectures.values())) == ["8.0 9.0", "9.0a"]
+    assert "libcuda.so.1" in report.missing_libraries
+    assert "chose not to compile spare.cu." in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_cmake_project_builds_keeps_its_search_path_and_is_reproduced(extension):
+    (extension.root / "setup.py").unlink()
+    extension.write("pyproject.toml", SCIKIT_BUILD)
+    extension.write("CMakeLists.txt", CMAKE_LISTS)
+    extension.write("fill.cu", FILL)
+    wheel = extension.build(*PYTHON, architectures="9.0")
+    report = check_wheel(wheel)
+    assert list(report.search_paths.values()) == [["$ORIGIN/../torch/lib"]]
+    assert "-manylinux_2_28_" in wheel.name
+    assert finish(extension.verb("reproduce", wheel, "--source", extension.root)).stdout.startswith("reproduced")
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
-"""Which files of a folder a build sees."""
+"""Which files of a folder a build sees, and patches for them."""
 
 import os
 
 import pytest
 from tiny_project import TinyProject
 
+from build_tools.making.extension.patches import apply_patches, read_patch
 from build_tools.making.extension.source import fetch_source
+from build_tools.support.errors import UsageError
+
+PATCH = "--- a/a.cpp\n+++ b/a.cpp\n@@ -1,2 +1,2 @@\n-1\n+one\n 2\n@@ -4,2 +4,2 @@\n 4\n-5\n+five\n"
 
 
 def copied(project, tmp_path):
@@ -60,3 +64,45 @@ def test_a_submodule_has_its_own_rules_and_a_tracked_file_stays(tmp_path):
         each.write(".git/info/exclude", "data/\n")
         each.write("data/secret.env", "")
     assert copied(project, tmp_path) == {"data/tracked.env", "vendor/data/tracked.env"}
+
+
+def patched(tmp_path, patch):
+    repository(tmp_path).write("source/a.cpp", "1\n2\n3\n4\n5\n")  # In a repository, git would pass over it.
+    (tmp_path / "fix.patch").write_bytes(patch.encode())
+    apply_patches([read_patch(tmp_path / "fix.patch")], tmp_path / "source")
+    return (tmp_path / "source/a.cpp").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        f"diff --git a/a.cpp b/a.cpp\n{PATCH}",
+        PATCH.replace(" a/", " ").replace(" b/", " "),
+        "\ufeff" + PATCH.replace("\n", "\r\n"),
+        PATCH.rstrip(),
+    ],
+)
+def test_a_patch_applies_however_it_was_saved(tmp_path, patch):
+    assert patched(tmp_path, patch) == b"one\n2\n3\n4\nfive\n"
+
+
+@pytest.mark.parametrize(
+    ("patch", "message"),
+    [
+        (PATCH.replace("-5", "-6"), r"hunk 2 of a.cpp \(@@ -4,2 \+4,2 @@\)"),
+        (PATCH.replace("a.cpp", "b.cpp"), "b.cpp: No such file"),
+        ("words\n", "No valid patches"),
+    ],
+)
+def test_a_patch_that_does_not_apply_says_where(tmp_path, patch, message):
+    with pytest.raises(UsageError, match=message):
+        patched(tmp_path, patch)
+
+
+def test_a_link_does_not_bring_in_an_ignored_file(tmp_path):
+    project = TinyProject(tmp_path / "project")
+    project.write(".gitignore", "private/\n")
+    project.write("private/secret.env", "")
+    (project.root / "link.env").symlink_to("private/secret.env")
+    with pytest.raises(UsageError, match="which git ignores"):
+        copied(project, tmp_path)

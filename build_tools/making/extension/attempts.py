@@ -1,0 +1,109 @@
+"""Running a project's backend until its wheel is right, or until it is clear what the user must do."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from build_tools.descriptions.extension import Extension
+from build_tools.fetch.store import Store
+from build_tools.making.extension import diagnosis, packages, switches
+from build_tools.making.extension.backend import Backend, BackendError
+from build_tools.making.extension.gpu_code import has_kernels
+from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, StoppedShortError
+from build_tools.making.extension.repack import Attempt, repack
+from build_tools.making.extension.shim.files import SOURCE, read_journal
+from build_tools.making.extension.workspace import prepare
+from build_tools.support import disk
+from build_tools.support.errors import ToolError
+
+log = logging.getLogger(__name__)
+
+_WITH_PKG_RESOURCES = "setuptools<81"
+
+
+def build(
+    recipe: Extension, specs: Sequence[str] | None, source: Path, store: Store, out: Path, log_file: Path
+) -> Path:
+    """The wheel, in `out`. `specs` gave the recipe's requirements; without them, the backend can ask for no more.
+
+    The workspace is made beside `source`. What an attempt compiled, the next takes from ccache.
+    """
+    amendments, root = Amendments(), source.with_name("workspace")
+    while True:
+        shutil.rmtree(root, ignore_errors=True)
+        shutil.copytree(source, root / SOURCE, symlinks=True)
+        attempt = Attempt(recipe, amendments, source, prepare(recipe, store, root, amendments), store)
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        log_file.write_bytes(b"")
+        log.info("Building against torch %s, with the log in %s", recipe.torch_version, log_file)
+        try:
+            return _run(attempt, out, log_file, may_ask=specs is not None)
+        except BuildAgainError as again:
+            amendments |= again.amendments
+            if again.amendments.requirements:
+                wanted = [*(specs or ()), *amendments.requirements]
+                changes = [*recipe.changes, *packages.overridden_limits(wanted, recipe.torch, recipe.choices)]
+                files = packages.choose_requirements(wanted, recipe.torch, recipe.choices.python, store)
+                recipe = replace(recipe, requirements=files, changes=changes)
+
+
+def _run(attempt: Attempt, out: Path, log_file: Path, may_ask: bool) -> Path:
+    recipe, workspace, asked = attempt.recipe, attempt.workspace, attempt.amendments.requirements
+    backend = Backend(workspace, recipe.choices.config_settings, log_file)
+    try:
+        # It is asked in every build, since that may leave files which the build then reads.
+        wanted = backend.further_requirements().difference(asked)
+        if may_ask and not all(_is_met(Requirement(each), recipe) for each in wanted):
+            raise BuildAgainError(Amendments(requirements=tuple(sorted(wanted))))
+        return repack(backend.build(), attempt, out)
+    except StoppedShortError as error:
+        message = str(error)
+    except BackendError:
+        text = log_file.read_text(errors="replace")
+        disk.raise_if_full(workspace.root, log_file.parent, attempt.store.cache.outputs)
+        disk.raise_if_said_full(text, workspace.root)
+        message = f"the project's build failed.\n{diagnosis.explain(text, read_journal(workspace.root))}"
+    module, package = diagnosis.missing_module(message)
+    message += f"\nThe full log is {log_file}"
+    if package == _WITH_PKG_RESOURCES and may_ask and package not in asked:
+        raise BuildAgainError(Amendments((package,), changes=(f"Built with {package}, which has pkg_resources",)))
+    if may_ask and (options := _supply(module, package, attempt) if module else _switch(attempt)):
+        raise CurableError(message, options)
+    raise ToolError(message)
+
+
+def _supply(module: str, package: str, attempt: Attempt) -> list[str]:
+    """A module of the project's own must never lead to a stranger's package of that name."""
+    recipe = attempt.recipe
+    project = attempt.source / recipe.origin.subdirectory
+    for folder in (project, *sorted(project.glob("*"))):
+        has_it = (folder / f"{module}.py").exists() or (folder / module / "__init__.py").exists()
+        if has_it and (folder == project or not (folder / "__init__.py").exists()):
+            given = "PYTHONPATH" in recipe.choices.variables
+            return [] if given else ["--env", f"PYTHONPATH={folder.relative_to(project)}"]
+    try:
+        files = packages.choose_requirements([package], recipe.torch, recipe.choices.python, attempt.store)
+    except ToolError:
+        return []
+    return [] if all(file in recipe.requirements for file in files) else ["--requires", package]
+
+
+def _switch(attempt: Attempt) -> list[str]:
+    recipe = attempt.recipe
+    needs_cuda = bool(recipe.cuda) and has_kernels(attempt.source / recipe.origin.subdirectory)
+    compiled = read_journal(attempt.workspace.root)
+    failed = any(each.status and each.source.startswith(f"{SOURCE}/") for each in compiled)
+    if failed or switches.has_begun(compiled, needs_cuda):
+        return []
+    return switches.find_switch(attempt.workspace, attempt.source, recipe.choices, needs_cuda)
+
+
+def _is_met(requirement: Requirement, recipe: Extension) -> bool:
+    have = {canonicalize_name(file.name): file.version for file in (*recipe.torch, *recipe.requirements)}
+    version = have.get(canonicalize_name(requirement.name))
+    return version is not None and not requirement.extras and requirement.specifier.contains(version, prereleases=True)

@@ -1,0 +1,52 @@
+"""The two ways in which a build that went wrong can go on: by itself, or with an option from the user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from build_tools.support.errors import ToolError, UsageError
+
+
+@dataclass(frozen=True)
+class Amendments:
+    """What earlier attempts at this build showed that it needs."""
+
+    requirements: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+    every_gpu: bool = False  # for each file, whatever its project names
+    changes: tuple[str, ...] = ()  # for the record
+
+    def __or__(self, other: "Amendments") -> "Amendments":
+        return Amendments(
+            (*self.requirements, *other.requirements),
+            (*self.link_flags, *other.link_flags),
+            self.every_gpu or other.every_gpu,
+            (*self.changes, *other.changes),
+        )
+
+
+class BuildAgainError(Exception):
+    """Whoever raises it has checked that the attempt lacked these amendments."""
+
+    def __init__(self, amendments: Amendments) -> None:
+        self.amendments = amendments
+
+
+class CurableError(ToolError):
+    """`options` of `build_extension` cure it."""
+
+    def __init__(self, message: str, options: Sequence[str]) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+class TorchLimitError(CurableError, UsageError):
+    def __init__(self, verb: str, limit: object, version: str) -> None:
+        super().__init__(
+            f"the project {verb} only with {limit}, and this is {version}. Such a limit is often only stale, and "
+            "--ignore-torch-limit overrides it. Otherwise choose another --torch.",
+            ["--ignore-torch-limit"],
+        )
+
+
+class StoppedShortError(ToolError):
+    """The project never came to compile its code, so one of its own switches may be the cure."""

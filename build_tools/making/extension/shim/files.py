@@ -1,0 +1,69 @@
+"""The two files through which the tool and its shims talk: settings one way, and a journal the other."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+SOURCE = "source"  # the workspace's folder for the project
+SETTINGS, JOURNAL = "shim.json", "journal.jsonl"
+# While this file is there, a build only shows what it would compile.
+TRIAL = "trial"
+
+
+@dataclass(frozen=True)
+class Gpus:
+    machine_code: list[str]  # as asked for, such as 9.0
+    ptx: list[str]
+    known: list[str]  # to nvcc
+    for_every_file: bool  # even one that the project compiles for other GPUs
+
+
+@dataclass(frozen=True)
+class Settings:
+    programs: dict[str, str]  # from the workspace
+    links: dict[str, str]  # folders of the cache, and the workspace's names for them
+    standard: int  # the C++ that torch's headers need, such as 20
+    abi: int  # torch's _GLIBCXX_USE_CXX11_ABI
+    cuda_release: str  # torch's, such as 13.0
+    has_own_lerp: bool
+    gpus: Gpus
+    user_flags: dict[str, list[str]]  # by variable, such as CXXFLAGS
+    host_flags: list[str]
+    link_flags: list[str]
+    threads: int
+    ccache: str | None
+    identity: str  # of the compilers and all that is installed
+    headers: str  # a digest of the project's
+    variables: dict[str, str]
+
+    @classmethod
+    def read(cls, workspace: Path) -> "Settings":
+        fields = json.loads((workspace / SETTINGS).read_bytes())
+        return cls(**fields | {"gpus": Gpus(**fields["gpus"])})
+
+    def write(self, workspace: Path) -> None:
+        (workspace / SETTINGS).write_text(json.dumps(asdict(self)))
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What came of one source, or of a command that only links."""
+
+    program: str
+    source: str  # from the workspace, or empty
+    sha256: str  # of the source
+    output: str
+    status: int
+    words: list[str]
+    gpus: list[str]
+    changes: list[str]
+    errors: str
+
+    def note(self, workspace: Path) -> None:
+        with (workspace / JOURNAL).open("ab", buffering=0) as journal:
+            journal.write(json.dumps(asdict(self)).encode() + b"\n")
+
+
+def read_journal(workspace: Path) -> list[Compilation]:
+    """The last line may be half written."""
+    return [Compilation(**json.loads(line)) for line in (workspace / JOURNAL).read_bytes().split(b"\n")[:-1]]

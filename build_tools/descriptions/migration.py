@@ -6,6 +6,7 @@ from build_tools.support.files import parse_toml
 
 _UNSAID = """
 nccl = "full"
+oldest-cuda-architecture = "8.0"
 pip-toolchain = "system"
 
 [locks]

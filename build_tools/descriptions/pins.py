@@ -194,7 +194,9 @@ def _check(pins: Pins) -> None:
             raise ValueError(f"{loose[0]!r} must be a pin, in the form NAME==VERSION.")
     if settings.nccl and "nccl" not in settings.wheels:
         raise ValueError('tool.pinion.nccl needs a pin, as in nccl = ["nvidia-nccl-cu12==2.18.3"] of its wheels.')
-    parse_architectures(settings.cuda_architectures, "pyproject.toml's cuda-architectures")
+    parse_architectures(
+        settings.cuda_architectures, "pyproject.toml's cuda-architectures", settings.oldest_cuda_architecture
+    )
     for name in {name for groups in pins.lock_groups.values() for name in groups}:
         pins.group(name)
     _ = pins.tool and pins.torch_minimum

@@ -51,11 +51,6 @@ class Project:
     def locks(self) -> Locks:
         return Locks(self.root)
 
-    @property
-    def has_own_tools(self) -> bool:
-        """Whether the build tools are part of its source, so that its commit names them."""
-        return len(self.pins.layers) > 1
-
     @cached_property
     def is_checkout(self) -> bool:
         """Whether it is a git repository with a commit."""

@@ -8,6 +8,7 @@ from build_tools.descriptions.libraries import LibraryTable, Name
 from build_tools.support.typed import Table
 
 _Python = Annotated[str, Meta(pattern=r"^3\.\d\d\Z", description='a text in quotes, such as "3.11"')]
+_Architecture = Annotated[str, Meta(pattern=r"^[1-9]\d?\.\d\Z", description='a text in quotes, such as "8.0"')]
 _Requirements = Annotated[tuple[str, ...], Meta(description='a list of requirements, such as ["name==1.0"]')]
 _Pins = Annotated[tuple[str, ...], Meta(min_length=1, description='a list of pins, such as ["name==1.0"]')]
 _Folder = Annotated[str, Meta(pattern=r"^\w+(/\w+)+\Z", description='a folder in a package, such as "name/lib"')]
@@ -37,6 +38,7 @@ class Settings(Unpacked, frozen=True):
     libraries: dict[Name, LibraryTable] = field(default_factory=dict)
     library_folder: _Folder | None = None
     cuda_architectures: str = "8.0 9.0 10.0 12.0"
+    oldest_cuda_architecture: _Architecture = "5.0"
     nccl: Literal["full", "pruned", "none"] | None = None
     pip_toolchain: Literal["pinned", "system"] = "pinned"
     python: _Python | None = None

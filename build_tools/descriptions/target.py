@@ -65,7 +65,6 @@ class Architecture:
         return f"{self.major}.{self.minor}{self.suffix}"
 
 
-OLDEST = Architecture(8, 0)
 # Its warpgroup instructions exist only in 9.0a, and no other GPU runs 9.0. So the two are one, built as 9.0a.
 HOPPER = Architecture(9, 0)
 
@@ -94,12 +93,12 @@ def named_architectures(text: str, where: str = _OPTION) -> set[Architecture]:
     return found - {each.plain for each in found if each.suffix == "f"}
 
 
-def parse_architectures(text: str, where: str = _OPTION) -> tuple[Architecture, ...]:
-    """The named architectures, sorted, as our own kernels are built for them."""
+def parse_architectures(text: str, where: str = _OPTION, oldest: str = "") -> tuple[Architecture, ...]:
+    """The named architectures, sorted, as declared libraries are built for them."""
     found = sorted({HOPPER if each.plain == HOPPER else each for each in named_architectures(text, where)})
-    if found and found[0] < OLDEST:
+    if found and oldest and found[0] < Architecture.parse(oldest):
         raise UsageError(
-            f"the CUDA kernels need architecture {OLDEST} or later, and {found[0]} is older. Take it out of {where}."
+            f"the CUDA kernels need architecture {oldest} or later, and {found[0]} is older. Take it out of {where}."
         )
     return tuple(found)
 

@@ -29,6 +29,10 @@ _NEARLY_FULL = 32 << 20
 _FINISHED = re.compile(r"\[\d+/\d+\] ")  # how ninja starts the line of a step that has ended
 
 
+class CompileError(ToolError):
+    """Its message is all that the compilers said."""
+
+
 def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_dir: Path) -> list[str]:
     """Run the steps in `folder`, and return the sources that a compiler really ran on."""
     jobs = job_count(_MEMORY_PER_JOB)
@@ -43,15 +47,12 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
         **ccache_variables(ccache_dir, folder / "tmp"),
         "CCACHE_STATSLOG": str(folder / "ccache.log"),
     }
-    status = _run_ninja(folder, jobs, variables, len(steps))
+    status, output = _run_ninja(folder, jobs, variables, len(steps))
     if status and shutil.disk_usage(folder).free < _NEARLY_FULL:
         # Not every tool in the chain says so when that is why it failed.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if status:
-        raise ToolError(
-            "compiling failed. The message above says where; fix that and build again.\n"
-            "An undefined reference is to something that no source defines, or that torch's stable ABI lacks."
-        )
+        raise CompileError(output)
     statistics = folder / "ccache.log"
     if fetched := _counted(statistics, "remote_storage_hit"):
         log.info("%d of them came from the remote cache.", len(fetched))
@@ -60,9 +61,9 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
     return sorted(set(sources) - _counted(statistics, "direct_cache_hit", "preprocessed_cache_hit"))
 
 
-def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int) -> int:
+def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int) -> tuple[int, str]:
     """Show what the compilers say. ninja's own lines, and the command of a step that failed, go to the log."""
-    previous = ""
+    previous, said = "", []
     with (
         progress("Compiling", steps) as advance,
         subprocess.Popen(
@@ -83,10 +84,11 @@ def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int
                 is_detail = is_finished or line.startswith(("FAILED: ", "ninja: build stopped"))
                 is_command, previous = previous.startswith("FAILED: "), line
                 log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line.rstrip())
+                said.append(line)
         except BaseException:
             process.terminate()
             raise
-    return process.returncode
+    return process.returncode, "".join(said)
 
 
 def ccache_variables(ccache_dir: Path, temporary: Path) -> dict[str, str]:

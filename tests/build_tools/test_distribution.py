@@ -4,9 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from checkout import PINS
+from plain_project import plain_project
 from release_index import ReleaseIndex, write_wheel
 from tiny_project import TinyProject
 
@@ -78,3 +80,15 @@ def test_it_bisects_the_active_environment_from_the_callers_folder(command, tmp_
     done = command("bisect", "dep", "--good=1", "--bad=2", f"--wheel={wheel.name}", "--", "python", "-m", "app")
     assert done.stdout.endswith("dep==2\n"), done.stderr
     assert (tmp_path / "reports/bisect/dep/2.log").is_file()
+
+
+def test_every_frontend_gives_the_wheel_of_build_wheel_in_a_plain_project(installed, command, tmp_path):
+    project = plain_project(tmp_path, "src/")
+    tool = next(installed.path.parent.glob("pip/*.whl"))
+    project.edit("pyproject.toml", "requires = []", f'requires = ["pinion-build @ {tool.as_uri()}"]')
+    assert command("pins").returncode == 0
+    built = Path(command("build_wheel").stdout.strip())
+    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=out/pip", "."], cwd=tmp_path)
+    run_uv(Locks.own(), "build", f"--python={sys.executable}", "--out-dir=out/uv", cwd=tmp_path)
+    run([sys.executable, "-Im", "build", "--installer=uv", "--outdir=out/build"], cwd=tmp_path)
+    assert [wheel.read_bytes() for wheel in tmp_path.glob("out/*/*.whl")] == [built.read_bytes()] * 3

@@ -68,7 +68,7 @@ def deliver(file: Path, out: Path, cache: Cache) -> tuple[Path, str]:
             abandoned.unlink()
         listed = _checksums(out / "SHA256SUMS")
         if target.exists() and listed.get(target.name) != sha256:
-            log.warning("Replacing %s, which was built from other sources or with other options.", target)
+            log.info("Replacing %s, which was built from other sources or with other options.", target)
         files.move(file, target)
         kept = {name: digest for name, digest in listed.items() if (out / name).is_file()} | {target.name: sha256}
         files.write_text(out / "SHA256SUMS", "".join(_checksum_line(kept[name], name) for name in sorted(kept)))

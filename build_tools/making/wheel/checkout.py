@@ -8,6 +8,7 @@ from pathlib import Path
 
 from build_tools.support.errors import UsageError
 from build_tools.support.git import git, is_repository
+from build_tools.support.ignored import ignorer
 
 _LINK, _SUBMODULE, _EXECUTABLE = "120000", "160000", "100755"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
@@ -84,7 +85,7 @@ class Checkout:
         elif hidden and entry:
             yield name, _verified(path, entry)
         elif path.exists():
-            yield from read_plainly(name, path)
+            yield from _read_unlisted(name, path)
 
     def _is_committed_link(self, link: Path) -> bool:
         """Whether it leads to the same place in every clone, as must each link on its way."""
@@ -106,14 +107,20 @@ class Checkout:
             each for each in self.tracked | self.untracked if stored == "." or f"{each}/".startswith(f"{stored}/")
         ]
         if stored is None or not inside:
-            yield from read_plainly(name, target)
+            yield from _read_unlisted(name, target)
             return
         for each in sorted(inside):
             yield from self._read(f"{name}/{each}" if stored == "." else name + each[len(stored) :], each, links)
 
 
+def _read_unlisted(name: str, path: Path) -> Iterator[tuple[str, File]]:
+    """What git lists no files of, as in a repository that is no submodule, has rules of its own for what it ignores."""
+    is_ignored = ignorer(path, look_above=True) if path.is_dir() else lambda _: False
+    return read_plainly(name, path, lambda each: not is_ignored(each.removeprefix(f"{name}/")))
+
+
 def read_plainly(
-    name: str, path: Path, wanted: Callable[[str], bool] = lambda _: True, above: tuple[Path, ...] = ()
+    name: str, path: Path, wanted: Callable[[str], bool], above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, File]]:
     """A file, or all in a folder, through links, as it lies there."""
     if not path.exists() or path.resolve() in above:

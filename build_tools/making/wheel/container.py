@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,16 +13,19 @@ import tempfile
 from importlib import resources, util
 from pathlib import Path
 
+from build_tools.descriptions.derived import python_tag
+from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.target import X86
 from build_tools.fetch.wheelhouse import wheelhouse
 from build_tools.making.wheel.inputs import BuildInputs
+from build_tools.making.wheel.release import has_own_tools
 from build_tools.making.wheel.sdist import pack_sdist
 from build_tools.native import remote_cache
 from build_tools.support import machine
 from build_tools.support.containers.images import choose_image
 from build_tools.support.containers.runtime import connect
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import move
+from build_tools.support.files import move, write_text
 
 BUILDER_IMAGE = "localhost/pinion-builder:latest"  # of `nox -s base_image`
 IMAGE_VARIABLE = "CIBW_MANYLINUX_X86_64_IMAGE"
@@ -37,7 +41,9 @@ def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
             "the container has only the pinned toolchain. Unset ENGINE_TOOLCHAIN, or leave out --container."
         )
     if util.find_spec("cibuildwheel") is None:
-        raise ToolError("--container needs cibuildwheel, and so Python 3.11 or later. Run nox with such a Python.")
+        raise ToolError(
+            "--container needs cibuildwheel, and so Python 3.11 or later. Run the tools with such a Python."
+        )
     with connect() as runtime:
         wanted = os.environ.get(IMAGE_VARIABLE)
         image = choose_image(
@@ -64,16 +70,27 @@ def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
         *(f"--env={name}={value}" for name, value in options.variables().items() if name != remote_cache.VARIABLE),
         f"--env={remote_cache.VARIABLE}",  # by name, as cibuildwheel prints these words and it may hold a password
     ]
-    settings = f"{runtime.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}"
     # Other CIBW_ variables would overrule pyproject.toml, and with it the promise of the same bytes.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("CIBW_")}
     variables |= options.variables() | {
         "SOURCE_DATE_EPOCH": str(inputs.source.timestamp),
         IMAGE_VARIABLE: image,
-        "CIBW_CONTAINER_ENGINE": settings,
+        "CIBW_BUILD": f"{python_tag(pins['python'])}-manylinux_{X86}",
+        "CIBW_BUILD_FRONTEND": "pip",
+        "CIBW_REPAIR_WHEEL_COMMAND": "",  # The wheel is tagged and complete as built.
         "CIBW_BUILD_VERBOSITY": "1",  # or pip would hide the compilers' progress
     }
     with tempfile.TemporaryDirectory(prefix="pinion-") as scratch:
+        if not has_own_tools(project.root):
+            # The address that the project names for them is out of reach there.
+            create_arguments += [
+                _mount(_copy_tools(Path(scratch, "tools"), inputs.tool), "/tools"),
+                "--env=PYTHONPATH=/tools",
+            ]
+            variables["CIBW_BEFORE_BUILD"] = "pip install --quiet --requirement /tools/build_tools/locks/build.txt"
+            variables["CIBW_BUILD_FRONTEND"] = "pip; args: --no-build-isolation"
+        engine = f"{runtime.name}; disable_host_mount: true; create_args: {shlex.join(create_arguments)}"
+        variables["CIBW_CONTAINER_ENGINE"] = engine
         sdist = pack_sdist(project, inputs.tree, inputs.source, Path(scratch))
         command = [sys.executable, "-m", "cibuildwheel", "--platform=linux", f"--output-dir={scratch}", str(sdist)]
         if status := _run(command, variables):
@@ -88,6 +105,13 @@ def pinned_image(name: str) -> str:
     pins = configparser.ConfigParser(inline_comment_prefixes=["#"])
     pins.read_string((resources.files("cibuildwheel") / "resources" / "pinned_docker_images.cfg").read_text("utf-8"))
     return pins["x86_64"].get(name, name)
+
+
+def _copy_tools(folder: Path, release: str) -> Path:
+    """These tools, as they would be installed."""
+    shutil.copytree(Locks.own().root, folder / "build_tools", ignore=shutil.ignore_patterns("__pycache__"))
+    write_text(folder / "pinion_build.dist-info/METADATA", f"Name: pinion-build\nVersion: {release}\n")
+    return folder
 
 
 def _mount(source: Path, target: str) -> str:

@@ -11,7 +11,6 @@ from build_tools.descriptions.record import Record
 from build_tools.descriptions.target import (
     CUDA_MAJORS,
     NCCL_MODES,
-    OLDEST,
     PROCESSORS,
     Architecture,
     format_architectures,
@@ -104,7 +103,8 @@ class BuildOptions:
             raise UsageError(f"{project.name} has no library with cuda = true. Add that, or leave out --cuda-archs.")
         if architectures is None:
             architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or format_architectures(defaults.architectures)
-        parsed = parse_architectures(architectures) if _is_for_gpus(project) else ()
+        parsed = parse_architectures(architectures, oldest=settings.oldest_cuda_architecture)
+        parsed = parsed if _is_for_gpus(project) else ()
         offline = offline or _choice("ENGINE_OFFLINE", _SWITCH) == "1"
         return cls(
             toolchain=_choice("ENGINE_TOOLCHAIN", TOOLCHAINS) or defaults.toolchain,
@@ -128,13 +128,13 @@ class BuildOptions:
             )
         is_open = not os.environ.get("TORCH_CUDA_ARCH_LIST")
         return cls.resolve(
-            project, defaults=cls("system", "none", local_architectures() if is_open and find_nvcc() else ())
+            project, defaults=cls("system", "none", local_architectures(project) if is_open and find_nvcc() else ())
         )
 
     @classmethod
     def for_this_machine(cls, project: Project) -> "BuildOptions":
         """No more than the tests here can run."""
-        if architectures := local_architectures():
+        if architectures := local_architectures(project):
             return cls("pinned", project.pins.settings.nccl or "none", architectures)
         # Where no library stands apart from CUDA, the C++ files may call into the CUDA ones.
         needs_nvcc = all(library.cuda for library in project.libraries)
@@ -148,12 +148,13 @@ class BuildOptions:
         return replace(options, cuda=target.cuda and target.cuda.partition(".")[0])
 
 
-def local_architectures() -> tuple[Architecture, ...]:
+def local_architectures(project: Project) -> tuple[Architecture, ...]:
     """Those of the GPUs here that the kernels support."""
     found = sorted(map(Architecture.parse, machine.gpu_architectures()))
-    for architecture in (each for each in found if each < OLDEST):
+    oldest = Architecture.parse(project.pins.settings.oldest_cuda_architecture)
+    for architecture in (each for each in found if each < oldest):
         log.warning("No kernels are built for this machine's GPU of architecture %s, which is too old.", architecture)
-    return tuple(each for each in found if each >= OLDEST)
+    return tuple(each for each in found if each >= oldest)
 
 
 def _is_for_gpus(project: Project) -> bool:

@@ -31,13 +31,15 @@ class Survey:
             ]
 
         for parent, folders, names in () if self._is_left_out(package) else os.walk(package, followlinks=True):
-            if is_repository(Path(parent)) and git(Path(parent), "rev-parse", "--show-superproject-working-tree"):
+            if is_repository(Path(parent)):
                 self._ask_git(Path(parent))
             folders[:] = kept(parent, folders)
             yield from (Path(parent, name) for name in kept(parent, names))
 
     def is_ignored(self, path: Path) -> bool:
-        return any(self._is_left_out(each) for each in (path, *path.parents) if self._root in each.parents)
+        """Or outside the tree, where other rules hold."""
+        inside = [each for each in (path, *path.parents) if self._root in each.parents]
+        return not inside or any(map(self._is_left_out, inside))
 
     def hashes(self, paths: Iterable[Path]) -> dict[str, set[str]]:
         """By name, the sha256 of each file, and of what git stores for it if that has other line ends."""

@@ -31,7 +31,7 @@ def test_anything_else_is_refused(text):
 @pytest.mark.parametrize("text", ["7.5 8.0", "Turing"])
 def test_an_old_gpu_is_refused_with_the_reason(text):
     with pytest.raises(UsageError, match=r"8\.0 or later"):
-        parse_architectures(text)
+        parse_architectures(text, oldest="8.0")
 
 
 ASK_TORCH = """

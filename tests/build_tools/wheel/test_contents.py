@@ -223,6 +223,17 @@ def test_a_copy_without_git_leaves_out_what_git_would(project, tmp_path):
     assert {"engine/data/kept.log", "engine/data/a.log"} & without == {"engine/data/kept.log"}
 
 
+def test_what_an_inner_repository_or_a_linked_folder_ignores_stays_out(project, tmp_path):
+    for folder in (project.root / "engine/inner", tmp_path / "outside"):
+        folder.mkdir()
+        for name, text in ((".gitignore", ".env\n"), (".env", "secret"), ("kept.py", "")):
+            (folder / name).write_text(text)
+    project.git("init", "--quiet", "engine/inner")
+    (project.root / "engine/linked").symlink_to(tmp_path / "outside")
+    held = {name for name in names(project.build()) if name.endswith((".env", "kept.py"))}
+    assert held == {"engine/inner/kept.py", "engine/linked/kept.py"}
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_release_is_refused_if_a_link_could_lead_elsewhere_in_another_clone(project, absolute):
     for version in ("v1", "v2"):

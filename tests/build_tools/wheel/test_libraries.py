@@ -13,7 +13,7 @@ from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.machine import processor
 
 CPU = 'flags = ["-Wall"]'
-CUDA = 'defines = ["USE_CUDA"]'
+CUDA = 'flags = ["--expt-relaxed-constexpr"]'
 EXTRA = """
 [tool.pinion.libraries.extra]
 sources = ["csrc/extra", "third_party/*.cc"]
@@ -90,15 +90,24 @@ def test_a_mistaken_declaration_is_named(project, new, message):
         project.build()
 
 
-@pytest.mark.parametrize("function", ["pinion::absent", "at::unstable"])
-def test_a_function_that_neither_a_source_nor_torchs_stable_abi_defines_fails_the_build(project, caplog, function):
-    space, name = function.split("::")
-    project.write(
-        "csrc/cpu/call.cpp", f"namespace {space} {{ int {name}(); }}\n{EXPORT} int f() {{ return {function}(); }}"
-    )
-    with pytest.raises(ToolError, match="stable ABI"):
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("namespace ns { int absent(); }\n@ { return ns::absent(); }", r"no source of the library defines ns::absent"),
+        (
+            "namespace at { int unstable(); }\n@ {\n return at::unstable(); }",
+            r"stable ABI.* at::unstable.*\n.*build_extension",
+        ),
+        ('extern "C" int aoti_torch_later();\n@ { return aoti_torch_later(); }', "stable ABI.* aoti_torch_later"),
+        ("#include <torch/extension.h>\nat::Tensor x;", r"at::Tensor \(csrc/cpu/call.cpp:2\).* torch/extension.h"),
+        ("@ { TORCH_CHECK(true); return 0; }", "stable ABI.* TORCH_CHECK"),
+        ("#if 0\nat::Tensor x;\n#endif\nnonsense", "^compiling failed"),
+    ],
+)
+def test_a_failure_says_whether_and_where_the_code_leaves_torchs_stable_abi(project, source, message):
+    project.write("csrc/cpu/call.cpp", source.replace("@", f"{EXPORT} int f()"))
+    with pytest.raises(ToolError, match=message):
         project.build()
-    assert f"undefined reference to `{function}()'" in caplog.text
 
 
 @pytest.mark.slow

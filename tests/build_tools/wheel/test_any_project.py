@@ -1,0 +1,147 @@
+"""The tools in a project that has none of Pinion's files."""
+
+import json
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+from checkout import LOCKS
+from plain_project import plain_project
+from tiny_project import member, names
+
+from build_tools import backend
+from build_tools.fetch.environments import create_environment
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.support.errors import ToolError, UsageError
+
+HELD = {
+    *(f"my_ops/{name}" for name in ("__init__.py", "lib/libops.so", "lib/build_record.json")),
+    *(f"my_ops-1.0.dist-info/{name}" for name in ("METADATA", "WHEEL", "RECORD", "sboms/My.Ops.cdx.json")),
+    *(f"my_ops-1.0.dist-info/licenses/{name}-LICENSE.txt" for name in ("PyTorch", "libstdc++")),
+}
+
+
+@pytest.fixture(autouse=True)
+def _compiled_once(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ENGINE_COMPILE_CACHE", str(tmp_path_factory.getbasetemp() / "plain-outputs"))
+
+
+@pytest.fixture
+def plain(tmp_path):
+    return plain_project(tmp_path / "project")
+
+
+@pytest.mark.parametrize(("where", "git"), [("", "none"), ("src/", "committed"), ("src/", "unborn")])
+def test_the_wheel_holds_only_what_was_asked_for_by_every_route(tmp_path, monkeypatch, where, git):
+    project = plain_project(tmp_path / "project", where)
+    if git != "none":
+        project.git("init", "--quiet", "--template=")
+    if git == "committed":
+        project.commit()
+    wheel = project.build(nccl=None, architectures=None)
+    assert (wheel.name.startswith("my_ops-1.0-py3-none-manylinux_2_28_"), names(wheel)) == (True, HELD)
+
+    monkeypatch.chdir(project.root)
+    assert (tmp_path / backend.build_wheel(str(tmp_path))).read_bytes() == wheel.read_bytes()
+    sdist = tmp_path / backend.build_sdist(str(tmp_path))
+    subprocess.run(["tar", "-xf", sdist], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path / "my_ops-1.0")
+    assert (tmp_path / backend.build_wheel(str(tmp_path))).read_bytes() == wheel.read_bytes()
+
+
+@pytest.mark.parametrize("where", ["", "src/"])
+def test_an_editable_install_leads_to_the_package_and_nothing_else(tmp_path, monkeypatch, where):
+    project = plain_project(tmp_path / "my_ops", where)  # From above it, the folder looks like the package.
+    project.git("init", "--quiet", "--template=")
+    project.commit()
+    monkeypatch.chdir(project.root)
+    environment = create_environment(LOCKS, tmp_path / "environment")
+    environment.install("--no-deps", "--offline", tmp_path / backend.build_editable(str(tmp_path)))
+    script = "import my_ops, importlib.util as u; print(my_ops.__file__, u.find_spec('tests'))"
+    found = subprocess.check_output([environment.python, "-Bc", script], cwd=tmp_path, text=True)
+    assert found == f"{project.root}/{where}my_ops/__init__.py None\n"
+    assert (project.root / where / "my_ops/lib/libops.so").is_file()
+    assert not project.git("status", "--porcelain")
+
+
+def test_a_version_is_as_written_or_from_git(plain):
+    plain.git("init", "--quiet", "--template=")
+    plain.commit()
+    with pytest.raises(UsageError, match=r"not tagged v1\.0"):
+        plain.inputs(release=True)
+    plain.git("tag", "v1.0")
+    assert plain.inputs(release=True).source.version == "1.0"
+    plain.edit("pyproject.toml", 'version = "1.0"', 'version = "1.1"')
+    assert (plain.inputs().source.version, plain.inputs().source.dirty) == ("1.1", True)
+    plain.edit("pyproject.toml", 'version = "1.1"', 'dynamic = ["version"]')
+    plain.commit()
+    plain.git("tag", "v2.0.0")
+    assert plain.inputs().source.version == "2.0.0"
+
+
+def test_a_folder_in_another_repository_keeps_out_what_that_ignores(tmp_path, monkeypatch):
+    project = plain_project(tmp_path / "outer/project")
+    project.git("init", "--quiet", "--template=", "..")
+    project.write("../.gitignore", ".env\n")
+    project.write("my_ops/.env", "secret")
+    project.write("LICENSE", "Mine\n")
+    project.write("setup.cfg", "[flake8]\n")
+    assert names(wheel := project.build()) == HELD | {"my_ops-1.0.dist-info/licenses/LICENSE"}
+    assert "nccl" not in json.dumps(json.loads(member(wheel, "build_record.json"))["pins"])
+    monkeypatch.chdir(project.root)
+    with tarfile.open(tmp_path / backend.build_sdist(str(tmp_path))) as sdist:
+        assert not [name for name in sdist.getnames() if name.endswith(".env")]
+
+
+def test_the_only_package_ships_whatever_its_name(plain):
+    (plain.root / "my_ops").rename(plain.root / "kernels")
+    assert plain.load().library_folder == "kernels/lib"
+    plain.write("other/__init__.py", "")
+    with pytest.raises(UsageError, match="no package my_ops/ or src/my_ops/"):
+        plain.load()
+
+
+def test_a_cuda_library_takes_any_gpu_and_no_nccl_unless_the_project_says_so(plain):
+    with pytest.raises(UsageError, match="no library with cuda = true"):
+        BuildOptions.resolve(plain.load(), architectures="9.0")
+    plain.edit("pyproject.toml", '["csrc"]', '["csrc"]\ncuda = true')
+    options = BuildOptions.resolve(plain.load(), architectures="7.5")
+    assert (str(*options.architectures), options.nccl) == ("7.5", "none")
+    assert BuildOptions.for_pip(plain.load()) == BuildOptions.resolve(plain.load())
+    with pytest.raises(UsageError, match="bundles no NCCL"):
+        BuildOptions.resolve(plain.load(), "full")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("sources", "source", r"pyproject\.toml is not valid: tool.pinion.libraries.ops .* Did you mean 'sources'"),
+        ("libraries.ops", "library.ops", "Did you mean 'libraries'"),
+        ("tool.pinion.libraries.ops", "tool.other", r"has no \[tool.pinion\]"),
+        ("torch>=2.10", "torch", r"torch>=X\.Y"),
+        ("torch>=2.10", "torch>=2.4", "stable ABI starts at"),
+        ("torch>=2.10", "torch>=2.11", "drifted"),
+        ('version = "1.0"', "", "only the version can be dynamic"),
+        ('"1.0"', '"one"', "Invalid version"),
+    ],
+)
+def test_a_mistake_is_named(plain, old, new, message):
+    plain.edit("pyproject.toml", old, new)
+    with pytest.raises(ToolError, match=message):
+        plain.inputs()
+
+
+def test_a_module_in_the_librarys_folder_is_not_dropped(plain):
+    plain.write("my_ops/lib/helpers.py", "")
+    with pytest.raises(UsageError, match=r"helpers\.py would be left out"):
+        plain.inputs()
+
+
+def test_the_backend_names_the_cure_as_this_project_has_it(plain, monkeypatch):
+    monkeypatch.chdir(plain.root)
+    with pytest.raises(SystemExit, match="no config setting 'cuda'"):
+        backend.build_wheel("dist", {"cuda": "13"})
+    shutil.rmtree("locks")
+    with pytest.raises(SystemExit, match="Run `pinion-build pins`"):
+        backend.build_wheel("dist")

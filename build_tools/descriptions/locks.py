@@ -87,6 +87,10 @@ class LockedInputs:
     def has(self, kind: Kind, name: str) -> bool:
         return name in self._lists(kind, name)
 
+    def is_overridden(self, kind: Kind, name: str) -> bool:
+        """Whether the project has a list in place of the tool's."""
+        return sum(name in layer.lists(kind) for layer in self.layers) > 1
+
     def wheels(self, group: str) -> list[LockedFile]:
         return self._files("wheels", group)
 

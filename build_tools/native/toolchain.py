@@ -132,9 +132,11 @@ def with_pinned_nvcc(
     """`cuda` is a major version. Left out, it is 12 wherever that will do, as its kernels run on older drivers."""
     tools, libraries = locked.on(host), locked.on(toolchain.processor)
     obstacles = [f"it does not know architecture {each}" for each in architectures if each.needs_cuda_13]
-    obstacles += [] if tools.has("conda", _NVCC_12) else [f"pyproject.toml pins none that runs on {host}"]
+    obstacles += [] if tools.has("conda", _NVCC_12) else [f"none is pinned that runs on {host}"]
     if cuda == "12" and obstacles:
         raise UsageError(f"CUDA 12 cannot build this wheel: {obstacles[0]}. Use --cuda 13, or ENGINE_CUDA=13.")
+    if cuda is None and locked.is_overridden("wheels", _CUDA_13) and not locked.is_overridden("conda", _NVCC_12):
+        cuda = "13"  # The project has chosen its toolkit.
     if cuda is None and obstacles:
         log.info("CUDA 13 is used, whose kernels need driver 580. CUDA 12 will not do: %s.", obstacles[0])
     if cuda == "13" or obstacles:

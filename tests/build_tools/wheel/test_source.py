@@ -6,9 +6,9 @@ import pytest
 from packaging.version import Version
 from tiny_project import TinyProject
 
-from build_tools.making.wheel.copied import IDENTITY_FILE
+from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json
 from build_tools.making.wheel.sdist import build_sdist
-from build_tools.making.wheel.source import identify, identity_json
+from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
 from build_tools.support.errors import UsageError
 

@@ -1,7 +1,7 @@
 """Add wheels to a static package index, and print its folder.
 
-pip and uv install from DIR/simple/, as a folder or behind any web server or bucket. A file is never replaced by other
-bytes, and two runs at once take turns.
+pip and uv install from DIR/simple/, or from a torch's own channel such as DIR/torch2.14.1.cu13/simple/, as a folder or
+behind any web server. DIR/index.html has the commands. A file is never replaced, and two runs at once take turns.
 """
 
 import argparse

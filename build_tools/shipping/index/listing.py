@@ -1,27 +1,28 @@
-"""One project's wheels, and the pages that list them (PEPs 503, 658, 691 and 700). The JSON page is also the store."""
+"""What an index remembers of one project. That is its JSON page in DIR/simple/, with a few keys of our own."""
 
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass, field
 from datetime import datetime
-from html import escape
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct, to_builtins
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from packaging.metadata import parse_email
+from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from build_tools.support.errors import ToolError
-from build_tools.support.files import to_json
+from build_tools.shipping.index.channels import Needs, needs_of, torch_requirement
+from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.typed import NewerFormatError, read_json
 
-FORMAT_VERSION = 1
-JSON_PAGE, HTML_PAGE = "index.json", "index.html"
+FORMAT_VERSION = 2  # 1 had no channels, and so neither _in_channels nor _requires-torch
+JSON_PAGE = "index.json"
+METADATA_SUFFIX = ".metadata"  # of the file that saves a client from downloading a wheel to learn what it needs
 
-_API_VERSION = "1.1"
-# The standard leaves the keys that start with an underscore to the index.
-_META = {"api-version": _API_VERSION, "_format_version": FORMAT_VERSION}
-
+_version = functools.cache(Version)  # Each channel asks again.
 _Text = Annotated[str, Meta(pattern=r"^[^\ud800-\udfff]*$", description="valid text")]
 
 
@@ -37,19 +38,19 @@ class Entry(Struct, frozen=True, rename="kebab"):
     core_metadata: Hashes
     requires_python: _Text | None
     upload_time: Annotated[datetime, Meta(tz=True)]
+    requires_torch: _Text = msgspec.field(default="", name="_requires-torch")
+
+    def __post_init__(self) -> None:
+        parse_wheel_filename(self.filename)
+        SpecifierSet(self.requires_torch)
 
     @property
     def version(self) -> Version:
-        return parse_wheel_filename(self.filename)[1]
+        return _version(self.filename.split("-")[1])
 
-    def to_html(self) -> str:
-        attributes = {
-            "href": f"{self.url}#sha256={self.hashes.sha256}",
-            "data-core-metadata": f"sha256={self.core_metadata.sha256}",
-            "data-requires-python": self.requires_python,
-        }
-        written = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value)
-        return f"<a {written}>{escape(self.filename)}</a>"
+    @property
+    def needs(self) -> Needs:
+        return needs_of(self.version, self.requires_torch)
 
 
 class _Meta(Struct, rename={"format_version": "_format_version"}):
@@ -60,12 +61,13 @@ class _Versioned(Struct):
     meta: _Meta
 
 
-class _Page(Struct, rename={"pruned": "_pruned"}):
+class _Page(Struct, rename={"pruned": "_pruned", "in_channels": "_in_channels"}):
     files: list[Entry]
     pruned: dict[_Text, str]
+    in_channels: list[Entry] = []
 
     def __post_init__(self) -> None:
-        for name in (*self.pruned, *(entry.filename for entry in self.files)):
+        for name in self.pruned:
             parse_wheel_filename(name)
 
 
@@ -88,7 +90,8 @@ class Listing:
         if (version := read_json(path, _Versioned, cure).meta.format_version) > FORMAT_VERSION:
             raise NewerFormatError(f"{path} has format {version}, and these tools read {FORMAT_VERSION}. Upgrade them.")
         page = read_json(path, _Page, cure)
-        return cls(folder, {entry.filename: entry for entry in page.files}, page.pruned)
+        entries = [_upgraded(entry, folder) for entry in page.files] if version == 1 else page.files
+        return cls(folder, {entry.filename: entry for entry in (*entries, *page.in_channels)}, page.pruned)
 
     def enter(self, entry: Entry) -> None:
         name, sha256 = entry.filename, entry.hashes.sha256
@@ -100,27 +103,11 @@ class Listing:
         self.pruned.pop(name, None)
         self.entries.setdefault(name, entry)
 
-    def pages(self) -> dict[Path, str]:
-        entries = sorted(self.entries.values(), key=lambda entry: (entry.version, entry.filename))
-        document = {
-            "meta": _META,
-            "name": self.folder.name,
-            "versions": list(dict.fromkeys(str(entry.version) for entry in entries)),
-            "files": to_builtins(entries),
-            "_pruned": self.pruned,
-        }
-        html = _html(self.folder.name, map(Entry.to_html, entries))
-        return {self.folder / JSON_PAGE: to_json(document), self.folder / HTML_PAGE: html}
+    def in_order(self) -> list[Entry]:
+        return sorted(self.entries.values(), key=lambda entry: (entry.version, entry.filename))
 
 
-def root_pages(simple: Path, projects: list[str]) -> dict[Path, str]:
-    return {
-        simple / JSON_PAGE: to_json({"meta": _META, "projects": [{"name": name} for name in projects]}),
-        simple / HTML_PAGE: _html("Projects", (f'<a href="{name}/">{name}</a>' for name in projects)),
-    }
-
-
-def _html(title: str, links: Iterable[str]) -> str:
-    head = f'<meta charset="utf-8"><meta name="pypi:repository-version" content="{_API_VERSION}">'
-    body = "".join(f"{link}<br>\n" for link in links)
-    return f"<!DOCTYPE html>\n<html><head>{head}<title>{escape(title)}</title></head><body>\n{body}</body></html>\n"
+def _upgraded(entry: Entry, folder: Path) -> Entry:
+    if not (path := folder / f"{entry.filename}{METADATA_SUFFIX}").is_file():
+        raise UsageError(f"{path} is missing. Restore it, or remove {JSON_PAGE} there to have the wheels listed anew.")
+    return replace(entry, requires_torch=torch_requirement(parse_email(path.read_bytes())[0].get("requires_dist", [])))

@@ -26,7 +26,7 @@ def settle(root: Path) -> None:
     """Complete a change that was whole, and drop one that was not, as after a kill."""
     shutil.rmtree(root / _UNFINISHED, ignore_errors=True)
     if (folder := root / _FINISHED).is_dir():
-        # Each page comes after all that it names.
+        # Each page comes after the files that it names, and the pages that list projects come after theirs.
         for file in sorted(walk(folder), key=lambda file: (file.stem == "index", -len(file.parts))):
             move(file, root / file.relative_to(folder))
         shutil.rmtree(folder)

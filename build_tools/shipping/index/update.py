@@ -1,7 +1,6 @@
 """Adding wheels to an index, and pruning it."""
 
 import logging
-import re
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -10,7 +9,8 @@ from filelock import FileLock
 from packaging.utils import is_normalized_name, parse_wheel_filename
 from packaging.version import Version
 
-from build_tools.shipping.index.listing import JSON_PAGE, Entry, Listing, root_pages
+from build_tools.shipping.index.listing import JSON_PAGE, Entry, Listing
+from build_tools.shipping.index.pages import all_pages
 from build_tools.shipping.index.staging import settle, staging
 from build_tools.shipping.index.upload import Upload
 from build_tools.support import disk
@@ -18,9 +18,6 @@ from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
 
 log = logging.getLogger(__name__)
-
-# The words of a local version that say what a wheel runs with, as in +torch2.14.1.cu13, +cu128torch2.9 and +pt21cpu.
-_PLATFORM_LABEL = re.compile(r"(?:torch|pt|cuda|cu|rocm)\.?\d+(?:(?:\.|a|b|rc|\.dev|\.post)\d+)*|[cx]pu|cxx11abi[a-z]+")
 
 
 def update_index(root: Path, paths: Sequence[Path], max_age: timedelta | None = None) -> None:
@@ -61,10 +58,7 @@ def _without_page(folder: Path) -> list[Upload]:
 
 
 def _publish(root: Path, listings: dict[str, Listing], uploads: Sequence[Upload] = ()) -> None:
-    listed = {name: each for name, each in sorted(listings.items()) if each.entries or each.pruned}
-    pages = root_pages(root / "simple", list(listed))
-    for listing in listed.values():
-        pages |= listing.pages()
+    pages = all_pages(root, listings)
     try:
         with staging(root) as staged:
             for each in uploads:
@@ -106,8 +100,7 @@ def _superseded(entries: Collection[Entry]) -> list[Entry]:
         return Version(version.public), entry.upload_time, version, build
 
     def audience(entry: Entry) -> tuple[object, ...]:
-        _, version, _, tags = parse_wheel_filename(entry.filename)
-        return tags, entry.requires_python, *_PLATFORM_LABEL.findall(version.local or "")
+        return parse_wheel_filename(entry.filename)[3], entry.requires_python, entry.needs
 
     by_age = sorted(entries, key=age)
     newest = set({audience(entry): entry.filename for entry in by_age}.values())

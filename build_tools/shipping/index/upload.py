@@ -14,13 +14,11 @@ from packaging.version import Version
 from build_tools.audit.archive import DamagedMemberError, open_wheel
 from build_tools.audit.declared import record_text
 from build_tools.descriptions.record import RECORD_SUFFIX
-from build_tools.shipping.index.listing import Entry, Hashes
+from build_tools.shipping.index.channels import torch_requirement
+from build_tools.shipping.index.listing import METADATA_SUFFIX, Entry, Hashes
 from build_tools.shipping.provenance import BUNDLE_SUFFIX
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import atomic_write, copy, sha256_file
-
-# Saves a client from downloading the wheel to learn what it needs.
-METADATA_SUFFIX = ".metadata"
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,7 @@ class Upload:
             core_metadata=Hashes(hashlib.sha256(companions[METADATA_SUFFIX]).hexdigest()),
             requires_python=metadata.get("requires_python"),
             upload_time=added.replace(microsecond=0),
+            requires_torch=torch_requirement(metadata.get("requires_dist", [])),
         )
         return cls(path, project, entry, companions)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
 
+from build_tools.automation.bisecting import Locked
 from build_tools.commands._checkout import IN_CHECKOUT, checkout
 from build_tools.commands._options import (
     add_content_options,
@@ -32,7 +33,7 @@ from build_tools.making.wheel.options import BuildOptions
 from build_tools.shipping.bisection.commits import Commits, ends
 from build_tools.shipping.bisection.search import candidates
 from build_tools.shipping.bisection.session import bisect
-from build_tools.shipping.bisection.surroundings import Locked, Own
+from build_tools.shipping.bisection.surroundings import Own
 from build_tools.shipping.bisection.trial import Releases
 from build_tools.shipping.history import private_clone, repository_of
 from build_tools.support.errors import UsageError

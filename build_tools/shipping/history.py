@@ -1,5 +1,6 @@
 """Other commits of a repository, checked out and built in a clone so that the user's own checkout is never touched."""
 
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import locked_environment
+from build_tools.making.wheel.release import has_own_tools, module_command
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 from build_tools.support.git import git
@@ -54,15 +56,19 @@ class Clone:
         if (self.tree / ".gitmodules").exists():
             self.git("submodule", "update", "--quiet", "--init", "--recursive", "--force")
 
-    @property
-    def has_build_tools(self) -> bool:
-        return (self.tree / "build_tools/commands/build_wheel.py").is_file()
+    def declares_libraries(self, commit: str) -> bool:
+        return "[tool.pinion" in self.git("show", f"{commit}:pyproject.toml", success=(0, 128))
 
     def build_wheel(self, variables: Mapping[str, str]) -> Path:
-        """With the commit's own build tools and pins, and the cache that all checkouts share."""
-        tools = locked_environment(Locks(self.tree), "tools")
-        command = [str(tools.python), "-m", "build_tools", "build_wheel"]
-        return self.tree / run(command, cwd=self.tree, env={**tools.variables(), **variables}).splitlines()[-1]
+        """With the commit's own pins, its own build tools if it has them, and the cache that all checkouts share."""
+        if has_own_tools(self.tree):
+            tools = locked_environment(Locks(self.tree), "tools")
+            command, variables = [str(tools.python), "-m", "build_tools"], {**tools.variables(), **variables}
+        else:
+            command, variables = module_command("build_tools"), {**os.environ, **variables}
+            if not (self.tree / "locks").is_dir():  # as in a commit from before its project was pinned
+                run([*command, "pins"], cwd=self.tree, env=variables)
+        return self.tree / run([*command, "build_wheel"], cwd=self.tree, env=variables).splitlines()[-1]
 
 
 @contextmanager

@@ -25,7 +25,6 @@ else:
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 CHUNK = 1 << 20
-TOMLDecodeError = tomllib.TOMLDecodeError
 
 
 def chunks(path: Path) -> Iterator[bytes]:
@@ -74,7 +73,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises TOMLDecodeError, a ValueError, for text that is not TOML."""
+    """Raises ValueError for text that is not TOML."""
     return dict(tomllib.loads(text))
 
 

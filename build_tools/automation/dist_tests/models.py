@@ -1,8 +1,12 @@
-"""The list of models in tests/distributed/models.toml, and the choice among them."""
+"""The list of models in tests/distributed/models.toml, and the choice among them.
+
+It has a reader of its own, since `dist_tests --current-env` runs where there is no msgspec.
+"""
 
 import os
 import re
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from build_tools.support.files import parse_toml, read_text
 MODEL_LIST = Path("tests/distributed/models.toml")
 VARIANTS = ("lora", "w4a16")
 
+_KEYS = ("size", "stand_in", "stand_in_only", "variants")
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
@@ -45,12 +50,14 @@ def listed_models(path: Path) -> list[Model]:
 
 
 def _parse(model_id: str, table: object, path: Path) -> list[Model]:
+    for key in table if isinstance(table, dict) else ():
+        if key not in _KEYS and (meant := get_close_matches(key, _KEYS, 1)):
+            raise UsageError(f"{path}: {model_id} has the unknown key {key!r}. Did you mean {meant[0]!r}?")
     match table:
         case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
             variants, only = unknown.pop("variants", []), unknown.pop("stand_in_only", False)
             if unknown:
-                known = "size, stand_in, stand_in_only, variants"
-                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use {known}.")
+                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use {', '.join(_KEYS)}.")
             if not isinstance(only, bool):
                 raise UsageError(f"{path}: the stand_in_only of {model_id} must be true or false.")
             if not _HUB_ID.fullmatch(model_id):

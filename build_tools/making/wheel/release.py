@@ -1,6 +1,7 @@
 """Which release of pinion-build is running. A record names it, since another may build other bytes."""
 
 import functools
+import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -23,3 +24,9 @@ def tool_release() -> str:
         return installed.version
     checkout = Project.load(TOOLS_PARENT)
     return identify(checkout, read_tree(checkout)).version
+
+
+def module_command(module: str) -> list[str]:
+    """Runs a module of these very tools, even in a folder that has a build_tools/ of another kind."""
+    start = f"import runpy, sys; sys.path[0] = {str(TOOLS_PARENT)!r}; runpy.run_module({module!r}, run_name='__main__')"
+    return [sys.executable, "-c", start]

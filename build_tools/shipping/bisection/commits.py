@@ -79,7 +79,7 @@ class Commits(Experiment[str]):
         return environment.variables()
 
     def _wheel(self, environment: Environment) -> Path:
-        if self.clone.has_build_tools:
+        if self.clone.declares_libraries("HEAD"):
             return self.clone.build_wheel(self.build_variables)
         out = environment.path / "wheel"
         run_uv(Locks.own(), "build", "--wheel", "--python", environment.python, "--out-dir", out, self.clone.tree)

@@ -3,17 +3,32 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic, Literal
+
+from msgspec import Struct
 
 from build_tools.shipping.bisection.search import Candidate, Trial, Verdict
-from build_tools.support.errors import ToolError
-from build_tools.support.files import read_versioned_json, to_json, write_text
+from build_tools.support.errors import UsageError
+from build_tools.support.files import to_json, write_text
+from build_tools.support.typed import read_json
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 _CURE = "Pass --restart to begin again."
+
+
+class _Row(Struct):
+    version: str
+    verdict: Literal["GOOD", "BAD", "SKIPPED", "NOT_INSTALLED"]
+    detail: str
+    seconds: float
+
+
+class _Stored(Struct):
+    conditions: dict[str, Any]
+    trials: list[_Row]
 
 
 class Journal(Generic[Candidate]):
@@ -41,15 +56,11 @@ class Journal(Generic[Candidate]):
     def _read(self, parse: Callable[[str], Candidate]) -> list[Trial[Candidate]]:
         if not self._path.exists():
             return []
-        document = read_versioned_json(self._path, FORMAT_VERSION, _CURE)
+        stored = read_json(self._path, _Stored, _CURE, FORMAT_VERSION)
+        if changed := [key for key, value in self._conditions.items() if stored.conditions.get(key, value) != value]:
+            logger.info("Starting afresh: the interrupted run had another %s", " and ".join(changed))
+            return []
         try:
-            saved = dict(document["conditions"])
-            if changed := [key for key, value in self._conditions.items() if saved.get(key, value) != value]:
-                logger.info("Starting afresh: the interrupted run had another %s", " and ".join(changed))
-                return []
-            return [
-                Trial(parse(row["version"]), Verdict[row["verdict"]], row["detail"], float(row["seconds"]))
-                for row in document["trials"]
-            ]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ToolError(f"{self._path} is damaged ({error!r}). {_CURE}") from None
+            return [Trial(parse(row.version), Verdict[row.verdict], row.detail, row.seconds) for row in stored.trials]
+        except ValueError as error:
+            raise UsageError(f"{self._path} is damaged: {error}. {_CURE}") from None

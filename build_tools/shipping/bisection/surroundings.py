@@ -5,7 +5,6 @@ installer must see what is there in order to leave it alone.
 """
 
 import json
-import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +16,11 @@ from zipfile import ZipFile
 from packaging.version import Version
 
 from build_tools.descriptions.locks import Locks
-from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import Environment, create_environment
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, sha256_file
 from build_tools.support.process import run
 
-_NCCL_PACKAGE = re.compile(r"nvidia-nccl(-cu\d+)?")
 # Installers write the second form where the interpreter's path is long, or has a space.
 _PYTHON_SHEBANG = re.compile(rb"\A#!(.*/python[\d.t]*|/bin/sh\n'''exec' .*\n' ''')\n")
 _ASK_SITE = """
@@ -59,37 +56,6 @@ class Surroundings(Protocol):
 
     def install_release(self, environment: Environment, name: str, version: Version) -> dict[str, str]:
         """Returns the variables that put the release to use."""
-
-
-@dataclass(frozen=True)
-class Locked:
-    """The project's test lock and its wheel."""
-
-    project: Project
-    wheel: Path
-    lock: Path
-
-    def conditions(self) -> dict[str, object]:
-        return {"wheel": sha256_file(self.wheel), "lock": sha256_file(self.lock), "Python": platform.python_version()}
-
-    def create(self, folder: Path) -> Environment:
-        environment = create_environment(self.project.locks, folder)
-        environment.install("--require-hashes", "--no-deps", "-r", self.lock)
-        install_wheel(environment, self.wheel, "--no-deps")
-        return environment
-
-    def install_release(self, environment: Environment, name: str, version: Version) -> dict[str, str]:
-        requirement = f"{name}=={version}"
-        if not _NCCL_PACKAGE.fullmatch(name):
-            environment.install(requirement)
-            return {}
-        # Every NCCL package unpacks to nvidia/nccl/, where it would overwrite the copy that torch is linked to.
-        target = environment.path / "nccl"
-        environment.install("--no-deps", "--target", target, requirement)
-        libraries = sorted(target.rglob("libnccl.so*"))
-        if not libraries:
-            raise ToolError(f"{requirement} holds no libnccl.so")
-        return {"ENGINE_NCCL_SO_PATH": str(libraries[-1])}
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,6 @@ _STRAY_FLAGS = {
 class Conditions:
     """How to start a build. `changed` and `unchanged` say what differs from this process, for the report."""
 
-    python: Path
     variables: dict[str, str]
     launcher: list[str] = field(default_factory=list)
     umask: int = 0o077
@@ -54,14 +53,9 @@ def changed_conditions(home: Path) -> Conditions:
         "PYTHONHASHSEED": "4321",
         "MAX_JOBS": str(jobs),
     }
-    other_python = _other_python()
-    conditions = Conditions(other_python or Path(sys.executable), variables)
+    conditions = Conditions(variables)
     conditions.changed += ["HOME", "umask", "time zone", "locale", "job count", "stray compiler flags"]
 
-    if other_python:
-        conditions.changed.append(f"Python ({other_python.name})")
-    else:
-        conditions.unchanged.append("Python (no other version is on PATH or in pyenv)")
     # A user namespace changes who the build thinks it is, and leaves it able to read what we can.
     namespaces = ["unshare", f"--map-user={_UID}", f"--map-group={_UID}", "--net"]
     if _succeeds([*namespaces, "true"]):
@@ -78,13 +72,16 @@ def changed_conditions(home: Path) -> Conditions:
     return conditions
 
 
-def _other_python() -> Path | None:
-    """The interpreter whose version is furthest from ours."""
+def another_python(conditions: Conditions) -> Path:
+    """The interpreter whose version is furthest from ours, or else ours. `conditions` notes which."""
     ours = sys.version_info.minor
     for minor in sorted((minor for minor in _PYTHON_MINORS if minor != ours), key=lambda minor: -abs(minor - ours)):
         with suppress(UsageError):
-            return find_python(f"3.{minor}")
-    return None
+            python = find_python(f"3.{minor}")
+            conditions.changed.append(f"Python ({python.name})")
+            return python
+    conditions.unchanged.append("Python (no other version is on PATH or in pyenv)")
+    return Path(sys.executable)
 
 
 def _succeeds(command: Sequence[str]) -> bool:

@@ -1,13 +1,16 @@
 """The second build: through the PEP 517 hooks, with other surroundings and nothing compiled or unpacked from before."""
 
 import logging
+import os
 import subprocess
 from pathlib import Path
 
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import locked_environment
-from build_tools.shipping.reproduce.conditions import changed_conditions
+from build_tools.making.wheel.release import has_own_tools, module_command
+from build_tools.shipping.reproduce.conditions import another_python, changed_conditions
 from build_tools.support.cache import Cache
+from build_tools.support.disk import raise_if_full
 from build_tools.support.errors import ToolError
 from build_tools.support.process import run
 
@@ -36,19 +39,21 @@ else:
 
 
 def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
-    """Build the wheel and sdist that a build record names, with the tree's own build tools, in folders beside it."""
+    """Build the wheel and sdist that a record names, in folders beside the tree, with its own tools if any."""
     home, cache, out = (tree.with_name(name) for name in ("home", "cache", "out"))
     for folder in (home, cache):
         folder.mkdir()
     conditions = changed_conditions(home)
-    environment = locked_environment(Locks(tree), "build", python=conditions.python)
-    variables = environment.variables()
+    if has_own_tools(tree):
+        environment = locked_environment(Locks(tree), "build", python=another_python(conditions))
+        is_first_release = not (tree / "build_tools/rebuild.py").exists()
+        entry_point = ["-c", _FIRST_RELEASE] if is_first_release else ["-m", "build_tools.rebuild"]
+        command, variables = [str(environment.python), *entry_point], environment.variables()
+    else:
+        command, variables = module_command("build_tools.rebuild"), dict(os.environ)
     variables.pop("SOURCE_DATE_EPOCH", None)  # The record carries the date.
     tree.with_name("record.json").write_bytes(record)
-    entry_point = (
-        ["-m", "build_tools.rebuild"] if (tree / "build_tools/rebuild.py").exists() else ["-c", _FIRST_RELEASE]
-    )
-    command = [str(environment.python), *entry_point, "../record.json"]
+    command.append("../record.json")
 
     # Downloads need the user's index settings, which the other HOME lacks, so they come first.
     shared = Cache.from_environment()
@@ -63,5 +68,6 @@ def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
     command = [*conditions.launcher, *command, "../out"]
     result = subprocess.run(command, cwd=tree, env=variables, umask=conditions.umask, stdout=2, check=False)
     if result.returncode:
+        raise_if_full(tree)
         raise ToolError(f"The second build ended with status {result.returncode}. Its log above says why.")
     return next(out.glob("*.whl")), next(out.glob("*.tar.gz"))

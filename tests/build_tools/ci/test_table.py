@@ -49,21 +49,21 @@ def test_the_first_releases_table_reads_the_same_under_its_old_names(first_relea
     ("steps", "message"),
     [
         ("[steps.a\n", "at line 5"),
-        ("[steps]\na = 1", "step a must be a table"),
-        ("[steps.a]", "step a needs run and minutes"),
-        (STEP + "path = []", "unknown key 'path'"),
-        (STEP + 'paths = "engine/"', "paths must be a list of strings"),
-        (STEP + 'paths = ["./engine/"]', "'./engine/' can match no file"),
-        (STEP + r"paths = ['engine\loop']", "can match no file"),
-        (STEP.replace("1", "0"), "minutes must be a positive number"),
-        (STEP.replace("1", "true"), "minutes must be a positive number"),
-        (STEP.replace("true", " "), "run is empty"),
-        (STEP + 'queue = "tpu"', "queue cannot be 'tpu'. Use one of default, gpu"),
+        ("[steps]\na = 1", "steps.a must be a table"),
+        ("[steps.a]", "steps.a lacks the key 'run'"),
+        (STEP + "path = []", "unknown key 'path'. Did you mean 'paths'?"),
+        (STEP + 'paths = "engine/"', "steps.a.paths must be a list"),
+        (STEP + 'paths = ["./engine/"]', "paths[0] must be a path from the repository's root"),
+        (STEP + r"paths = ['engine\loop']", "must be a path"),
+        (STEP.replace("1", "0"), "minutes must be a positive whole number"),
+        (STEP.replace("1", "true"), "minutes must be a positive whole number"),
+        (STEP.replace("true", " "), "run must be a command"),
+        (STEP + 'queue = "tpu"', "queue cannot be 'tpu'. Did you mean 'gpu'?"),
         (STEP + 'when = "weekly"', "when cannot be 'weekly'"),
-        (STEP + 'options.docker = "-x"', "options cannot be 'docker'"),
+        (STEP + 'options.docker = "-x"', "cannot be 'docker'"),
         (STEP + "needs_engine = true\nneeds_container = true", "both needs_container and its old name, needs_engine"),
-        (STEP + 'options = { container = "-x", engine = "-x" }', "both options.container and its old name"),
-        (STEP + "env.JOBS = 2", "JOBS must be a string"),
+        (STEP + 'options = { container = "-x", engine = "-x" }', "options has both container and its old name"),
+        (STEP + "env.JOBS = 2", "env.JOBS must be a text"),
         (STEP + 'models = "small"\nretry = true', "could hide a race"),
         (STEP + 'when = "always"\npaths = ["a"]', "paths have no effect"),
         (STEP.replace("steps.a", 'steps."a b"'), "'a b' cannot be a key"),
@@ -73,7 +73,7 @@ def test_the_first_releases_table_reads_the_same_under_its_old_names(first_relea
     ],
 )
 def test_a_mistake_is_named_with_its_file(table_of, steps, message):
-    with pytest.raises(UsageError, match=rf"steps\.toml: .*{re.escape(message)}"):
+    with pytest.raises(UsageError, match=rf"steps\.toml.*{re.escape(message)}"):
         table_of(steps, [Model("x/y"), Model("X.Y")])
 
 

@@ -65,6 +65,7 @@ def test_one_table_adds_a_model(tmp_path, text):
         (ENTRY.replace("org/new", "org/$(new)"), "not a hub id"),
         (ENTRY.replace("large", "huge"), "needs size"),
         (ENTRY.replace("model_type", "type"), "model_type"),
+        (ENTRY.replace("size", "sise"), "Did you mean 'size'"),
         (ENTRY + "timeout = 1\n", "unknown keys"),
         (ENTRY + 'variants = ["dora"]\n', "variants of org/new-1.5b must be"),
         (ENTRY + 'stand_in_only = "no"\n', "must be true or false"),

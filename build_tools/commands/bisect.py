@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.utils import InvalidName, canonicalize_name
 
 from build_tools.automation.bisecting import Locked
-from build_tools.commands._checkout import IN_CHECKOUT, checkout
+from build_tools.commands._checkout import IN_CHECKOUT, IN_PROJECT, ROOT, checkout
 from build_tools.commands._options import (
     add_content_options,
     add_reports_option,
@@ -30,6 +30,7 @@ from build_tools.commands._options import (
 from build_tools.fetch.environments import choose_lock
 from build_tools.fetch.index import list_releases
 from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.release import has_own_tools
 from build_tools.shipping.bisection.commits import Commits, ends
 from build_tools.shipping.bisection.search import candidates
 from build_tools.shipping.bisection.session import bisect
@@ -63,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timeout_option(parser, "each run of the command", DEFAULT_TIMEOUT)
     add_reports_option(parser, "bisect")
     parser.add_argument("--restart", action="store_true", help="forget the trials of an interrupted run")
-    if IN_CHECKOUT:
+    if IN_PROJECT:
         add_content_options(parser, cross=False)
     help_ = "run without a shell, in the current folder"
     parser.add_argument("command", nargs="+", metavar="COMMAND", help=help_).required = False
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 def _first_release(args: argparse.Namespace) -> str:
     if not args.command:
         args.refuse("name a package or pass --commits, and end with -- COMMAND")
-    if IN_CHECKOUT and (given := given_content_options(args)):
+    if IN_PROJECT and (given := given_content_options(args)):
         args.refuse(f"{given[0]} goes with --commits. Build a wheel with it, and pass that as --wheel")
     try:
         name, good, bad = _project_name(args.name), version(args.good), version(args.bad)
@@ -101,16 +102,17 @@ def _first_commit(args: argparse.Namespace) -> str:
     repository = repository_of(Path.cwd())
     good, bad = ends(repository, args.good, args.bad)
     own = _own(args)
-    variables = (
-        build_options(args, defaults=BuildOptions.for_this_machine(checkout())).variables() if IN_CHECKOUT else {}
-    )
+    options = build_options(args, defaults=BuildOptions.for_this_machine(checkout())) if IN_PROJECT else None
+    variables = options.variables() if options else {}
     with private_clone(repository) as clone:
+        if options and (given := given_content_options(args)) and not clone.declares_libraries(bad):
+            args.refuse(f"{given[0]} is for a project with [tool.pinion], and {args.bad} is built by its own backend")
         experiment = Commits(command, args.timeout, args.reports / "_commits", clone, good, bad, own, variables)
         return experiment.label(bisect(experiment, restart=args.restart))
 
 
 def _own(args: argparse.Namespace) -> Own | None:
-    if IN_CHECKOUT and not (args.python or args.requirements):
+    if IN_CHECKOUT and has_own_tools(ROOT) and not (args.python or args.requirements):
         return None
     if args.wheel and not zipfile.is_zipfile(args.wheel):
         raise UsageError(f"{args.wheel} is not a wheel. Download or build it again.")

@@ -81,21 +81,6 @@ def to_json(value: object) -> str:
     return json.dumps(value, indent=2, sort_keys=True) + "\n"
 
 
-def read_versioned_json(path: Path, format_version: int, cure: str) -> dict[str, Any]:
-    """Read one of our stored formats, refusing a version that this code does not know."""
-    try:
-        document: dict[str, Any] = json.loads(read_text(path))
-        newer = document["format_version"] > format_version
-    except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-        raise ToolError(f"{path} is missing or damaged ({error}). {cure}") from None
-    if newer:
-        raise UsageError(
-            f"{path} has format version {document['format_version']}, and these tools read up to {format_version}. "
-            "Use the checkout that wrote it."
-        )
-    return document
-
-
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only once the block has ended well."""

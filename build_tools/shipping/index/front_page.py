@@ -14,6 +14,9 @@ from build_tools.shipping.index.listing import Entry
 
 log = logging.getLogger(__name__)
 
+# Each page's wheels, oldest first, by channel and project. None stands for DIR/simple/.
+Offers = Mapping[Channel | None, Mapping[str, Sequence[Entry]]]
+
 _MARK = '<meta name="generator" content="pinion-build">'
 _START = f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">{_MARK}<meta name="viewport" content="width=device-width">
@@ -41,15 +44,11 @@ for (const each of document.querySelectorAll(".address")) each.textContent = add
 """
 
 
-def front_page(path: Path, offers: Mapping[Channel | None, Mapping[str, Sequence[Entry]]]) -> dict[Path, str]:
-    """`offers` has each page's wheels, oldest first, by channel and project. None stands for DIR/simple/."""
+def front_page(path: Path, offers: Offers) -> dict[Path, str]:
     if path.exists() and _MARK.encode() not in path.read_bytes():
         log.info("%s is your own, and is left as it is. Remove it to get a table of the wheels.", path)
         return {}
-    rows = {
-        name: [(channel, each[name], _cells(each[name])) for channel, each in offers.items() if each.get(name)]
-        for name in offers[None]
-    }
+    rows = {name: _rows(name, offers) for name in offers[None]}
     columns = {python for found in rows.values() for _, _, cells in found for python in cells}
     pythons = sorted(columns, key=lambda name: ([*map(int, re.findall(r"\d+", name))], name))
     headings = "".join(f"<th>{escape(name)}</th>" for name in ("Package", "torch", *pythons, "Command"))
@@ -66,6 +65,12 @@ def front_page(path: Path, offers: Mapping[Channel | None, Mapping[str, Sequence
             lines.append(f"<tr>{heading}{''.join(f'<td>{cell}</td>' for cell in row)}</tr>")
         lines.append("</tbody>")
     return {path: _START + "\n".join([*lines, "</table>", _END])}
+
+
+def _rows(name: str, offers: Offers) -> list[tuple[Channel | None, Sequence[Entry], dict[str, str]]]:
+    """A channel that only repeats DIR/simple/ gets none."""
+    found = [(channel, each[name]) for channel, each in offers.items() if each.get(name)]
+    return [(channel, own, _cells(own)) for channel, own in found if not channel or own != offers[None][name]]
 
 
 def _cells(entries: Sequence[Entry]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import yaml
 from checkout import ROOT, pinned_program
 from fake_services import workflow_environment
 
-WORKFLOWS = sorted((ROOT / ".github" / "workflows").iterdir())
+WORKFLOWS = sorted([*ROOT.glob(".github/workflows/*"), *ROOT.glob("examples/*/.github/workflows/*")])
 WORKFLOW = yaml.load((ROOT / ".github/workflows/ci-command.yml").read_text(), yaml.BaseLoader)
 (JOB,) = WORKFLOW["jobs"].values()
 

@@ -72,7 +72,8 @@ def test_every_pipeline_passes_buildkites_schema(generate, tmp_path):
         (tmp_path / f"{occasion}.json").write_text(generate(occasion))
     (tmp_path / "control.json").write_text(generate("ordinary").replace('"timeout_in_minutes"', '"timeout"'))
     check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.buildkite", "--output-format=json"]
-    report = json.loads(subprocess.run([*check, BOOTSTRAP, *tmp_path.iterdir()], capture_output=True).stdout)
+    files = [BOOTSTRAP, *ROOT.glob("examples/*/.buildkite/*"), *tmp_path.iterdir()]
+    report = json.loads(subprocess.run([*check, *files], capture_output=True).stdout)
     assert report["parse_errors"] == []
     assert {error["filename"] for error in report["errors"]} == {str(tmp_path / "control.json")}
 

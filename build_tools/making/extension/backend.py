@@ -5,6 +5,7 @@ import logging
 import math
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -81,12 +82,16 @@ class Backend:
         with warnings.catch_warnings(), self._log_file.open("a") as output:
             # The hooks hand the project's warnings on to this process.
             warnings.showwarning = lambda message, *_, **__: print(message, file=output, flush=True)
+            # Their temporary folder must go with ours if this process is killed.
+            usual, tempfile.tempdir = tempfile.tempdir, str(self._workspace.root / "tmp")
             try:
                 yield
             except (BuildBackendException, BuildException) as error:
                 if not isinstance(getattr(error, "exception", None), subprocess.CalledProcessError):
                     print(f"error: {error}", file=output)
                 raise BackendError from None
+            finally:
+                tempfile.tempdir = usual
 
     def _run(self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
         command = [sys.executable, "-I", "-S", offline.__file__, *cmd]

@@ -68,7 +68,7 @@ def test_a_file_name_cannot_write_its_own_line_in_the_log(table):
     ("occasion", "added"),
     [
         (None, set()),
-        ("nightly", {"compat", "newest-torch", "advisories", "slowdown"}),
+        ("nightly", {"compat", "newest-torch", "advisories", "extensions", "slowdown"}),
         ("release", {"second-wheel", "second-arm-wheel", "compare", "publish"}),
     ],
 )

@@ -96,20 +96,20 @@ def main(workspace: str, program: str, *given: str) -> int:
 
 
 def _cured(call: Call, command: Command, status: int, errors: str) -> tuple[Command, int, str]:
-    """A cure stays if the file then compiles, or if it mends the first error and shows another."""
+    """A cure stays if the file then compiles, or if it mends some of the errors."""
     cures: list[Cure] = []
     for cure in (*CURES, OWN_GPUS, OWN_STANDARD):
         if not 0 < status < 128 or not re.search(cure.sign, errors):
             continue
         if (other := _command(call, [*cures, cure])).words != command.words:
             new_status, new_errors = _execute(call, other.words)
-            if new_status == 0 or (cure in CURES and _first_error(new_errors) != _first_error(errors)):
+            if new_status == 0 or (cure in CURES and _error_lines(errors) - _error_lines(new_errors)):
                 command, status, errors, cures = other, new_status, new_errors, [*cures, cure]
     return command, status, errors
 
 
-def _first_error(errors: str) -> list[str]:
-    return re.findall(r".*\berror\b.*", errors)[:1]
+def _error_lines(errors: str) -> set[str]:
+    return set(re.findall(r".*: (?:fatal )?error\b.*", errors))
 
 
 def _command(call: Call, cures: Sequence[Cure]) -> Command:

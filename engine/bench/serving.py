@@ -111,6 +111,8 @@ def _run_once(client: Client, workload: Workload, seed: int, concurrency: int | 
     """Tokens a second, and each request's timing."""
     jobs = workload.jobs(seed)
     structure = {"structured_outputs": {"json": workload.schema}} if workload.schema else {}
+    if prefix := workload.prefix():
+        client.complete(Job(prefix, 1))
     pool = ThreadPoolExecutor(concurrency or len(jobs))
     try:
         start = time.perf_counter()

@@ -196,6 +196,15 @@ def test_bench_gives_its_sampling_options_to_every_request_and_names_them(edited
     assert "sampling: temperature=1.0, top_p=0.9, presence_penalty=1.0, seed=0, logprobs=2" in capsys.readouterr().out
 
 
+def test_bench_finds_a_workloads_prefix_cached_and_nothing_else(edited, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "cpu-batch", Workload(2, (20, 20), (2, 2), prefix_length=32))
+    results, generate = [], LLM.generate
+    monkeypatch.setattr(LLM, "generate", lambda *args, **named: results.append(generate(*args, **named)) or results[-1])
+    arguments = ["--load-format", "dummy", "--device", "cpu", "--workload", "cpu-batch", "--repeats", "1"]
+    assert main(["bench", str(edited("llama", vocab_size=10_001)), *arguments]) == 0
+    assert [[each.num_cached_tokens for each in batch] for batch in results if len(batch) == 2] == [[32, 32]] * 2
+
+
 def test_a_workloads_seed_changes_its_ids_and_not_its_lengths():
     first, second = (WORKLOADS["gpu-batch"].jobs(seed) for seed in (0, 1))
     assert [(len(job.prompt), job.output_length) for job in first] == [(len(p), length) for p, length in second]

@@ -48,7 +48,11 @@ class Job:
 
 MODELS = {
     "cpu": [Model("smollm2-135m", 9, 3, 64, 1536)],
-    "cuda": [Model("llama-8b", 32, 8, 128, 14336), Model("llama-1b", 32, 8, 64, 8192)],
+    "cuda": [
+        Model("llama-8b", 32, 8, 128, 14336),
+        Model("llama-1b", 32, 8, 64, 8192),
+        Model("gemma3-12b", 16, 8, 256, 15360),
+    ],
 }
 
 
@@ -170,7 +174,7 @@ def table(model: Model, on_gpu: bool) -> Iterator[tuple[str, Callable[[], Job]]]
         for batch in (64, 140, 256):
             lengths = random.Random(0).choices(range(100, 1600), k=batch)
             yield f"decode {batch} x 100..1600", functools.partial(attention, model, 1, lengths)
-    prefills = [(1, 128), (16, 512), (1, 4096), (4, 4096)] if on_gpu else [(1, 512), (16, 128), (1, 4096)]
+    prefills = [(1, 128), (16, 512), (1, 4096), (4, 4096), (1, 16384)] if on_gpu else [(1, 512), (16, 128), (1, 4096)]
     for batch, length in prefills:
         yield f"prefill {batch} x {length}", functools.partial(attention, model, length, [length] * batch)
     for kernel in (rms_norm, rope_write_kv, gated_activation):

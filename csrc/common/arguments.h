@@ -33,6 +33,15 @@ struct Cache {
   int block_shift;
 };
 
+// The lines of a plan for shared prefixes. engine/attention/prefixes.py makes it, and says what they hold.
+enum PrefixLine { kFirstMember, kMembers, kStart, kEnd, kSequence, kRecord, kOwnStart, kFirstRecord, kPrefixLines };
+
+struct Prefixes {
+  const int32_t* lines;  // [kPrefixLines, size], or null.
+  int size;
+  float* records;  // Room for `size` partial results of every head, which the CUDA library adds.
+};
+
 struct AttentionArgs {
   DType dtype;
   Rows out, q;
@@ -40,6 +49,8 @@ struct AttentionArgs {
   const int32_t* block_table;
   const int32_t* query_start;
   const int32_t* seq_lens;
+  const float* sinks;  // One for each head, or null.
+  Prefixes prefixes;
   int64_t table_stride;
   int tokens, heads, kv_heads, head_size;
   int seqs, max_blocks, num_decodes, max_query_len;

@@ -19,7 +19,8 @@ using OptionalTensor = std::optional<Tensor>;
 template <class Device>
 void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
                      const Tensor& query_start, const Tensor& seq_lens, int64_t num_decodes, int64_t max_query_len,
-                     double scale, int64_t window, double soft_cap, const Tensor& out) {
+                     double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
+                     const OptionalTensor& prefixes, const Tensor& out) {
   const Checker check("paged_attention", q);
   AttentionArgs a{};
   a.dtype = check.dtype();
@@ -32,6 +33,13 @@ void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   a.seqs = block_table.size(0), a.max_blocks = block_table.size(1), a.table_stride = block_table.stride(0);
   a.query_start = check.indices("query_start", query_start, {a.seqs + 1});
   a.seq_lens = check.indices("seq_lens", seq_lens, {a.seqs});
+  if (sinks) a.sinks = static_cast<const float*>(check.data("sinks", *sinks, {a.heads}, ScalarType::Float, 0));
+  if (prefixes) {
+    a.prefixes.lines = check.indices("prefixes", *prefixes, {kPrefixLines, kAny});
+    a.prefixes.size = prefixes->size(1);
+    check.require(a.prefixes.size > num_decodes, "the lines of prefixes must be longer than num_decodes");
+    check.require(window == 0, "prefixes cannot be shared under a window");
+  }
 
   constexpr int64_t kLongest = INT_MAX / 2;
   check.require(a.head_size > 0 && a.head_size % 8 == 0 && a.head_size <= kMaxHeadSize,

@@ -81,7 +81,7 @@ class AttentionTile {
     }
     for (int r = 0; r < rows_; ++r) {
       T* result = results + r * a_.head_size;
-      const float inverse = 1 / sum(totals[r]);
+      const float inverse = 1 / with_sink(sum(totals[r]), peaks[r], kv_head_ * group_ + first_row_ + r);
       for_vectors(a_.head_size, [&](int i, int n) { store(result + i, out[r][i / kLanes] * inverse, n); });
     }
   }
@@ -139,8 +139,9 @@ class AttentionTile {
 
     for (int r = 0; r < rows_; ++r) {
       T* result = head(a_.out, r);
-      const float inverse = 1 / totals[r / kLanes][r % kLanes];
-      for (int d = 0; d < a_.head_size; ++d) staged_[d] = out[d][r / kLanes][r % kLanes];
+      const int v = r / kLanes, lane = r % kLanes, index = kv_head_ * group_ + (first_row_ + r) % group_;
+      const float inverse = 1 / with_sink(totals[v][lane], peaks[v][lane], index);
+      for (int d = 0; d < a_.head_size; ++d) staged_[d] = out[d][v][lane];
       for_vectors(a_.head_size, [&](int i, int n) { store(result + i, load(staged_ + i) * inverse, n); });
     }
   }
@@ -151,6 +152,9 @@ class AttentionTile {
   int position(int r) const { return context_ + (first_row_ + r) / group_; }
   int first_key() const { return max(0, position(0) - a_.window + 1); }
   Vec cap(Vec scores) const { return a_.soft_cap > 0 ? tanh(scores / a_.soft_cap) * a_.soft_cap : scores; }
+  float with_sink(float total, float peak, int head) const {
+    return a_.sinks ? total + __builtin_expf(a_.sinks[head] - peak) : total;
+  }
 
   T* head(const Rows& rows, int r) const {
     const int index = first_row_ + r;

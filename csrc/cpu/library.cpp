@@ -76,7 +76,7 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
       "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
       "Tensor seq_lens, int num_decodes, int max_query_len, float scale, int window, float soft_cap, "
-      "Tensor(a!) out) -> ()");
+      "Tensor? sinks, Tensor? prefixes, Tensor(a!) out) -> ()");
   library.def("rope(Tensor(a!) x, Tensor positions, Tensor cos_sin) -> ()");
   library.def("write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()");
   library.def(

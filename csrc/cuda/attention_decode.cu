@@ -2,7 +2,8 @@
 //
 // A block takes up to 16 heads of a group through its share of a sequence's keys. Its warps take runs of keys in
 // turn, each through a pipeline of its own with no barrier, and merge their results at the end. Where a sequence is
-// shared among blocks, a second kernel merges theirs.
+// shared among blocks, a second kernel merges theirs. The keys of a shared prefix have been read before, by a prefill
+// kernel, and the first block merges what that left.
 #include "cuda/attention/warp.cuh"
 
 namespace pinion::cuda {
@@ -59,8 +60,17 @@ struct Partial {
   }
 };
 
-// A record is a head's sums, then its peak and total, padded to 16 bytes.
-__host__ __device__ inline int record_size(const AttentionArgs& a) { return a.head_size + 4; }
+__device__ inline Partial read_record(const AttentionArgs& a, const float* record, int column) {
+  const float2 statistics = *reinterpret_cast<const float2*>(record + a.head_size);
+  return {*reinterpret_cast<const float4*>(record + column), statistics.x, statistics.y};
+}
+
+// A sequence's rows, with only the keys that follow its shared prefix.
+__device__ inline RowTile own_keys(const AttentionArgs& a, int seq, int kv_head, int first_row) {
+  RowTile tile(a, seq, kv_head, seq, 1, first_row, kDecodeRows);
+  if (a.prefixes.lines) tile.first_key = line(a, kOwnStart)[seq];
+  return tile;
+}
 
 __device__ inline float* record(const AttentionArgs& a, const Splits& splits, int seq, int head, int split) {
   return splits.partials + (int64_t{seq * a.heads + head} * splits.count + split) * record_size(a);
@@ -90,7 +100,11 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
   const int seq = blockIdx.x / a.kv_heads / row_tiles(a), split = blockIdx.z, first_column = blockIdx.y * kColumns;
   await_previous_kernel();
   admit_next_kernel();
-  const RowTile tile(a, seq, kv_head, seq, 1, row_tile * kDecodeRows, kDecodeRows);
+  const RowTile tile = own_keys(a, seq, kv_head, row_tile * kDecodeRows);
+  int first_record = 0, end_record = 0;
+  if (a.prefixes.lines && split == 0) {
+    first_record = line(a, kFirstRecord)[seq], end_record = line(a, kFirstRecord)[seq + 1];
+  }
   const Share share(tile, splits.count);
   if (split >= share.splits) return;
   const int start = tile.first_run() + split * share.runs * kRun, end = min(tile.end_key, start + share.runs * kRun);
@@ -160,6 +174,11 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
     const int r = i / kColumns, column = first_column + i % kColumns;
     if (column >= a.head_size) continue;
     Partial merged;
+    if (a.sinks && split == 0) merged.merge({{}, a.sinks[tile.head(r)] * kLog2E, 1});
+#pragma unroll 4
+    for (int index = first_record; index < end_record; ++index) {
+      merged.merge(read_record(a, prefix_record(a, index, tile.head(r)), column));
+    }
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
       merged.merge({*reinterpret_cast<float4*>(sums_at(w, r, i % kColumns)), statistics[w][r].x, statistics[w][r].y});
@@ -181,16 +200,14 @@ __global__ void __launch_bounds__(kMaxHeadSize * 2) merge_kernel(const Attention
   const int column = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
   admit_next_kernel();
   // The lengths may be read early: decode_kernel had waited for them before it let this kernel start.
-  const int count = Share(RowTile(a, seq, 0, seq, 1, 0, 1), splits.count).splits;
+  const int count = Share(own_keys(a, seq, 0, 0), splits.count).splits;
   await_previous_kernel();
   if (count == 1) return;
 
   Partial merged;
 #pragma unroll 4
   for (int split = quad; split < count && column < a.head_size; split += 8) {
-    const float* from = record(a, splits, seq, head, split);
-    const float2 statistics = *reinterpret_cast<const float2*>(from + a.head_size);
-    merged.merge({*reinterpret_cast<const float4*>(from + column), statistics.x, statistics.y});
+    merged.merge(read_record(a, record(a, splits, seq, head, split), column));
   }
 #pragma unroll
   for (int step = 4; step < 32; step *= 2) {

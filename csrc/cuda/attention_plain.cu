@@ -53,17 +53,13 @@ __global__ void __launch_bounds__(kPlainWarps * 32) plain_attention_kernel(const
   for (const float other : peaks) peak = fmaxf(peak, other);
 #pragma unroll 1
   for (int column = threadIdx.x; column < a.head_size; column += blockDim.x) {
-    float numerator = 0, denominator = 0;
+    float numerator = 0, denominator = a.sinks ? expf(a.sinks[head] - peak) : 0;
     for (int w = 0; w < kPlainWarps; ++w) {
       const float weight = expf(peaks[w] - peak);
       numerator += weight * warp_sums[w][column], denominator += weight * totals[w];
     }
     tile.vector<T>(a.out, 0, a.head_size)[column] = narrow<T>(denominator == 0 ? 0 : numerator / denominator);
   }
-}
-
-bool suits_tensor_cores(const AttentionArgs& a) {
-  return a.dtype != DType::Float32 && Alignment(a.dtype).holds(a.q, a.out, a.cache.keys, a.cache.values);
 }
 
 void plain_attention(const Queue& queue, const AttentionArgs& a) {

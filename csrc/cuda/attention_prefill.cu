@@ -1,6 +1,7 @@
 // Flash attention for prefills on any GPU. Values arrive while scores are computed, and the next keys while values
 // are added.
 #include "cuda/attention/warp.cuh"
+#include "cuda/attention/work.cuh"
 
 namespace pinion::cuda {
 
@@ -17,7 +18,7 @@ struct Prefill {
 };
 
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kernel(const AttentionArgs a) {
+__device__ __forceinline__ void attend(const AttentionArgs& a, const RowTile& tile) {
   using Plan = Prefill<T, kHeadSize>;
   using Warp = typename Plan::Warp;
   constexpr int kThreads = Plan::kThreads, kKeys = Plan::kKeys;
@@ -27,9 +28,6 @@ __global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kerne
   const typename Warp::Values values{keys.base + keys.kBytes};
   const int first_row = threadIdx.x / 32 * Plan::kStrips * 16, first_column = blockIdx.y * Warp::kColumns;
 
-  join_queue();
-  const RowTile tile = PrefillTiles<Plan::kRows>::find(a, blockIdx.x, gridDim.x);
-  if (tile.rows <= 0) return;
   const auto load_keys = [&](int key) {
     keys.template load_runs<kThreads>(a, a.cache.keys, tile, key, 0, a.head_size, threadIdx.x);
     commit_copies();
@@ -62,14 +60,25 @@ __global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kerne
   }
 }
 
-void prefill_attention(const Queue& queue, const AttentionArgs& a) {
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kernel(const AttentionArgs a, Work work) {
+  join_queue();
+  work.for_each_tile(a, blockIdx.x, [](int item) { return item + gridDim.x; }, [&](const RowTile& tile) {
+    attend<T, kHeadSize>(a, tile);
+    __syncthreads();
+  });
+}
+
+void prefill_attention(const Queue& queue, const AttentionArgs& a, Tiles tiles) {
   with_16_bit_type(a.dtype, [&](auto type) {
     with_head_size(a.head_size, [&](auto size) {
       using T = decltype(type);
       constexpr int kHeadSize = decltype(size)::value;
       using Plan = Prefill<T, kHeadSize>;
-      const dim3 grid(PrefillTiles<Plan::kRows>::count(a), kHeadSize / Plan::Warp::kColumns);
-      launch<prefill_kernel<T, kHeadSize>, Plan::kSharedBytes>(queue, grid, Plan::kThreads, a);
+      const Work work(a, tiles, Plan::kRows);
+      const int blocks = tiles == Tiles::Prefills ? work.items : 2 * multiprocessors(queue);
+      const dim3 grid(blocks, kHeadSize / Plan::Warp::kColumns);
+      launch<prefill_kernel<T, kHeadSize>, Plan::kSharedBytes>(queue, grid, Plan::kThreads, a, work);
     });
   });
 }

@@ -18,6 +18,19 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  // From 9.0 on. The phase then also waits for this many bytes of bulk copies.
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // From 9.0 on. Arrives at this barrier in a block of the cluster.
+  __device__ void arrive_in(int block) const {
+    asm volatile(
+        "{\n.reg .u32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(address),
+        "r"(block)
+        : "memory");
+  }
+
   // Phase -1 counts as complete.
   __device__ void await(int phase) const {
     asm volatile(

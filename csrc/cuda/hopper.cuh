@@ -32,11 +32,12 @@ __device__ void pin(uint32_t (&values)[kGroups][4]) {
   for (int i = 0; i < 4 * kGroups; ++i) asm volatile("" : "+r"(values[i / 4][i % 4])::"memory");
 }
 
-// Describes a SharedTile, `offset` bytes in: the 128-byte swizzle, with 1024 bytes to each 8 rows.
-template <class Tile>
+// Describes a SharedTile, `offset` bytes in: the 128-byte swizzle, with this many bytes to each 8 rows.
+template <int kEightRowsBytes = 1024, class Tile>
 __device__ uint64_t descriptor(const Tile& tile, int offset) {
-  const uint32_t low = (tile.base >> 4) + ((offset >> 4) | (Tile::kPanelBytes >> 4 << 16));
-  return uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | low;
+  // In a cluster, an address's high bits name the block.
+  const uint32_t low = (tile.base >> 4 & 0x3fff) + ((offset >> 4) | (Tile::kPanelBytes >> 4 << 16));
+  return uint64_t{1} << 62 | uint64_t{kEightRowsBytes >> 4} << 32 | low;
 }
 
 // clang-format off
@@ -66,15 +67,29 @@ __device__ uint64_t descriptor(const Tile& tile, int offset) {
     asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.bf16.bf16 " OPERANDS ";" : __VA_ARGS__);               \
   }
 
-// d (+)= a[64, 16] times the transpose of b[128, 16], both in shared memory.
+// d (+)= a[64, 16] times the transpose of b[N, 16], both in shared memory.
+#define PINION_PRODUCT(N, D, COLUMNS, INPUTS)                                                                       \
+  template <class T>                                                                                                \
+  __device__ void multiply_transposed(float (&d)[N / 8][4], uint64_t a, uint64_t b, bool accumulate) {              \
+    if (accumulate) {                                                                                               \
+      PINION_WGMMA("m64n" #N "k16", "{" D "}, " INPUTS ", 1, 1, 1, 0, 0", COLUMNS("+f") : "l"(a), "l"(b))           \
+    } else {                                                                                                        \
+      PINION_WGMMA("m64n" #N "k16", "{" D "}, " INPUTS ", 0, 1, 1, 0, 0", COLUMNS("=f") : "l"(a), "l"(b))           \
+    }                                                                                                               \
+  }
+#define PINION_80_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0), PINION_16_COLUMNS(MODE, 8)
+PINION_PRODUCT(80, PINION_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39", PINION_80_COLUMNS, "%40, %41")
+PINION_PRODUCT(128, PINION_FIRST_64, PINION_128_COLUMNS, "%64, %65")
+
+// The same with a in registers.
 template <class T>
-__device__ void multiply_transposed(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
+__device__ void multiply_transposed(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+#define PINION_OPERANDS "{" PINION_FIRST_64 "}, {%64, %65, %66, %67}, %68, "
+#define PINION_A_AND_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
   if (accumulate) {
-    PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, %64, %65, 1, 1, 1, 0, 0",
-                 PINION_128_COLUMNS("+f") : "l"(a), "l"(b))
+    PINION_WGMMA("m64n128k16", PINION_OPERANDS "1, 1, 1, 0", PINION_128_COLUMNS("+f") : PINION_A_AND_B)
   } else {
-    PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0",
-                 PINION_128_COLUMNS("=f") : "l"(a), "l"(b))
+    PINION_WGMMA("m64n128k16", PINION_OPERANDS "0, 1, 1, 0", PINION_128_COLUMNS("=f") : PINION_A_AND_B)
   }
 }
 
@@ -96,7 +111,10 @@ __device__ void multiply_transposed(float (&d)[32][4], uint64_t a, uint64_t b, b
 template <class T, bool kTransposed = false, int kGroups>
 __device__ void multiply(float (&d)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
 #define PINION_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposed ? 0 : 1)
-  if constexpr (kGroups == 16) {
+  if constexpr (kGroups == 32) {
+    PINION_WGMMA("m64n256k16", "{" PINION_FIRST_128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, %133",
+                 PINION_256_COLUMNS("+f") : PINION_INPUTS)
+  } else if constexpr (kGroups == 16) {
     PINION_WGMMA("m64n128k16", "{" PINION_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69",
                  PINION_128_COLUMNS("+f") : PINION_INPUTS)
   } else if constexpr (kGroups == 8) {

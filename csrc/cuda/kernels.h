@@ -52,15 +52,6 @@ void sample(const Queue&, const SampleArgs&);
 void penalise(const Queue&, const PenaltyArgs&);
 void score(const Queue&, const ScoreArgs&);
 void low_rank(const Queue&, const LowRankArgs&, Scratch&);
-
-// Takes every sequence, at any dtype and alignment.
-void plain_attention(const Queue&, const AttentionArgs&);
-
-// The others need a 16-bit dtype and 16-byte alignment.
-bool suits_tensor_cores(const AttentionArgs&);
-void decode_attention(const Queue&, const AttentionArgs&, Scratch&);
-void prefill_attention(const Queue&, const AttentionArgs&);
-bool suits_hopper_prefill(const Queue&, const AttentionArgs&);
-void hopper_prefill_attention(const Queue&, const AttentionArgs&, Scratch&);
+void attention(const Queue&, AttentionArgs, Scratch&);
 
 }  // namespace pinion::cuda

@@ -70,16 +70,29 @@ Image prepare(const Queue& queue) {
   return {packed >> 16, packed & 0xffff};
 }
 
+// From 9.0 on, a `cluster` of neighbouring blocks runs together, and they reach each other's shared memory.
+template <auto kKernel, int kMostSharedBytes, class... Args>
+void launch_clusters(const Queue& queue, dim3 grid, unsigned cluster, dim3 block, size_t shared_bytes,
+                     const Args&... args) {
+  static_assert(((divide_up(sizeof(Args), 16) * 16) + ... + 0) <= 4096, "drivers before 530 take no more arguments");
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  // The build decides and not the GPU: older PTX, compiled by the driver for a newer GPU, does not wait.
+  if (prepare<kKernel, kMostSharedBytes>(queue).architecture >= 90 && queue.dependent_launch) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream, attributes, count};
+  check(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
 template <auto kKernel, int kMostSharedBytes, class... Args>
 void launch_sharing(const Queue& queue, dim3 grid, dim3 block, size_t shared_bytes, const Args&... args) {
-  static_assert(((divide_up(sizeof(Args), 16) * 16) + ... + 0) <= 4096, "drivers before 530 take no more arguments");
-  cudaLaunchAttribute start_early{};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
-  // The build decides and not the GPU: older PTX, compiled by the driver for a newer GPU, does not wait.
-  const bool early = prepare<kKernel, kMostSharedBytes>(queue).architecture >= 90 && queue.dependent_launch;
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, queue.stream, &start_early, early ? 1u : 0u};
-  check(cudaLaunchKernelEx(&config, kKernel, args...));
+  launch_clusters<kKernel, kMostSharedBytes>(queue, grid, 1, block, shared_bytes, args...);
 }
 
 template <auto kKernel, int kSharedBytes = 0, class... Args>

@@ -39,12 +39,7 @@ class Device final : Scratch {
   explicit Device(const Tensor& first)
       : first_(first), guard_(first.get_device_index()), queue_(current_queue(first.get_device_index())) {}
 
-  void run(const AttentionArgs& a) {
-    if (!suits_tensor_cores(a)) return plain_attention(queue_, a);
-    if (a.num_decodes > 0) decode_attention(queue_, a, *this);
-    if (a.num_decodes == a.seqs) return;
-    suits_hopper_prefill(queue_, a) ? hopper_prefill_attention(queue_, a, *this) : prefill_attention(queue_, a);
-  }
+  void run(const AttentionArgs& a) { attention(queue_, a, *this); }
   void run(const RopeCacheArgs& a) const { rope_cache(queue_, a); }
   void run(const CopyArgs& a) const { copy_blocks(queue_, a); }
   void run(const NormArgs& a) const { norm(queue_, a); }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class AttentionSpec:
     scale: float
     window: int = 0
     soft_cap: float = 0.0
+    sinks: Tensor | None = field(default=None, compare=False)
+    """A float32 logit for each of this rank's heads, which takes its share of the softmax and has no value."""
 
 
 class Backend(ABC):
@@ -32,6 +34,8 @@ class Backend(ABC):
     """Whether a decode step reads its lengths only from the device, as a CUDA graph needs."""
     reads_unused_rows = True
     """Whether NaN in a block's rows past the end of a sequence may reach the result."""
+    shares_prefixes = False
+    """Whether it has a use for `Batch.prefixes`."""
 
     @abstractmethod
     def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
@@ -53,6 +57,7 @@ class Backend(ABC):
 class NativeBackend(Backend):
     name = "native"
     reads_unused_rows = False
+    shares_prefixes = True
 
     def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
         if spec.head_size % 8 or spec.head_size > 512:
@@ -72,5 +77,7 @@ class NativeBackend(Backend):
             scale=spec.scale,
             window=spec.window,
             soft_cap=spec.soft_cap,
+            sinks=spec.sinks,
+            prefixes=None if spec.window else batch.prefixes,
             out=out,
         )

@@ -36,6 +36,8 @@ class Batch:
     """The slot of each row's adapter, or -1. None if no row has one."""
     floors: Tensor | None = field(default=None, metadata=_axes("sequences"))
     """Each sequence's first position in the caches of the model's tail. None if the tail has none."""
+    prefixes: Tensor | None = field(default=None, metadata=_axes("lines", "records"))
+    """How to read once the blocks that the decodes share. None if they share too little."""
     trimmed: bool = False
     """These are the rows that a trim left, so the trunk's caches hold them already."""
     embedded: Tensor = field(init=False)

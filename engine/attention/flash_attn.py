@@ -22,6 +22,8 @@ class FlashAttnBackend(Backend):
         self._max_head_size = 256 if major == 9 else 128
 
     def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
+        if spec.sinks is not None:
+            return "attention sinks"
         if dtype == torch.float32:
             return "float32"
         if spec.head_size % 8 or spec.head_size > self._max_head_size:

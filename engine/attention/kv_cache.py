@@ -51,6 +51,8 @@ class LayerCache(Cache):
     total_kv_heads: int
     head_size: int
     window: int
+    group_size: int = 1
+    """How many query heads read each KV head. Only speed depends on it."""
     keys: Tensor = field(init=False)
     values: Tensor = field(init=False)
 

@@ -50,6 +50,8 @@ class XformersBackend(Backend):
     def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
         if spec.soft_cap:
             return "an attention soft cap"
+        if spec.sinks is not None:
+            return "attention sinks"
         if dtype == torch.float32:
             return "float32"
         if spec.head_size not in _HEAD_SIZES:

@@ -84,9 +84,8 @@ class Attention:
         self.matrices = [self._qkv, self._out]
         self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
         self.owns_cache = kv_from is None
-        self.cache: LayerCache = (
-            kv_from.cache if kv_from else LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window)
-        )
+        own = LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window, len(heads.query) // len(heads.kv))
+        self.cache: LayerCache = kv_from.cache if kv_from else own
         self.caches = [self.cache] if self.owns_cache else []
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -64,6 +64,8 @@ def paged_attention(
     scale: float,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    prefixes: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q[tokens, heads, head_size]` over the cache, which already holds these tokens.
@@ -73,13 +75,18 @@ def paged_attention(
     `p` sees the keys in `(p - window, p]`, and earlier table entries are not read. A sequence of length 0 is padding
     and gets zeros. Rows from `query_start[-1]` on are not written.
 
+    `sinks` is float32 `[heads]`: one more logit for each head, neither scaled nor capped, that has no value.
+
+    `prefixes` is a plan from `engine.attention.prefixes` for these decodes. With it, the tensor cores' kernels read the
+    blocks that they share once. It changes only the last bits of the result, and the other kernels have no use for it.
+
     The launch depends on shapes and scalars alone, so a CUDA graph can replay it with other lengths.
     """
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     _native.paged_attention(
         q, k_cache, v_cache, block_table, query_start, seq_lens,
-        num_decodes, max_query_len, scale, window, soft_cap, out,
+        num_decodes, max_query_len, scale, window, soft_cap, sinks, prefixes, out,
     )  # fmt: skip
     return out
 

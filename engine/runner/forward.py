@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from engine.attention.batch import Batch
+from engine.attention.prefixes import Plan, PrefixPlanner
 from engine.layers.adapters import Adapters
 from engine.layers.model import Model, SplitModel
 from engine.runner.graphs import Graphs
@@ -27,8 +29,9 @@ class Forward:
         trim_prefill: bool,
         replays: Replays | None,
         adapters: Adapters | None = None,
+        planner: PrefixPlanner | None = None,
     ) -> None:
-        self._replays, self._adapters = replays, adapters
+        self._replays, self._adapters, self.planner = replays, adapters, planner
         self._model, self._graphs, self._device = model, graphs, device
         self._split = model if trim_prefill and isinstance(model, SplitModel) else None
 
@@ -64,13 +67,21 @@ class Forward:
         previous: Tensor | None,
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
-        batch = partial(make_batch, chunks, previous, self._device, trimmed=bool(state))
+        prefixes = None if state else self._shared_prefixes(chunks)
+        batch = partial(make_batch, chunks, previous, self._device, trimmed=bool(state), prefixes=prefixes)
         function = partial(self._with_adapters, function) if self._adapters else function
         if self._replays and name == "whole" and rows == len(chunks):
             return self._replays.run(function, chunks, previous)
-        if key := self._graphs.find(name, rows, decoding=rows == len(chunks), adapted=is_adapted(chunks)):
+        decoding = rows == len(chunks)
+        if key := self._graphs.find(name, rows, decoding=decoding, adapted=is_adapted(chunks), shared=bool(prefixes)):
             return self._graphs.run(key, function, batch(rows=key.rows), state)
         return function(batch(rows=rows), *state)
+
+    def _shared_prefixes(self, chunks: Sequence[Chunk]) -> Plan | None:
+        if self.planner is None:
+            return None
+        decodes = list(takewhile(lambda chunk: len(chunk.tokens) == 1, chunks))
+        return self.planner.plan([chunk.tables for chunk in decodes], [chunk.start for chunk in decodes])
 
     def _with_adapters(
         self, function: Callable[..., Sequence[Tensor]], batch: Batch, *state: Tensor

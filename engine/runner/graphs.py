@@ -18,7 +18,8 @@ from engine.attention.kv_cache import LayerCache
 MAX_GRAPH_ROWS = 512
 # Steps are padded up to one of these. Past the last, a step is long enough to hide its launches.
 DECODE_ROWS = (1, 2, 4, *range(8, 257, 8), *range(288, MAX_GRAPH_ROWS + 1, 32))
-PIECEWISE_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, MAX_GRAPH_ROWS)
+# For graphs in pieces, and for decodes that share prefixes.
+COARSE_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, MAX_GRAPH_ROWS)
 
 
 class Key(NamedTuple):
@@ -27,6 +28,8 @@ class Key(NamedTuple):
     whole: bool
     """Attention is inside the graph."""
     adapted: bool
+    shared: bool
+    """That attention reads shared prefixes first. Other steps thus launch nothing for them."""
 
 
 class _Call(NamedTuple):
@@ -49,6 +52,7 @@ class Graphs(Backend):
 
     def __init__(self, backend: Backend, max_blocks: int) -> None:
         self.name, self.reads_unused_rows = backend.name, backend.reads_unused_rows
+        self.shares_prefixes = backend.shares_prefixes
         self._backend, self._max_blocks = backend, max_blocks
         self._recordings: dict[Key, _Recording] = {}
         self._warm: set[Key] = set()
@@ -90,12 +94,12 @@ class Graphs(Backend):
     def clear(self) -> None:
         self._recordings.clear()
 
-    def find(self, stage: str, rows: int, *, decoding: bool, adapted: bool) -> Key | None:
+    def find(self, stage: str, rows: int, *, decoding: bool, adapted: bool, shared: bool = False) -> Key | None:
         if rows > MAX_GRAPH_ROWS:
             return None
         whole = decoding and self._backend.capturable
-        sizes = DECODE_ROWS if whole else PIECEWISE_ROWS
-        key = Key(stage, sizes[bisect_left(sizes, rows)], whole, adapted)
+        sizes = DECODE_ROWS if whole and not shared else COARSE_ROWS
+        key = Key(stage, sizes[bisect_left(sizes, rows)], whole, adapted, whole and shared)
         return key if self._capturing or key in self._recordings else None
 
     def run(

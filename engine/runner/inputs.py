@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine.attention.batch import INPUTS, Batch
+from engine.attention.prefixes import Plan
 from engine.config import BLOCK_SIZE
 from engine.scheduling.plan import NO_ADAPTER, Chunk
 
@@ -38,7 +39,7 @@ def upload_records(rows: Sequence[tuple[float, ...]], record: np.dtype[np.void],
 class StepInputs:
     """All that `Batch` declares, in one buffer, so that it takes one copy to reach the device."""
 
-    def __init__(self, chunks: Sequence[Chunk], rows: int, blocks: int = 0) -> None:
+    def __init__(self, chunks: Sequence[Chunk], rows: int, blocks: int = 0, prefixes: Plan | None = None) -> None:
         """Pads to `rows` with rows that write no KV. With `blocks`, the tables have room for that many a sequence.
 
         Where every chunk has one token, each padding row is an empty sequence of its own, as a decode graph needs.
@@ -52,7 +53,10 @@ class StepInputs:
             "bounds": self._sequences + 1,
             "blocks": blocks or max([len(chunk.tables[0]) for chunk in chunks]),
         }
-        optional = {"adapters": is_adapted(chunks), "floors": chunks[0].floor is not None}
+        self._prefixes = prefixes
+        if prefixes:
+            extents |= {"lines": len(prefixes.lines), "records": prefixes.size(self._sequences)}
+        optional = {"adapters": is_adapted(chunks), "floors": chunks[0].floor is not None, "prefixes": bool(prefixes)}
         self._places, end = {}, 0
         for name, axes in INPUTS.items():
             if optional.get(name, True):
@@ -90,6 +94,8 @@ class StepInputs:
             ]
         if "floors" in self._places:
             lines["floors"] = [_line(floors)]
+        if self._prefixes:
+            lines["prefixes"] = map(_line, self._prefixes.lines)
         buffer = self._buffer
         for name, (start, end, shape) in self._places.items():
             for at, line in zip(range(start, end, shape[-1]), lines[name], strict=True):
@@ -97,10 +103,10 @@ class StepInputs:
 
     def batch(self, device: torch.device, previous: Tensor | None, *, trimmed: bool = False) -> Batch:
         uploaded = upload(np.frombuffer(self._buffer, np.int32), torch.int32, device)
-        inputs: dict[str, Any] = {
-            name: list(uploaded[start:end].view(shape)) if len(shape) > 1 else uploaded[start:end]
-            for name, (start, end, shape) in self._places.items()
-        }
+        inputs: dict[str, Any] = {}
+        for name, (start, end, shape) in self._places.items():
+            tensor = uploaded[start:end].view(shape) if len(shape) > 1 else uploaded[start:end]
+            inputs[name] = list(tensor) if INPUTS[name][0] == "groups" else tensor
         self.take_draws(inputs["token_ids"], previous)
         return Batch(
             **inputs,
@@ -128,6 +134,12 @@ def is_adapted(chunks: Sequence[Chunk]) -> bool:
 
 
 def make_batch(
-    chunks: Sequence[Chunk], previous: Tensor | None, device: torch.device, *, rows: int, trimmed: bool = False
+    chunks: Sequence[Chunk],
+    previous: Tensor | None,
+    device: torch.device,
+    *,
+    rows: int,
+    trimmed: bool = False,
+    prefixes: Plan | None = None,
 ) -> Batch:
-    return StepInputs(chunks, rows).batch(device, previous, trimmed=trimmed)
+    return StepInputs(chunks, rows, prefixes=prefixes).batch(device, previous, trimmed=trimmed)

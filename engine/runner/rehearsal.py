@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
+from engine.attention.prefixes import PrefixPlanner
 from engine.common.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.distributed.sharding import share
-from engine.runner.graphs import DECODE_ROWS, PIECEWISE_ROWS
+from engine.runner.graphs import COARSE_ROWS, DECODE_ROWS
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Masks, Plan
 
@@ -43,20 +45,29 @@ def heaviest_masks(limits: Limits) -> Masks:
     return Masks(draws, np.full((len(draws), -(-limits.vocab_size // 8)), 255, np.uint8))
 
 
-def graph_steps(limits: Limits) -> Iterator[list[Chunk]]:
+def graph_steps(limits: Limits, planner: PrefixPlanner | None = None) -> Iterator[list[Chunk]]:
     """A step for each size of graph that these limits can call for. Steps with no adapter have graphs of their own."""
-    for rows, sequences, floor in _shapes(limits):
-        for adapter in (0, NO_ADAPTER) if limits.adapters else (NO_ADAPTER,):
-            yield _chunks(rows, sequences, limits, adapter, floor)
+    adapters = (0, NO_ADAPTER) if limits.adapters else (NO_ADAPTER,)
+    for (rows, sequences, floor), adapter in product(_shapes(limits), adapters):
+        yield _chunks(rows, sequences, limits, adapter, floor)
+    if planner:
+        for rows, adapter in product(_sizes(COARSE_ROWS, _most_decodes(limits)), adapters):
+            start = min(planner.length_to_share(rows), limits.max_model_len - 1)
+            tables = [array("i", [0] * blocks_for(start + 1))] * len(limits.windows)
+            yield [chunk._replace(start=start, tables=tables) for chunk in _chunks(rows, rows, limits, adapter)]
+
+
+def _most_decodes(limits: Limits) -> int:
+    return min(limits.max_num_seqs, limits.max_num_batched_tokens)
 
 
 def _shapes(limits: Limits) -> Iterator[tuple[int, int, int]]:
     """Rows, sequences and a floor."""
-    for rows in _sizes(PIECEWISE_ROWS, limits.max_num_batched_tokens):
+    for rows in _sizes(COARSE_ROWS, limits.max_num_batched_tokens):
         yield rows, 1, 1
         if limits.replay:  # Under which a short prompt is not trimmed.
             yield rows, 1, 0
-    for rows in _sizes(DECODE_ROWS, min(limits.max_num_seqs, limits.max_num_batched_tokens)):
+    for rows in _sizes(DECODE_ROWS, _most_decodes(limits)):
         yield rows, rows, 0
         # A prompt that ends among decodes, of which a trim leaves this many rows.
         yield rows + 1, rows, 1

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.attention.kv_cache import Cache, KVCache
+from engine.attention.prefixes import PrefixPlanner
 from engine.attention.selection import create_backend
 from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
@@ -81,8 +82,18 @@ class Runner:
         self.cache = KVCache(self.model.caches, dtype, device)
         replaying = self.group.replayable and self.model.cpu_replays and not (on_gpu or config.enforce_eager)
         replays = Replays(blocks_for(length)) if replaying else None
+        planner = None
+        if on_gpu and self._graphs.shares_prefixes and dtype != torch.float32:
+            multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+            planner = PrefixPlanner.of(self.model.caches, self.group.size, multiprocessors)
         self._forward = Forward(
-            self.model, self._graphs, device, trim_prefill=config.trim_prefill, replays=replays, adapters=adapters
+            self.model,
+            self._graphs,
+            device,
+            trim_prefill=config.trim_prefill,
+            replays=replays,
+            adapters=adapters,
+            planner=planner,
         )
         self._sampler = Sampler(config.seed, device, self.group)
         self._pending: deque[_Pending] = deque()
@@ -215,7 +226,7 @@ class Runner:
     def _capture_graphs(self) -> None:
         if self._uses_graphs:
             with self._graphs.capturing():
-                for chunks in rehearsal.graph_steps(self.limits):
+                for chunks in rehearsal.graph_steps(self.limits, self._forward.planner):
                     self._forward(chunks, None)
 
     def _affordable_blocks(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> int:

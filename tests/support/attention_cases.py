@@ -1,9 +1,12 @@
 """A table of paged-attention problems, with inputs that punish stray reads and a float64 reference."""
 
 import math
+from array import array
 from dataclasses import dataclass
 
 import torch
+
+from engine.attention.prefixes import PrefixPlanner
 
 # Far outside any cache, so that following a stale entry is a fault and not a lucky read.
 STALE = 2**30
@@ -21,6 +24,9 @@ class Case:
     soft_cap: float = 0.0
     spare_blocks: int = 1
     misaligned: bool = False
+    sinks: bool = False
+    shares: tuple = ()  # (decode, an earlier one, how many of that one's first tokens it has)
+    band: int = 32
 
     @property
     def sequences(self):
@@ -28,6 +34,13 @@ class Case:
 
 
 MIXED = {"decodes": (1, 37, 0, 150), "prefills": ((70, 70), (1, 18), (3, 0), (21, 140))}
+# A trunk with two branches, a second tree, a sequence on its own, padding and a prefill.
+FOREST = {
+    "decodes": (700, 641, 900, 333, 0, 520, 290, 400, 257),
+    "prefills": ((20, 50),),
+    "shares": ((2, 0, 272), (3, 0, 272), (1, 0, 640), (5, 2, 496), (8, 6, 256)),
+}
+CROWD = {"decodes": tuple(range(1110, 1180)), "shares": tuple((each, 0, 1104) for each in range(1, 70))}
 
 CASES = {
     "page-edges": Case(decodes=(15, 16, 17, 63, 64, 65, 128, 129), prefills=((16, 16), (17, 32), (2, 65), (65, 129))),
@@ -48,6 +61,18 @@ CASES = {
     "gemma2": Case(**MIXED, head_size=256, window=40, soft_cap=5.0),
     "gemma4": Case(**MIXED, heads=8, kv_heads=1, head_size=512, window=40),
     "window-and-cap": Case(**MIXED, head_size=128, window=24, soft_cap=2.0, block_size=32),
+    "long-prefill-256": Case(prefills=((300, 620),), head_size=256),
+    "long-prefill-256-window": Case(prefills=((333, 620), (150, 150)), head_size=256, window=200, soft_cap=4.0),
+    "many-prefills-256": Case(
+        prefills=tuple((1 + i * 5 % 23, 23 + 8 * i) for i in range(36)), heads=8, kv_heads=8, head_size=256
+    ),
+    **{f"sinks-{size}": Case(**MIXED, heads=6, head_size=size, window=40, sinks=True) for size in (64, 80, 256)},
+    "sinks-long-decode": Case(decodes=(3001, 5, 0), heads=40, sinks=True, soft_cap=3.0),
+    **{f"forest-{size}": Case(**FOREST, head_size=size) for size in (64, 96, 128, 256, 512)},
+    "forest-sinks-and-cap": Case(**FOREST, heads=6, head_size=128, soft_cap=3.0, sinks=True),
+    "crowd": Case(**CROWD, heads=4, kv_heads=1, head_size=128),
+    "crowd-past-a-tile": Case(**CROWD, heads=7, kv_heads=1, band=64),
+    "crowd-past-a-tile-80": Case(**CROWD, heads=7, kv_heads=1, head_size=80, band=64),
     **{f"window-{size}": Case(**MIXED, window=size) for size in (1, 16, 33, 100)},
     **{f"group-{size}": Case(**MIXED, heads=2 * size) for size in (1, 3, 4, 7, 8, 16)},
     "group-71": Case(decodes=(90, 2), prefills=((5, 40),), heads=71, kv_heads=1),
@@ -64,6 +89,7 @@ class Problem:
     table: torch.Tensor
     keys: list
     values: list
+    sinks: torch.Tensor | None
 
     def arguments(self, device):
         """The keyword arguments of `ops.paged_attention`."""
@@ -81,7 +107,15 @@ class Problem:
             "scale": case.head_size**-0.5,
             "window": case.window,
             "soft_cap": case.soft_cap,
+            "sinks": self.sinks.to(device) if case.sinks else None,
+            "prefixes": self.prefixes().to(device) if case.shares else None,
         }
+
+    def prefixes(self):
+        decodes = self.case.decodes
+        tables = [[array("i", row)] for row in self.table[: len(decodes)].tolist()]
+        plan = PrefixPlanner((0,), 1, self.case.band, 16).plan(tables, [max(0, length - 1) for length in decodes])
+        return plan_tensor(plan, len(decodes))
 
     def reference(self, *, window=None, soft_cap=None):
         case = self.case
@@ -96,12 +130,20 @@ class Problem:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
             distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
             scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), -math.inf)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v.double()).flatten(1, 2))
+            if case.sinks:
+                sinks = self.sinks.double().view(case.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
+                scores = torch.cat([scores, sinks], -1)
+            weights = scores.softmax(-1)[..., : len(k)]
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, v.double()).flatten(1, 2))
         return torch.cat(outputs)
 
     def _q(self, fused):
         start = 3 if self.case.misaligned else 8
         return fused[:, start : start + self.case.heads * self.case.head_size].unflatten(1, (self.case.heads, -1))
+
+
+def plan_tensor(plan, sequences):
+    return torch.tensor([[*line, *[0] * (plan.size(sequences) - len(line))] for line in plan.lines]).int()
 
 
 def make_problem(case, dtype, seed=0):
@@ -122,9 +164,13 @@ def make_problem(case, dtype, seed=0):
         row[first // size : count] = blocks[first // size :]
         keys.append(k)
         values.append(v)
+    for decode, other, length in case.shares:
+        table[decode, : length // size] = table[other, : length // size]
+        keys[decode][:length], values[decode][:length] = keys[other][:length], values[other][:length]
     tokens = sum(queries for queries, _ in case.sequences)
     fused = 2 * torch.randn(tokens, case.heads * case.head_size + (13 if case.misaligned else 16), generator=generator)
-    return Problem(case, fused.to(dtype), pool, table, keys, values)
+    sinks = 4 + 3 * torch.randn(case.heads, generator=generator) if case.sinks else None
+    return Problem(case, fused.to(dtype), pool, table, keys, values, sinks)
 
 
 def error_ratio(actual, expected):

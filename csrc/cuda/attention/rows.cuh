@@ -4,6 +4,7 @@
 // key once for the whole group.
 #pragma once
 
+#include "cuda/attention/kernels.h"
 #include "cuda/launch.cuh"
 
 namespace pinion::cuda {
@@ -23,8 +24,21 @@ __device__ int find_sequence(int first, int seqs, int index, const Start& start)
   return found;
 }
 
+__device__ inline const int32_t* line(const AttentionArgs& a, PrefixLine which) {
+  return a.prefixes.lines + which * a.prefixes.size;
+}
+
+// A record is a head's softmax over some of its keys: the sums, then their peak and total, padded to 16 bytes.
+__host__ __device__ inline int record_size(const AttentionArgs& a) { return a.head_size + 4; }
+
+__device__ inline float* prefix_record(const AttentionArgs& a, int record, int head) {
+  return a.prefixes.records + (int64_t{record} * a.heads + head) * record_size(a);
+}
+
 struct RowTile {
   const int32_t* table;
+  // Null but in a piece of a shared prefix. Its tokens are decodes, which it lists here, and they all see all its keys.
+  const int32_t* members;
   int kv_head, group;
   uint32_t reciprocal;  // 2^31 / group, rounded up.
   // The first row's token, that token's position, and the row's place in its group.
@@ -37,6 +51,7 @@ struct RowTile {
   // At most `max_rows` rows from `first_row` on, of a sequence whose queries begin at token `start`.
   __device__ RowTile(const AttentionArgs& a, int seq, int kv_head, int start, int queries, int first_row, int max_rows)
       : table(a.block_table + seq * a.table_stride),
+        members(nullptr),
         kv_head(kv_head),
         group(a.heads / a.kv_heads),
         reciprocal(divide_up(1u << 31, group)),
@@ -47,17 +62,27 @@ struct RowTile {
     const bool empty = length == 0 || rows <= 0;
     first_position = length - queries + (first_token - start);
     first_key = empty ? 0 : max(0, first_position - a.window + 1);
-    end_key = empty ? 0 : position(rows - 1) + 1;
+    end_key = empty ? 0 : first_position + token(rows - 1) + 1;
+  }
+
+  __device__ static RowTile of_piece(const AttentionArgs& a, int piece, int kv_head, int first_row, int max_rows) {
+    const int first = line(a, kFirstMember)[piece];
+    RowTile tile(a, line(a, kSequence)[first], kv_head, first, line(a, kMembers)[piece], first_row, max_rows);
+    tile.members = line(a, kSequence);
+    tile.first_key = line(a, kStart)[piece], tile.end_key = line(a, kEnd)[piece];
+    tile.first_position = tile.end_key - 1;
+    return tile;
   }
 
   // (first_member + r) / group, which this gives exactly for groups of up to kMaxHeads.
   __device__ int token(int r) const { return __umulhi(2 * (first_member + r), reciprocal); }
-  __device__ int position(int r) const { return first_position + token(r); }
+  __device__ int position(int r) const { return min(first_position + token(r), end_key - 1); }
   __device__ int head(int r) const { return (kv_head - token(r)) * group + first_member + r; }
 
   template <class T>
   __device__ T* vector(const Rows& tensor, int r, int head_size) const {
-    return row<T>(tensor, first_token + token(r)) + head(r) * head_size;
+    const int index = first_token + token(r);
+    return row<T>(tensor, members ? members[index] : index) + head(r) * head_size;
   }
 
   __device__ int first_run() const { return first_key & -kRun; }
@@ -71,28 +96,6 @@ struct RowTile {
   // Keys past the end get the last block, so that no stale table entry is read.
   __device__ int block_of(int key, const Cache& cache) const {
     return table[min(key, end_key - 1) >> cache.block_shift];
-  }
-};
-
-// Prefill work is numbered so that each sequence has room for its tiles, wherever the boundaries fall. The count
-// then follows from shapes alone, at the price of at most one spare tile a sequence.
-template <int kRows>
-struct PrefillTiles {
-  static int count(const AttentionArgs& a) {
-    const int64_t seqs = a.seqs - a.num_decodes;
-    const int64_t tokens = llmin(a.tokens - a.num_decodes, seqs * a.max_query_len);
-    return (tokens * (a.heads / a.kv_heads) / kRows + seqs) * a.kv_heads;
-  }
-
-  // Counts backwards, so that each sequence's longest rows start first.
-  __device__ static RowTile find(const AttentionArgs& a, int item, int count) {
-    const int tile = (count - 1 - item) / a.kv_heads, group = a.heads / a.kv_heads;
-    const auto first_tile = [&](int seq) {
-      return (a.query_start[seq] - a.num_decodes) * group / kRows + seq - a.num_decodes;
-    };
-    const int seq = find_sequence(a.num_decodes, a.seqs, tile, first_tile), first_token = a.query_start[seq];
-    return RowTile(a, seq, item % a.kv_heads, first_token, a.query_start[seq + 1] - first_token,
-                   (tile - first_tile(seq)) * kRows, kRows);
   }
 };
 

@@ -19,11 +19,12 @@ struct SharedTile {
   }
 
   template <int kThreads>
-  __device__ void load_queries(const AttentionArgs& a, const RowTile& tile, int thread) const {
+  __device__ void load_queries(const AttentionArgs& a, const RowTile& tile, int thread, int first_row = 0) const {
+    const int rows = tile.rows - first_row;
 #pragma unroll 4
     for (int r = thread / 8; r < kRows; r += kThreads / 8) {
-      const uint16_t* from = tile.vector<uint16_t>(a.q, min(r, tile.rows - 1), a.head_size) + thread % 8 * 8;
-      load_row(chunk(r, thread % 8), reinterpret_cast<uint64_t>(from), r < tile.rows, a.head_size, thread);
+      const uint16_t* from = tile.vector<uint16_t>(a.q, first_row + min(r, rows - 1), a.head_size) + thread % 8 * 8;
+      load_row(chunk(r, thread % 8), reinterpret_cast<uint64_t>(from), r < rows, a.head_size, thread);
     }
   }
 

@@ -102,6 +102,7 @@ struct Softmax {
   __device__ __forceinline__ void write(const float (&sums)[kGroups][4], const AttentionArgs& a, const RowTile& tile,
                                         int first_row, int first_column) {
     finish();
+    if (tile.members) return write_records(sums, a, tile, first_row, first_column);
     const int quad_lane = threadIdx.x % 4;
     const auto swap = [&](uint32_t& low, uint32_t& high, int step) {
       const bool upper = quad_lane & step;
@@ -111,7 +112,8 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int r = first_row + threadIdx.x % 32 / 4 + 8 * half;
-      const float inverse = totals[half] == 0 ? 0 : __fdividef(1, totals[half]);
+      const float total = totals[half] + (a.sinks ? fast_exp2(a.sinks[tile.head(r)] * kLog2E - peaks[half]) : 0);
+      const float inverse = total == 0 ? 0 : __fdividef(1, total);
       T* out = tile.vector<T>(a.out, r, a.head_size);
 #pragma unroll
       for (int g = 0; g < kGroups; g += 4) {
@@ -122,6 +124,24 @@ struct Softmax {
         swap(chunk.x, chunk.y, 1), swap(chunk.z, chunk.w, 1), swap(chunk.x, chunk.z, 2), swap(chunk.y, chunk.w, 2);
         const int column = first_column + (g + quad_lane) * 8;
         if (r < tile.rows && column < a.head_size) *reinterpret_cast<uint4*>(out + column) = chunk;
+      }
+    }
+  }
+
+ private:
+  template <int kGroups>
+  __device__ __forceinline__ void write_records(const float (&sums)[kGroups][4], const AttentionArgs& a,
+                                                const RowTile& tile, int first_row, int first_column) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int r = first_row + threadIdx.x % 32 / 4 + 8 * half, first = first_column + threadIdx.x % 4 * 2;
+      if (r >= tile.rows) continue;
+      float* record = prefix_record(a, line(a, kRecord)[tile.first_token + tile.token(r)], tile.head(r));
+      if (first == 0) *reinterpret_cast<float2*>(record + a.head_size) = {peaks[half], totals[half]};
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g) {
+        if (first + 8 * g >= a.head_size) continue;
+        *reinterpret_cast<float2*>(record + first + 8 * g) = {sums[g][2 * half], sums[g][2 * half + 1]};
       }
     }
   }

@@ -29,6 +29,7 @@ TABLE = {
     "groups of 7": (replace(MIXED, heads=14), {}),
     "window": (replace(MIXED, window=33), {}),
     "soft cap": (replace(MIXED, soft_cap=2.0), {"xformers": "soft cap"}),
+    "sinks": (replace(MIXED, sinks=True), {"flash-attn": "sinks", "xformers": "sinks"}),
     "head 128": (replace(MIXED, head_size=128), {}),
     "head 256": (replace(MIXED, head_size=256), {}),
     "head 512": (replace(MIXED, head_size=512), {"flash-attn": "head size of 512"}),
@@ -56,14 +57,15 @@ def test_a_backend_is_right_or_refuses(name, device, row):
     case, refusals = TABLE[row]
     backend = create_backend(name, torch.device(device))
     spec = AttentionSpec(case.heads, case.kv_heads, case.head_size, case.head_size**-0.5, case.window, case.soft_cap)
+    problem = make_problem(case, torch.bfloat16)
+    given = problem.arguments(device)
+    spec = replace(spec, sinks=given["sinks"])
     lacking = backend.lacks(spec, torch.bfloat16)
     if name in refusals:
         assert refusals[name] in lacking
         return
     assert lacking is None
 
-    problem = make_problem(case, torch.bfloat16)
-    given = problem.arguments(device)
     # As in the engine's cache on a GPU: what no query may see is finite, and stale entries name real blocks.
     cache = LayerCache(case.kv_heads, case.kv_heads, case.head_size, case.window)
     cache.group = 0

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -21,38 +20,7 @@ from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-
-
-class _Stream:
-    """Only the latest result is kept, so a slow reader gets longer pieces and holds up nobody."""
-
-    def __init__(self) -> None:
-        self.request: Request | None = None
-        self.aborted = False
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._latest: RequestOutput | BaseException | None = None
-
-    def hear(self, requests: list[Request]) -> None:
-        (request,) = requests
-        if request.finished or request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
-            self.put(request.output())
-
-    def put(self, news: RequestOutput | BaseException) -> None:
-        with suppress(RuntimeError):  # The reader's loop has closed.
-            self._loop.call_soon_threadsafe(self._keep, news)
-
-    async def get(self) -> RequestOutput:
-        await self._changed.wait()
-        self._changed.clear()
-        if isinstance(self._latest, BaseException):
-            raise self._latest
-        assert self._latest is not None
-        return self._latest
-
-    def _keep(self, news: RequestOutput | BaseException) -> None:
-        if not (isinstance(self._latest, RequestOutput) and self._latest.finished):
-            self._latest = news
-            self._changed.set()
+from engine.loop.stream import Stream, wake
 
 
 class _Background:
@@ -60,7 +28,9 @@ class _Background:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self.driver = engine, Driver(engine)
-        self.streams: dict[object, _Stream] = {}
+        self.streams: dict[object, Stream | None] = {}
+        """By request id. None is one whose prompt is still being prepared."""
+        self.aborted: set[object] = set()
         self.failure: BaseException | None = None
         self.pid = os.getpid()
         # Apart from asyncio's own threads, where slow grammars would hold up every other request.
@@ -80,8 +50,10 @@ class _Background:
             self.failure = EngineError("This AsyncLLM is closed. Create a new one.")
         except BaseException as error:
             self.failure = error
-        for stream in list(self.streams.values()):
-            stream.put(self.failure)
+        streams = list(filter(None, list(self.streams.values())))
+        for stream in streams:
+            stream.failure = self.failure
+        wake(streams)
         self._engine.close()
 
 
@@ -112,39 +84,46 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the result as it grows. Cancelling the task, or closing the generator, aborts the request."""
-        background, stream = self._background, _Stream()
-        key = stream if request_id is None else request_id
-        if background.streams.setdefault(key, stream) is not stream:
+        background, key = self._background, object() if request_id is None else request_id
+        if key in background.streams:
             raise RequestError(f"The request {request_id!r} is still running. Use another id.", "request_id")
+        background.streams[key] = None
         try:
             if background.failure:
                 raise background.failure
             if background.pid != os.getpid():
                 raise RankError(FORKED)
-            request = stream.request = await asyncio.to_thread(self._prepare, prompt, sampling_params, lora_request)
+            request = await asyncio.to_thread(self._prepare, prompt, sampling_params, lora_request)
             if not request.compiled:
                 await asyncio.wrap_future(background.grammars.submit(request.compile))
-            request.id = request.id if request_id is None else request_id
-            background.driver.add([request], stream.hear)
-            if stream.aborted:
-                background.driver.cancel([request])
+            request.id, kind = request.id if request_id is None else request_id, request.params.output_kind
+            live = kind is not RequestOutputKind.FINAL_ONLY
+            stream = background.streams[key] = Stream([request], live=live, loop=asyncio.get_running_loop())
+            if background.failure:
+                raise background.failure
+            background.driver.submit(stream)
+            if key in background.aborted:
+                background.driver.cancel(stream)
             before = None
-            while not (before and before.finished):
-                now = await stream.get()
-                if now.error:
+            while stream.unfinished:
+                await stream.read()
+                now = stream.result(request)
+                if now.error and now.finished:
                     raise GenerationError(now.error, [now])
-                yield _since(before, now) if before and request.params.output_kind is RequestOutputKind.DELTA else now
-                before = now
+                if live or now.finished:
+                    yield _since(before, now) if before and kind is RequestOutputKind.DELTA else now
+                    before = now
         finally:
-            del background.streams[key]
-            if stream.request:
-                background.driver.cancel([stream.request])
+            background.aborted.discard(key)
+            if left := background.streams.pop(key):
+                background.driver.cancel(left)
 
     async def abort(self, request_id: str) -> None:
         """Its last result has the finish_reason "abort". A request that is not running is left alone."""
         if stream := self._background.streams.get(request_id):
-            stream.aborted = True
-            self._background.driver.cancel([stream.request] if stream.request else [])
+            self._background.driver.cancel(stream)
+        elif request_id in self._background.streams:
+            self._background.aborted.add(request_id)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -21,13 +20,14 @@ from engine.common.sampling_params import SamplingParams, check
 from engine.config import EngineConfig, own_options
 from engine.errors import EngineError, GenerationError, RequestError
 from engine.executor.torchrun import TorchrunExecutor
-from engine.loop.chat import Chat
 from engine.loop.core import Engine
 from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
+from engine.loop.stream import Stream
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.scheduler import Counters
+from engine.text.chat import Chat
 from engine.text.tokenizer import Conversation
 from engine.text.tools import Offer
 
@@ -100,13 +100,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list, through the model's chat template."""
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
-        prepare = partial(
-            Chat(self._engine.intake, self._engine.need_tokenizer(), chat_template).prepare,
-            offer=Offer.of(tools, tool_choice, parallel=parallel_tool_calls),
-            variables=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
+        chat = Chat(self._engine.need_tokenizer(), chat_template)
+        offer = Offer.of(tools, tool_choice, parallel=parallel_tool_calls)
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+
+        def prepare(messages: Conversation, params: SamplingParams, adapter: Adapter | None) -> Request:
+            prompt = chat.prompt(messages, params, offer, chat_template_kwargs, **options)
+            return self._engine.intake.prepare_chat(prompt, adapter=adapter)
+
         conversations = cast(Sequence[Conversation], messages if several else [messages])
         return self._run(self._prepare(conversations, sampling_params, lora_request, prepare), use_tqdm)
 
@@ -185,31 +186,32 @@ class LLM:
                 "Under torchrun, every rank must make the same calls with the same prompts and parameters."
             )
         places = {request: index for index, request in enumerate(requests)}
-        ended: deque[Request] = deque()
+        stream = Stream(requests)
         results: dict[int, RequestOutput] = {}
+        ended: deque[Request] = deque()
 
         def take() -> Generator[RequestOutput, None, None]:
+            ended.extend({piece.request: None for piece in stream.take()})
             while ended:
-                request = ended[0]
-                result = replace(request.output(), index=places[request])
+                result = replace(stream.result(ended[0]), index=places[ended[0]])
                 ended.popleft()
-                # An interrupted step can report a request twice.
-                if results.setdefault(result.index, result) is result:
+                # Another thread may have been telling of its n choices as they were taken.
+                if result.finished:
+                    results[result.index] = result
                     yield result
 
         try:
-            self._driver.add(requests, lambda advanced: ended.extend(each for each in advanced if each.finished))
-            while len(results) < len(requests):
+            self._driver.submit(stream)
+            while stream.unfinished:
                 self._require_open()
                 with self._alone:
-                    self._driver.work_until(lambda: bool(ended))
+                    self._driver.work_until(stream.has_news)
                 yield from take()
         except KeyboardInterrupt:
             yield from take()
             raise
         finally:
-            if len(results) < len(requests):
-                self._driver.cancel(requests)
+            self._driver.cancel(stream)
         _raise_failures([results[index] for index in range(len(requests))])
 
 

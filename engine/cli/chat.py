@@ -32,16 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from engine.loop.chat import Chat
     from engine.loop.core import Engine
     from engine.loop.driver import Driver
+    from engine.text.chat import Chat
 
     given = sampling_options(args, "max_tokens")
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
     with closing(Engine.load(EngineConfig(**engine_options(args)))) as engine:
-        chat, driver = Chat(engine.intake, engine.need_tokenizer(), template), Driver(engine)
+        chat, driver = Chat(engine.need_tokenizer(), template), Driver(engine)
         params = SamplingParams(**{"max_tokens": None, **engine.generation.defaults, **given})
         chat.render([*start, {"role": "user", "content": "Hello"}])  # A model with no template is refused at once.
         history = start
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _answer(driver, chat.prepare(asked, params, add_generation_prompt=True))
+                request = engine.intake.prepare_chat(chat.prompt(asked, params, add_generation_prompt=True))
+                reply = _answer(driver, request)
                 history = [*asked, {"role": "assistant", "content": reply}]
             except (RequestError, GenerationError) as error:
                 cure = " /clear starts afresh." if isinstance(error, ContextLengthError) else ""
@@ -79,27 +80,22 @@ def _lines() -> Iterator[str]:
 
 def _answer(driver: "Driver", request: "Request") -> str:
     """Print a reply as it comes, with any reasoning on standard error, and return as much as was printed."""
-    from engine.text.reply_parsers import ReplyParser
+    from engine.loop.stream import Stream
+    from engine.text.events import Reasoning, Text
 
-    parser, (completion,) = (request.parser or ReplyParser)(), request.completions
-    read, stopped = 0, False
-    shown: list[str] = []
-
-    def show(_: object) -> None:
-        nonlocal read
-        if not stopped:
-            delta = parser.read(completion.text[read:], last=completion.finish_reason is not None)
-            read = len(completion.text)
-            shown.append(delta.content)
-            print(delta.reasoning, end="", file=sys.stderr, flush=True)
-            print(delta.content, end="", flush=True)
-
-    driver.add([request], show)
+    stream, shown = Stream([request], live=True), []
+    driver.submit(stream)
     try:
-        driver.work_until(lambda: request.finished)
+        while stream.unfinished:
+            driver.work_until(stream.has_news)
+            for event in (event for piece in stream.take() for event in piece.events):
+                if isinstance(event, Reasoning):
+                    print(event.text, end="", file=sys.stderr, flush=True)
+                elif isinstance(event, Text):
+                    shown.append(event.text)
+                    print(event.text, end="", flush=True)
     except KeyboardInterrupt:
-        stopped = True
-        driver.cancel([request])
+        driver.cancel(stream)
     print(flush=True)
     if request.error:
         raise GenerationError(request.error)

@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with OpenAI's API."""
+"""Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
 
 import argparse
 import signal

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -12,21 +12,19 @@ from engine.executor.processes import FORKED
 from engine.loop.core import Engine
 from engine.loop.request import Request
 from engine.loop.share import Share
+from engine.loop.stream import Stream, wake
 
 # How often an idle engine looks whether a rank has died.
 _IDLE_SECONDS = 0.1
 
-Listener = Callable[[list[Request]], None]
-"""Gets those of its requests that a step advanced or that were aborted. It runs between steps, on their thread."""
-
 
 class Driver:
-    """`add` and `cancel` only leave a note. The steps are taken by one thread in `run`, or by those in `work_until`."""
+    """`submit` and `cancel` only leave a note. One thread takes the steps in `run`, or any do in `work_until`."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._listeners: dict[Request, Listener] = {}
+        self._streams: dict[Request, Stream] = {}
         self._shares: list[Share] = []
         self._stopped = False
         self._turn = threading.Condition()
@@ -39,12 +37,14 @@ class Driver:
         """Prompts that wait here, and are not yet in the scheduler's queue."""
         return sum(len(share.held) for share in self._shares)
 
-    def add(self, requests: Sequence[Request], listener: Listener, *, leave_room: bool = False) -> None:
-        """With `leave_room`, these requests never take the whole engine."""
-        self._inbox.put(partial(self._add, requests, listener, leave_room))
+    def submit(self, stream: Stream, *, leave_room: bool = False) -> None:
+        """With `leave_room`, its requests never take the whole engine."""
+        self._inbox.put(partial(self._add, stream, leave_room))
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(partial(self._cancel, requests))
+    def cancel(self, stream: Stream) -> None:
+        """Abort what is left of it."""
+        if stream.unfinished:
+            self._inbox.put(partial(self._cancel, stream))
 
     def stop(self) -> None:
         self._stopped = True
@@ -75,7 +75,7 @@ class Driver:
             if self._recovering:  # A second Ctrl-C cut the last recovery short.
                 self._recover()
             # A spare step may be in flight when the last request ends.
-            while not ready() or (self._engine.busy and not self._listeners):
+            while not ready() or (self._engine.busy and not self._streams):
                 self._step()
         except BaseException:
             if self._stepper == me:
@@ -99,16 +99,16 @@ class Driver:
         self._shares = [share for share in self._shares if share.held]
         self._tell(self._engine.step())
 
-    def _add(self, requests: Sequence[Request], listener: Listener, leave_room: bool) -> None:
-        self._listeners.update(dict.fromkeys(requests, listener))
+    def _add(self, stream: Stream, leave_room: bool) -> None:
+        self._streams.update(dict.fromkeys(requests := stream.requests, stream))
         if leave_room and len(requests) > 1:
             self._shares.append(Share(requests, self._engine.limits))
             return
         for request in requests:
             self._engine.add(request)
 
-    def _cancel(self, requests: Sequence[Request]) -> None:
-        running = [request for request in requests if request in self._listeners]
+    def _cancel(self, stream: Stream) -> None:
+        running = [request for request in stream.requests if request in self._streams]
         for share in self._shares:
             while share.held and share.held[-1] in running:
                 self._engine.add(share.held.pop())
@@ -116,25 +116,23 @@ class Driver:
             self._engine.abort(request)
         self._tell(running)
 
-    def _tell(self, requests: Iterable[Request]) -> None:
-        news: dict[Listener, list[Request]] = {}
+    def _tell(self, requests: list[Request]) -> None:
         for request in requests:
-            news.setdefault(self._listeners[request], []).append(request)
-        for listener, theirs in news.items():
-            listener(theirs)
-        if ended := [request for theirs in news.values() for request in theirs if request.finished]:
+            self._streams[request].hear(request)
+        wake({self._streams[request]: None for request in requests})
+        if ended := [request for request in requests if request.finished]:
             for request in ended:
-                del self._listeners[request]
+                del self._streams[request]
             with self._turn:
                 self._turn.notify_all()
 
     def _recover(self) -> None:
         """An exception in mid-step leaves anything half done. What has finished is kept, and the rest starts again."""
         self._recovering = True
-        self._tell([request for request in self._listeners if request.finished])
+        self._tell([request for request in self._streams if request.finished])
         self._engine.reset()
         self._shares = []
-        for request in self._listeners:
+        for request in self._streams:
             self._engine.intake.rewind(request)
             self._engine.add(request)
         self._recovering = False

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.common.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, ToolCall
+from engine.common.outputs import Logprob, Logprobs
 from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
@@ -81,30 +81,9 @@ class Completion:
         self._parse(last=True)
         self.finish_reason, self.stop_reason = self._parser.finish_reason(reason), stop_reason
 
-    def output(self) -> CompletionOutput:
-        scored = self.request.params.logprobs is not None
-        chosen = (entry[token].logprob for token, entry in zip(self.tokens, self.logprobs, strict=True))
-        output = CompletionOutput(
-            index=self.sequence.index,
-            text=self.text,
-            token_ids=self.tokens[:],
-            cumulative_logprob=sum(chosen) if scored else None,
-            logprobs=self.logprobs[:] if scored else None,
-            finish_reason=self.finish_reason,
-            stop_reason=self.stop_reason,
-        )
-        if self.request.parser and self.finish_reason:
-            parser = self.request.parser()
-            # Under torchrun each rank puts the ids into its next prompt, and those must be equal.
-            parser.ids.seed(repr((self.request.id, output.index, self.request.prompt, output.text)))
-            message = parser.read(output.text, last=True)
-            output.text, output.reasoning = parser.visible(output.text), message.reasoning or None
-            output.content = message.content
-            output.tool_calls = [ToolCall(call.id, call.name, call.arguments) for call in message.calls]
-            output.finish_reason = parser.finish_reason(self.finish_reason)
-        elif self.request.new_message and self.finish_reason:
-            output.content = output.text
-        return output
+    def visible(self, text: str) -> str:
+        """A part of `text`, without the special tokens that were decoded only for the parser."""
+        return self._parser.visible(text)
 
 
 @dataclass(eq=False)
@@ -150,15 +129,3 @@ class Request:
             _untrack(entry)
         _untrack(entries)
         return entries
-
-    def output(self) -> RequestOutput:
-        return RequestOutput(
-            request_id=self.id,
-            prompt=self.prompt,
-            prompt_token_ids=self.prompt_token_ids,
-            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs[:],
-            outputs=[completion.output() for completion in self.completions],
-            finished=self.finished,
-            num_cached_tokens=self.completions[0].sequence.cached_tokens or 0,
-            error=self.error,
-        )

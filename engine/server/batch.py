@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections import deque
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.loop.core import Engine
 from engine.loop.driver import Driver
-from engine.loop.request import Request
+from engine.loop.stream import Piece, Stream
 from engine.server import torchrun
+from engine.server.api.chat import ChatBody
 from engine.server.api.errors import ApiError, refusal
-from engine.server.api.readers import Readers
-from engine.server.api.replies import Progress, Reply
+from engine.server.api.replies import Reply
+from engine.server.api.responses import ResponsesBody
+from engine.server.api.translate import Translator
 from engine.server.batch_files import Line, Results, open_results, read_lines
 from engine.server.config import MAX_CHOICES, ServerConfig
 from engine.server.fingerprint import Fingerprint
@@ -49,18 +52,22 @@ class _Open(NamedTuple):
     line: Line
     custom_id: str
     reply: Reply
+    pieces: list[Piece]
 
 
 class _Batch:
     def __init__(self, engine: Engine, config: ServerConfig, results: Results) -> None:
-        readers = Readers(engine, config, MAX_CHOICES)
-        self._models, self._fingerprint = readers.models, Fingerprint(engine.model, config)
+        translator = Translator(engine, config, MAX_CHOICES)
+        self._models, self._fingerprint = translator.models, Fingerprint(engine.model, config)
         results.refuse_others(self._fingerprint_of)
-        self._routes = {"/v1/chat/completions": readers.chat, "/v1/completions": readers.completion}
+        self._routes: dict[str, Callable[[bytes], Reply]] = {
+            "/v1/chat/completions": partial(translator.chat, ChatBody),
+            "/v1/completions": translator.completion,
+            "/v1/responses": partial(translator.chat, ResponsesBody),
+        }
         self._driver, self._results = Driver(engine), results
         self._most_open = 2 * engine.limits.max_num_seqs
-        self._open: dict[Request, _Open] = {}
-        self._ended: deque[Request] = deque()
+        self._open: dict[Stream, _Open] = {}
         self._custom_ids: set[str] = set()
 
     def run(self, lines: list[Line]) -> None:
@@ -91,8 +98,8 @@ class _Batch:
         except (ApiError, RequestError) as error:
             self._fail(line, custom_id, refusal(error) if isinstance(error, RequestError) else error)
             return
-        self._open.update(dict.fromkeys(reply.requests, _Open(line, custom_id, reply)))
-        self._driver.add(reply.requests, self._hear)
+        self._open[stream := Stream(reply.requests)] = _Open(line, custom_id, reply, [])
+        self._driver.submit(stream)
 
     def _read(self, given: dict[str, Any]) -> Reply:
         if given.keys() != _FIELDS:
@@ -106,25 +113,21 @@ class _Batch:
             request.compile()
         return reply
 
-    def _hear(self, requests: list[Request]) -> None:
-        self._ended.extend(request for request in requests if request.finished)
-
     def _work(self, *, leaving: int) -> None:
-        while len(self._open) > leaving:
-            self._driver.work_until(lambda: bool(self._ended))
+        while sum(len(stream.requests) for stream in self._open) > leaving:
+            self._driver.work_until(lambda: any(map(Stream.has_news, self._open)))
             self._write_ended()
 
     def _write_ended(self) -> None:
-        while self._ended:
-            if not (entry := self._open.pop(self._ended.popleft(), None)):
+        for stream in list(filter(Stream.has_news, self._open)):
+            self._open[stream].pieces.extend(stream.take())
+            if stream.unfinished:
                 continue
-            line, custom_id, reply = entry
-            if any(request in self._open for request in reply.requests):
-                continue
+            line, custom_id, reply, pieces = self._open.pop(stream)
             if error := next((request.error for request in reply.requests if request.error), None):
                 self._fail(line, custom_id, ApiError(500, error, code="generation_failed"))
                 continue
-            body = json.loads(reply.whole(dict(enumerate(map(Progress.of, reply.choices)))))
+            body = json.loads(reply.whole(pieces, stream.usage()))
             body["system_fingerprint"] = self._fingerprint_of(body["model"])
             response = {"status_code": 200, "request_id": body["id"], "body": body}
             self._results.add(line, {"custom_id": custom_id, "response": response, "error": None})

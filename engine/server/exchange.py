@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.loop.stream import Piece, Stream
 from engine.server.admission import Ticket
 from engine.server.api.errors import ApiError
-from engine.server.api.replies import Progress, Reply, event
-from engine.server.driver import Job
+from engine.server.api.replies import Reply
 from engine.server.gateway import Record, record_of
 from engine.server.service import Reader, Service
 
@@ -37,7 +38,7 @@ class Exchange(Response):
         super().__init__()
         self._service, self._reader, self._threads = service, reader, threads
         self._arrived = time.monotonic()
-        self._streaming = False
+        self._streaming: Reply | None = None
         self._patience = service.config.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +68,7 @@ class Exchange(Response):
             if isinstance(reply, bytes):
                 await self._write_json(reply)
                 return
-            service.admission.seat(ticket, len(reply.choices))
+            service.admission.seat(ticket, reply.choices)
             for request in reply.requests if self._record.key else ():
                 service.intake.keep_apart(request, self._record.key)
             await service.compile(reply)
@@ -102,37 +103,37 @@ class Exchange(Response):
         self._patience = min(self._patience + earned, self._service.config.client_timeout)
 
     async def _generate(self, reply: Reply) -> None:
-        job = Job(reply.requests, self._arrived, streamed=reply.streamed)
-        self._service.driver.submit(job)
+        driver, observer = self._service.driver, self._service.metrics.observer(self._arrived)
+        stream = Stream(reply.requests, live=reply.streamed, loop=asyncio.get_running_loop(), observer=observer)
+        driver.submit(stream, leave_room=True)
         try:
-            await (self._stream if reply.streamed else self._reply)(job, reply)
+            await (self._stream if reply.streamed else self._reply)(stream, reply)
         except ApiError as error:
             self._record.note = str(error)
             await self._fail(error)
             return
         finally:
-            if job.unfinished:
-                self._service.driver.abort(job)
-        usage = reply.usage()
-        self._record.note = f"{usage['prompt_tokens']} prompt tokens, {usage['completion_tokens']} output tokens"
+            driver.cancel(stream)
+        usage = stream.usage()
+        self._record.note = f"{usage.prompt} prompt tokens, {usage.output} output tokens"
 
-    async def _reply(self, job: Job, reply: Reply) -> None:
-        news: dict[int, Progress] = {}
-        while job.unfinished:
-            news |= await _news(job, reply)
-        await self._write_json(await self._service.render(reply, news))
+    async def _reply(self, stream: Stream, reply: Reply) -> None:
+        pieces: list[Piece] = []
+        while stream.unfinished:
+            pieces += await _read(stream)
+        await self._write_json(await self._service.render(partial(reply.whole, usage=stream.usage()), pieces))
 
     async def _write_json(self, body: bytes) -> None:
         await self._start([*_JSON, (b"content-length", b"%d" % len(body))])
         await self._write(body, last=True)
 
-    async def _stream(self, job: Job, reply: Reply) -> None:
+    async def _stream(self, stream: Stream, reply: Reply) -> None:
         await self._start(_EVENTS)
-        self._streaming = True
+        self._streaming = reply
         await self._write(reply.opening())
-        while job.unfinished:
-            await self._write(await self._service.render(reply, await _news(job, reply)))
-        await self._write(reply.closing(), last=True)
+        while stream.unfinished:
+            await self._write(await self._service.render(reply.events, await _read(stream)))
+        await self._write(reply.closing(stream.usage()), last=True)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -140,7 +141,7 @@ class Exchange(Response):
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         """In parts, so that a reader who has stopped is noticed, and the reply does not wait in a buffer for ever."""
         loop = asyncio.get_running_loop()
-        for start in range(0, len(data), _PART_BYTES):
+        for start in range(0, len(data) or last, _PART_BYTES):
             end, since = min(start + _PART_BYTES, len(data)), time.monotonic()
             timer = loop.call_later(self._patience, self._abandon, "the client stopped reading")
             try:
@@ -160,19 +161,17 @@ class Exchange(Response):
             self._abandoned.set_result(reason)
 
     async def _fail(self, error: ApiError) -> None:
-        """A stream's status is sent already. OpenAI's clients raise when an event holds an error."""
         if not self._streaming:
             raise error
         self._record.note = str(error)
-        await self._write(event(error.body()), last=True)
+        await self._write(self._streaming.failure(error), last=True)
 
 
-async def _news(job: Job, reply: Reply) -> dict[int, Progress]:
-    news = await job.news()
-    for choice in news:
-        if error := reply.choices[choice].request.error:
-            raise ApiError(500, error, code="generation_failed")
-    return news
+async def _read(stream: Stream) -> list[Piece]:
+    pieces = await stream.read()
+    if error := next(filter(None, (piece.request.error for piece in pieces)), None):
+        raise ApiError(500, error, code="generation_failed")
+    return pieces
 
 
 def _log_prompts(record: Record, reply: Reply) -> None:

@@ -46,7 +46,8 @@ class Gateway:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                ids = [(name, record.id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         try:
@@ -54,7 +55,7 @@ class Gateway:
         except Exception as caught:
             error = _as_api_error(caught, record)
             if record.status == _UNANSWERED:
-                await error.response()(scope, receive, send_with_id)
+                await error.response(scope["path"])(scope, receive, send_with_id)
         finally:
             self._log(scope, record, time.monotonic() - started)
 

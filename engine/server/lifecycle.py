@@ -64,7 +64,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
 class _Front:
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
         self._config, self._executor, self._loop = config, engine.executor, asyncio.new_event_loop()
-        self._service = Service(engine, config, self._loop)
+        self._service = Service(engine, config)
         self._deadline: float | None = None
         self._watchdog = threading.Timer(_LAST_STEP_SECONDS, self._give_up)
         self._watchdog.daemon = True

@@ -1,5 +1,6 @@
 """What /metrics reports."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -7,6 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from engine.loop.core import Engine
+from engine.loop.driver import Driver
+from engine.loop.request import Request
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _VLLM_NAMES = {
@@ -24,11 +27,10 @@ _VLLM_NAMES = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, vllm_model_name: str | None = None) -> None:
+    def __init__(self, engine: Engine, driver: Driver, vllm_model_name: str | None = None) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.scheduler = _SchedulerCollector(engine)
-        registry.register(self.scheduler)
+        registry.register(scheduler := _SchedulerCollector(engine, driver))
 
         def seconds(name: str, description: str) -> Histogram:
             return Histogram(f"pinion_{name}_seconds", description, buckets=_SECONDS, registry=registry)
@@ -43,8 +45,25 @@ class Metrics:
         self.dropped = Counter("pinion_connections_dropped", "By reason.", ["reason"], registry=registry)
         self.open = Gauge("pinion_sequences_open", "Counted against the queue's limit.", registry=registry)
         if vllm_model_name:
-            sources = [self.scheduler, self.first_token, self.next_token, self.duration, self.generated]
+            sources = [scheduler, self.first_token, self.next_token, self.duration, self.generated]
             registry.register(_VllmNames(sources, vllm_model_name))
+
+    def observer(self, arrived: float) -> Callable[[Request], None]:
+        """For the stream of an HTTP call that came at this time."""
+        latest: dict[Request, float] = {}
+
+        def observe(request: Request) -> None:
+            now, finished = time.monotonic(), request.finished
+            if not (finished and any(each.finish_reason == "abort" for each in request.completions)):
+                (self.next_token if request in latest else self.first_token).observe(now - latest.get(request, arrived))
+                latest[request] = now
+                if finished:
+                    self.duration.observe(now - arrived)
+            for completion in request.completions if finished else ():
+                self.generated.inc(len(completion.tokens))
+                self.ended.labels(completion.finish_reason).inc()
+
+        return observe
 
 
 class _VllmNames(Collector):
@@ -66,9 +85,8 @@ class _VllmNames(Collector):
 class _SchedulerCollector(Collector):
     """Reads only sizes and counts, which is safe while the engine's thread changes them."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.held: Callable[[], int] = int
+    def __init__(self, engine: Engine, driver: Driver) -> None:
+        self._engine, self._driver = engine, driver
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
@@ -77,7 +95,9 @@ class _SchedulerCollector(Collector):
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield gauge("pinion_sequences_running", "In the running batch.", len(scheduler.running))
         yield gauge(
-            "pinion_sequences_waiting", "Queued for a seat or for KV blocks.", len(scheduler.waiting) + self.held()
+            "pinion_sequences_waiting",
+            "Queued for a seat or for KV blocks.",
+            len(scheduler.waiting) + self._driver.held,
         )
         yield gauge("pinion_kv_blocks", "The size of the KV cache.", pool.num_blocks)
         yield gauge("pinion_kv_blocks_used", "Held by sequences; merely cached ones are free.", used)

@@ -1,9 +1,9 @@
 """The routes."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response, params
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -11,20 +11,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from engine.installation.version import installed_version
-from engine.server.api.bodies import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    LoadAdapterBody,
-    TokenizeBody,
-    UnloadAdapterBody,
-)
+from engine.server.api.bodies import DetokenizeBody
+from engine.server.api.chat import ChatBody, TokenizeBody
+from engine.server.api.completions import CompletionBody
 from engine.server.api.errors import ApiError
+from engine.server.api.messages import CountBody, MessagesBody
+from engine.server.api.models import LoadAdapterBody, Models, UnloadAdapterBody
+from engine.server.api.responses import ResponsesBody
 from engine.server.config import UPDATING_VARIABLES
 from engine.server.exchange import Exchange
 from engine.server.gateway import Gateway, record_of
 from engine.server.keys import authorise
-from engine.server.service import Service
+from engine.server.service import Reader, Service
 
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -52,69 +50,53 @@ def create_app(service: Service) -> FastAPI:
             expose_headers=["x-request-id", "retry-after"],
         )
     app.exception_handler(HTTPException)(_no_such_route)
+    routes = _Routes(app, service)
+    translator, models = service.translator, service.translator.models
     for prefix in ("/v1", "/openai/v1"):
-        app.include_router(_openai_routes(service), prefix=prefix)
-    app.include_router(_adapter_routes(service), prefix="/v1")
-    app.include_router(_tokenizer_routes(service))
+        routes.post(f"{prefix}/completions", CompletionBody, translator.completion)
+        routes.post(f"{prefix}/chat/completions", ChatBody, partial(translator.chat, ChatBody))
+        routes.post(f"{prefix}/responses", ResponsesBody, partial(translator.chat, ResponsesBody))
+        app.include_router(_model_routes(models), prefix=prefix, dependencies=[Depends(routes.check_key)])
+    routes.post("/v1/messages", MessagesBody, partial(translator.chat, MessagesBody))
+    routes.post("/v1/messages/count_tokens", CountBody, translator.count_tokens)
+    routes.post("/v1/load_lora_adapter", LoadAdapterBody, models.load, updates_adapters=True)
+    routes.post("/v1/unload_lora_adapter", UnloadAdapterBody, models.unload, updates_adapters=True)
+    routes.post("/tokenize", TokenizeBody, translator.tokenize)
+    routes.post("/detokenize", DetokenizeBody, translator.detokenize)
     app.include_router(_probes(service, version))
-    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, LoadAdapterBody, UnloadAdapterBody)
-    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
-    document = app.openapi()
-    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    _, schemas = models_json_schema([(body, "validation") for body in routes.bodies], ref_template=_SCHEMAS)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
 
 
-def _key_check(service: Service) -> Sequence[params.Depends]:
-    async def check(request: Request) -> None:
-        record_of(request.scope).key = authorise(request.headers, service.config.api_keys)
+class _Routes:
+    """Those that take a body."""
 
-    return [Depends(check)]
+    def __init__(self, app: FastAPI, service: Service) -> None:
+        self._app, self._service = app, service
+        self.bodies: dict[type[BaseModel], None] = {}
 
+    async def check_key(self, request: Request) -> None:
+        record_of(request.scope).key = authorise(request.headers, self._service.config.api_keys)
 
-def _tokenizer_routes(service: Service) -> APIRouter:
-    router = APIRouter(dependencies=_key_check(service))
+    def post(self, path: str, body: type[BaseModel], reader: Reader, *, updates_adapters: bool = False) -> None:
+        service = self._service
 
-    @router.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize() -> Response:
-        return Exchange(service, service.readers.tokenize)
+        async def answer(request: Request) -> Response:
+            await self.check_key(request)
+            if updates_adapters and not service.config.updates_adapters:
+                cure = f"Start it with {UPDATING_VARIABLES[0]}=1, or name them in --lora-modules."
+                raise ApiError(404, f"This server does not load or unload adapters while it runs. {cure}")
+            return Exchange(service, reader, service.adapter_updates if updates_adapters else None)
 
-    @router.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize() -> Response:
-        return Exchange(service, service.readers.detokenize)
-
-    return router
-
-
-def _adapter_routes(service: Service) -> APIRouter:
-    async def require_opt_in() -> None:
-        if not service.config.updates_adapters:
-            cure = f"Start it with {UPDATING_VARIABLES[0]}=1, or name them in --lora-modules."
-            raise ApiError(404, f"This server does not load or unload adapters while it runs. {cure}")
-
-    router = APIRouter(dependencies=[*_key_check(service), Depends(require_opt_in)])
-
-    @router.post("/load_lora_adapter", openapi_extra=_takes(LoadAdapterBody))
-    async def load_lora_adapter() -> Response:
-        return Exchange(service, service.readers.models.load, service.adapter_updates)
-
-    @router.post("/unload_lora_adapter", openapi_extra=_takes(UnloadAdapterBody))
-    async def unload_lora_adapter() -> Response:
-        return Exchange(service, service.readers.models.unload, service.adapter_updates)
-
-    return router
+        self.bodies[body] = None
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=body.__name__)}}}
+        takes = {"requestBody": {"required": True, "content": content}}
+        self._app.post(path, name=body.__name__.removesuffix("Body"), openapi_extra=takes)(answer)
 
 
-def _openai_routes(service: Service) -> APIRouter:
-    models = service.readers.models
-    router = APIRouter(dependencies=_key_check(service))
-
-    @router.post("/completions", openapi_extra=_takes(CompletionBody))
-    async def create_completion() -> Response:
-        return Exchange(service, service.read_completion)
-
-    @router.post("/chat/completions", openapi_extra=_takes(ChatBody))
-    async def create_chat_completion() -> Response:
-        return Exchange(service, service.read_chat)
+def _model_routes(models: Models) -> APIRouter:
+    router = APIRouter()
 
     @router.get("/models")
     async def list_models() -> dict[str, Any]:
@@ -148,7 +130,7 @@ def _probes(service: Service, version: str) -> APIRouter:
 
     @router.get("/v2/models/{model:path}/ready")
     async def model_ready(model: str) -> dict[str, Any]:
-        service.require_model(model)
+        service.translator.models.require(model)
         service.admission.require_open()
         return {"name": model, "ready": True}
 
@@ -159,11 +141,6 @@ def _probes(service: Service, version: str) -> APIRouter:
     return router
 
 
-def _takes(body: type[BaseModel]) -> dict[str, Any]:
-    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}. GET /openapi.json lists the routes."
-    return ApiError(error.status_code, message).response(error.headers)
+    return ApiError(error.status_code, message).response(request.scope["path"], error.headers)

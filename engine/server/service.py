@@ -1,16 +1,17 @@
 """What all requests share."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from engine.loop.core import Engine
+from engine.loop.driver import Driver
+from engine.loop.stream import Piece
 from engine.server.admission import Admission
-from engine.server.api.readers import Readers
-from engine.server.api.replies import Progress, Reply
+from engine.server.api.replies import Reply
+from engine.server.api.translate import Translator
 from engine.server.config import MAX_CHOICES, ServerConfig
 from engine.server.connections import connection_limit
-from engine.server.driver import Driver
 from engine.server.metrics import Metrics
 
 _LARGE_BODY_BYTES = 256 * 1024
@@ -21,19 +22,17 @@ Reader = Callable[[bytes], Reply | bytes]
 
 
 class Service:
-    def __init__(self, engine: Engine, config: ServerConfig, loop: asyncio.AbstractEventLoop) -> None:
-        self.config, self.limits = config, engine.limits
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self.config = config
         self.max_connections = connection_limit(config.max_connections)
         self.failed, self.intake = False, engine.intake
         self.admission = Admission(
             engine.limits.max_num_seqs + config.max_queue_length, self.max_connections, config.max_body_size
         )
-        self.metrics = Metrics(engine, config.names[0] if config.enable_vllm_metrics else None)
+        self.driver = Driver(engine)
+        self.metrics = Metrics(engine, self.driver, config.names[0] if config.enable_vllm_metrics else None)
         self.metrics.open.set_function(lambda: self.admission.taken)
-        self.driver = Driver(engine, self.metrics, loop)
-        self.readers = Readers(engine, config, min(MAX_CHOICES, self.admission.capacity))
-        self.read_completion, self.read_chat = self.readers.completion, self.readers.chat
-        self.require_model = self.readers.models.require
+        self.translator = Translator(engine, config, min(MAX_CHOICES, self.admission.capacity))
         if engine.intake.grammars:
             engine.intake.grammars.warm_up()
         # Each kind of heavy work has threads of its own, so that it delays only its like.
@@ -54,8 +53,9 @@ class Service:
             if not request.compiled:
                 await asyncio.wrap_future(self._grammars.submit(request.compile))
 
-    async def render(self, reply: Reply, news: Mapping[int, Progress]) -> bytes:
-        render = reply.events if reply.streamed else reply.whole
-        if reply.scores_due(news) > _LARGE_REPLY_SCORES:
-            return await asyncio.wrap_future(self._large_replies.submit(render, news))
-        return render(news)
+    async def render(self, write: Callable[[Sequence[Piece]], bytes], pieces: Sequence[Piece]) -> bytes:
+        """Log-probabilities are what makes a reply costly to write."""
+        scores = sum(len(each.logprobs) + each.is_first * len(each.request.prompt_logprobs) for each in pieces)
+        if scores > _LARGE_REPLY_SCORES:
+            return await asyncio.wrap_future(self._large_replies.submit(write, pieces))
+        return write(pieces)

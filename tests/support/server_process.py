@@ -103,5 +103,9 @@ class Server:
     def wait_until_idle(self):
         self.wait_for(sequences_open=0, sequences_running=0, sequences_waiting=0, kv_blocks_used=0)
 
+    def ranks(self):
+        """Its descendants, without the process that runs grammars."""
+        return [each for each in self.descendants() if not any("grammar_program" in word for word in each.cmdline())]
+
     def descendants(self):
         return descendants(self.process.pid)

@@ -1,4 +1,4 @@
-"""OpenAI's error object."""
+"""An error, in OpenAI's shape and in Anthropic's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,22 @@ from starlette.responses import JSONResponse
 from engine.errors import ContextLengthError, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
-# OpenAI's clients otherwise send a request twice more after a 500.
+# The makers' clients otherwise send a request twice more after a 500.
 _FINAL = {"X-Should-Retry": "false"}
 
 
@@ -27,9 +36,16 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
 
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        named = f"{self.parameter}: " if self.parameter and self.parameter not in str(self) else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{named}{self}"}}
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
         usual = _FINAL if self.code == "generation_failed" else _HEADERS.get(self.status)
-        return JSONResponse(self.body(), self.status, headers or usual)
+        return JSONResponse(
+            self.anthropic_body() if "/v1/messages" in path else self.body(), self.status, headers or usual
+        )
 
 
 def refusal(error: RequestError) -> ApiError:

@@ -34,14 +34,15 @@ def check_prompt_tokens(count: int) -> None:
         raise RequestError(message, "prompt")
 
 
-def check_spelling(tokenizer: Tokenizer, tokens: Counter[int], parameter: str) -> None:
+def check_spelling(tokenizer: Tokenizer, tokens: Counter[int], parameter: str, times: int = 1) -> None:
     """Before they are decoded. One token can spell hundreds of characters."""
-    if (size := sum(count * len(tokenizer.piece(token)) for token, count in tokens.items())) > MAX_SPELLED_CHARACTERS:
+    size = times * sum(count * len(tokenizer.piece(token)) for token, count in tokens.items())
+    if size > MAX_SPELLED_CHARACTERS:
         message = f"The reply would spell {size} characters, and the limit is {MAX_SPELLED_CHARACTERS}. Send less."
         raise RequestError(message, parameter)
 
 
-def tokens_within_scores(requests: Sequence[Request], parameter: str, *, streamed: bool, asked: bool) -> int | None:
+def tokens_within_scores(requests: Sequence[Request], *, streamed: bool, asked: bool) -> int | None:
     """The max_tokens that keeps a reply's log-probabilities within their limit, where the request's own does not.
 
     It is refused if its prompts' scores alone pass the limit, or if the client `asked` for its length.
@@ -61,6 +62,6 @@ def tokens_within_scores(requests: Sequence[Request], parameter: str, *, streame
         scores += later
     raise RequestError(
         f"The reply could hold {scores} log-probabilities, and the limit is {limit}. "
-        f"Lower n, max_tokens or {parameter}, or send fewer prompts.",
-        parameter,
+        "Lower n, max_tokens or the number of alternatives, or send fewer prompts.",
+        "logprobs" if params.prompt_logprobs is None else "prompt_logprobs",
     )

@@ -3,14 +3,27 @@
 import json
 import reprlib
 import time
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from engine.errors import RequestError
 from engine.loop.core import Engine
 from engine.scheduling.adapters import Adapter
-from engine.server.api import bodies
 from engine.server.api.errors import ApiError
+from engine.server.api.fields import Object, parse
 from engine.server.config import MAX_ADAPTERS, LoraModule, ServerConfig
+
+
+class LoadAdapterBody(Object):
+    lora_name: Annotated[str, Field(min_length=1, max_length=256)]
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+    """Replace an adapter of this name."""
+
+
+class UnloadAdapterBody(Object):
+    lora_name: str
 
 
 class Models:
@@ -34,7 +47,7 @@ class Models:
         return [*map(self.card, self._names), *(self._adapter_card(each) for each, _ in list(self._adapters.values()))]
 
     def load(self, raw: bytes) -> bytes:
-        body = bodies.parse(bodies.LoadAdapterBody, raw)
+        body = parse(LoadAdapterBody, raw)
         name = body.lora_name
         if not name.isprintable():
             raise RequestError("lora_name must be printable.", "lora_name")
@@ -48,7 +61,7 @@ class Models:
         return json.dumps(self.card(name)).encode()
 
     def unload(self, raw: bytes) -> bytes:
-        name = bodies.parse(bodies.UnloadAdapterBody, raw).lora_name
+        name = parse(UnloadAdapterBody, raw).lora_name
         if not self._adapters.pop(name, None):
             message = f"No adapter {reprlib.repr(name)} is loaded. GET /v1/models lists them."
             raise ApiError(404, message, parameter="lora_name", code="model_not_found")

@@ -10,6 +10,7 @@ from oracle import OPTIONS, prompt
 from server_process import wait_until
 
 from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from engine.loop.stream import Stream
 from engine.runner.runner import Runner
 
 
@@ -39,7 +40,7 @@ def test_calls_from_threads_share_their_steps(llm, monkeypatch):
     expected, driver = [tokens(llm, seed) for seed in range(6)], llm._driver
 
     def await_the_others(step):
-        wait_until(lambda: step > 1 or len(driver._listeners) + driver._inbox.qsize() == 6)
+        wait_until(lambda: step > 1 or len(driver._streams) + driver._inbox.qsize() == 6)
 
     plans = before_each_step(monkeypatch, await_the_others)
     with ThreadPoolExecutor(6) as pool:
@@ -77,7 +78,7 @@ def test_a_second_ctrl_c_during_the_recovery_leaves_the_engine_usable(llm, monke
     expected = tokens(llm, 1, 9)
     before_each_step(monkeypatch, interrupt)
     other = llm._engine.intake.prepare(prompt(5, 1), greedy(9))
-    llm._driver.add([other], lambda _: None)
+    llm._driver.submit(Stream([other]))
     results = llm.stream(prompt(5), greedy(99))
     monkeypatch.setattr(llm._engine.intake, "rewind", rewind_fails_once)
     with pytest.raises(KeyboardInterrupt):
@@ -149,7 +150,7 @@ def test_cancelling_aborting_and_closing_end_an_async_request(tiny_model, device
             return task
 
         cancelled = await begin("a")
-        (request,) = llm._background.driver._listeners
+        (request,) = llm._background.driver._streams
         with pytest.raises(RequestError, match="still running"):
             await anext(llm.generate("Hi", greedy(1), "a"))
         cancelled.cancel()

@@ -66,3 +66,14 @@ def cramped(awkward_model):
     launcher = ("-c", f"{limited}; import engine.__main__")
     with Server(awkward_model, "--num-kv-blocks", 20, "--client-timeout", 3600, launcher=launcher) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """It calls `weather` for Paris, then for Köln, and then answers. Its log has the prompts."""
+    from agent_model import save_agent
+
+    options = ["--num-kv-blocks", 1024, "--api-key", "sesame", "--enable-log-requests"]
+    with Server(save_agent(tmp_path_factory.mktemp("agent")), *options, key="sesame") as server:
+        yield server
+        assert "Traceback" not in server.log

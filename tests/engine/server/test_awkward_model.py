@@ -1,6 +1,8 @@
 """A SentencePiece model with a NaN in its weights, a template that reads reasoning_effort, and a small cache."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
@@ -10,8 +12,9 @@ from engine import LLM, SamplingParams
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.loop.core import Engine
-from engine.server.api.bodies import ChatBody
+from engine.server.api.chat import ChatBody
 from engine.server.api.translate import Translator
+from engine.server.config import ServerConfig
 
 GREETING = {"max_tokens": 2, "logit_bias": {"258": 100}}
 QUESTION = [{"role": "user", "content": "greet me"}]
@@ -99,10 +102,11 @@ def engine(awkward_model):
     ],
 )
 def test_reasoning_effort_is_applied_or_refused(engine, template, effort, variables, expected):
-    body = ChatBody(model=NAME, messages=QUESTION, reasoning_effort=effort, chat_template_kwargs=variables)
-    translate = Translator(engine, template, 1).chat
+    fields = {"reasoning_effort": effort, "chat_template_kwargs": variables}
+    body = json.dumps({"model": NAME, "messages": QUESTION, **fields})
+    translate = partial(Translator(engine, ServerConfig([NAME], chat_template=template), 1).chat, ChatBody)
     if " " not in expected:
-        assert translate(body)[0].prompt == expected
+        assert translate(body).requests[0].prompt == expected
         return
     with pytest.raises(RequestError, match=expected) as caught:
         translate(body)

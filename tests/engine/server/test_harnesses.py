@@ -71,7 +71,7 @@ def test_schemathesis_finds_no_server_error(harness, tiny_model, template, tmp_p
         # The same routes twice would halve the search, and a random model name would end it at the 404.
         document["paths"] = {path: route for path, route in document["paths"].items() if "openai" not in path}
         schemas = document["components"]["schemas"]
-        for body in ("CompletionBody", "ChatBody"):
+        for body in ("CompletionBody", "ChatBody", "ResponsesBody", "MessagesBody", "CountBody"):
             schemas[body]["properties"]["model"]["enum"] = [NAME]
         # An empty prompt or message would end it too, before any option is looked at.
         for form in schemas["CompletionBody"]["properties"]["prompt"]["anyOf"]:

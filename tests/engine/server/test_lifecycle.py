@@ -80,7 +80,7 @@ def test_a_dead_rank_fails_open_requests_and_readiness_and_leaves_no_process(tin
     with Server(tiny_model, "--tensor-parallel-size", 2) as server, ThreadPoolExecutor() as pool:
         with pytest.raises(openai.BadRequestError, match="no chat template"):
             server.chat()
-        ranks = server.descendants()
+        ranks = server.ranks()
         stream, whole = server.complete(stream=True, **ENDLESS), pool.submit(server.complete, **ENDLESS)
         server.wait_for(sequences_running=2)
         ranks[-1].kill()
@@ -97,7 +97,7 @@ def test_a_dead_rank_fails_open_requests_and_readiness_and_leaves_no_process(tin
 @pytest.mark.slow
 def test_a_stopped_rank_meets_the_step_timeout_shows_its_stack_and_is_ended(tiny_model):
     with Server(tiny_model, "--tensor-parallel-size", 2, "--step-timeout", 1) as server:
-        ranks = server.descendants()
+        ranks = server.ranks()
         ranks[-1].suspend()
         assert_a_hang_fails_requests_and_probes(server)
         assert all_gone(ranks)
@@ -121,7 +121,7 @@ def test_under_torchrun_a_step_timeout_shows_every_stack_and_ends_every_rank(tin
     options = torchrun()
     options["launcher"] += [tmp_path / "hanging.py"] if fault == "hanging" else []
     with Server(tiny_model, "--tensor-parallel-size", 2, "--step-timeout", 2, **options) as server:
-        ranks = server.descendants()
+        ranks = server.ranks()
         if fault == "stopped":
             torchrun_rank(ranks, 1).suspend()
         assert_a_hang_fails_requests_and_probes(server)
@@ -134,7 +134,7 @@ def test_under_torchrun_a_step_timeout_shows_every_stack_and_ends_every_rank(tin
 @pytest.mark.slow
 def test_a_rank_that_dies_while_idle_ends_the_server_too(tiny_model):
     with Server(tiny_model, "--tensor-parallel-size", 2) as server:
-        ranks = server.descendants()
+        ranks = server.ranks()
         ranks[0].kill()
         assert server.process.wait(PATIENCE) == 1
         assert all_gone(ranks)
@@ -143,7 +143,7 @@ def test_a_rank_that_dies_while_idle_ends_the_server_too(tiny_model):
 @pytest.mark.slow
 def test_a_hung_rank_outlasts_neither_the_shutdown_timeout_nor_the_server(tiny_model):
     with Server(tiny_model, "--tensor-parallel-size", 2, "--shutdown-timeout", 0.5) as server:
-        ranks, stream = server.descendants(), server.complete(stream=True, **ENDLESS)
+        ranks, stream = server.ranks(), server.complete(stream=True, **ENDLESS)
         next(stream)
         ranks[0].suspend()
         server.process.terminate()
@@ -165,7 +165,7 @@ def test_a_slow_clean_up_is_not_taken_for_a_hung_step(tiny_model):
 def test_under_torchrun_rank_0_serves_and_drains_and_the_other_follows(tiny, tiny_model):
     options = {"prompt": ["one", "two"], "n": 2, "temperature": 1, "seed": 1, "frequency_penalty": 1}
     with Server(tiny_model, "--tensor-parallel-size", 2, **torchrun()) as server:
-        ranks = server.descendants()
+        ranks = server.ranks()
         assert server.complete(**options).choices == tiny.complete(**options).choices
         held = options | {"extra_body": {"structured_outputs": {"regex": "[a-z]{9}"}}}
         assert server.complete(**held).choices == tiny.complete(**held).choices
@@ -182,7 +182,7 @@ def test_under_torchrun_rank_0_serves_and_drains_and_the_other_follows(tiny, tin
 @pytest.mark.slow
 def test_under_torchrun_a_dead_follower_ends_the_job(tiny_model):
     with Server(tiny_model, "--tensor-parallel-size", 2, **torchrun()) as server:
-        ranks, stream = server.descendants(), server.complete(stream=True, **ENDLESS)
+        ranks, stream = server.ranks(), server.complete(stream=True, **ENDLESS)
         torchrun_rank(ranks, 1).kill()
         with pytest.raises(openai.APIError):
             list(stream)

@@ -7,10 +7,14 @@ import openai
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
 from openai.types.shared import ErrorObject
 from server_process import NAME
 
-from engine.server.api.bodies import ChatBody, CompletionBody
+from engine.server.api.chat import ChatBody
+from engine.server.api.completions import CompletionBody
+from engine.server.api.fields import near_miss
+from engine.server.api.responses import ResponsesBody
 
 USER = {"role": "user", "content": "Hello"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -59,7 +63,10 @@ def error_of(response, status):
         ("logit_bias", {"1": "high"}, "number"),
         ("suffix", "end", "not supported"),
         ("best_of", 2, "not supported"),
-        ("temprature", 1, "not a parameter"),
+        ("temprature", 1, "Did you mean temperature"),
+        ("maxTokens", 1, "Did you mean max_tokens"),
+        ("guided_json", {"type": "object"}, "not supported"),
+        ("tools", [tool("f")], "not supported"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -91,6 +98,10 @@ def test_a_bad_completion_is_a_400_that_names_the_parameter(tiny, parameter, val
         ({"response_format": schema(description="a" * 300_000)}, "response_format", "limit is 262144"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "unclosed group"),
         ({"structured_outputs": {"regexp": "a"}}, "structured_outputs", "no option regexp"),
+        ({"stream_options": {"include_usag": True}}, "stream_options.include_usag", "include_usage"),
+        ({"messages": [USER | {"tool_call": []}]}, "messages[0].tool_call", "tool_calls"),
+        ({"include_reasoning": False}, "include_reasoning", "not supported"),
+        ({f"label{n}": 1 for n in range(300)}, "label256", "unknown fields"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
         ({"max_completion_tokens": 40_000}, "max_completion_tokens", "context length"),
@@ -114,12 +125,34 @@ def test_a_body_that_is_no_json_object_is_a_400(tiny, body):
     assert "JSON" in error_of(tiny.post("/v1/completions", data=body), 400).message
 
 
+HARMLESS = {
+    *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
+    *("service_tier", "store", "access_programs", "background_options", "image", "max_tool_calls", "storage_routing"),
+    *("stream_options", "user"),
+}
+
+
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [(completion_create_params, CompletionBody), (chat_create_params, ChatBody)]
+    ("theirs", "ours"),
+    [
+        (completion_create_params.CompletionCreateParamsStreaming, CompletionBody),
+        (chat_create_params.CompletionCreateParamsStreaming, ChatBody),
+        (response_create_params.ResponseCreateParamsStreaming, ResponsesBody),
+    ],
 )
-def test_every_field_of_the_openai_client_is_served_or_refused_by_name(theirs, ours):
-    fields = typing.get_type_hints(theirs.CompletionCreateParamsStreaming).keys()
-    assert fields - ours.model_fields.keys() - ours.lacking.keys() == set()
+def test_every_field_of_the_openai_client_is_served_refused_by_name_or_harmless(theirs, ours):
+    others = typing.get_type_hints(theirs).keys() - ours.model_fields.keys() - ours.lacking.keys() - {"conversation"}
+    assert others <= HARMLESS
+    assert not any(near_miss(name, (*ours.model_fields, *ours.lacking)) for name in others)
+
+
+def test_a_harmless_field_is_accepted_at_any_depth_and_logged_once(tiny):
+    part = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
+    fields = {"messages": [{"role": "user", "content": [part], "provider_specific_fields": {"a": 1}}], "store": True}
+    fields |= {"stream_options": {"tracing": 1}, "priority": 3, "use_beam_search": False}
+    expected = tiny.chat(max_tokens=3).choices
+    assert [tiny.chat(max_tokens=3, extra_body=fields).choices for _ in "ab"] == [expected] * 2
+    assert [tiny.log.count(f"the field '{name}'") for name in ("provider_specific_fields", "tracing")] == [1, 1]
 
 
 def test_what_is_too_long_has_the_code_that_makes_clients_shorten_it(tiny):
@@ -178,11 +211,11 @@ def test_every_model_route_needs_the_key_and_no_probe_does(tiny):
             url = tiny.url + path.format(model=NAME)
             response = tiny.http.request(method, url, headers={"Authorization": header})
             if "/v1/" in path or "tokenize" in path:
-                assert error_of(response, 401).code == "invalid_api_key"
+                assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
                 guarded.append(path)
             else:
                 assert response.status_code == 200
-    assert len(set(guarded)) == 12
+    assert len(set(guarded)) == 16
 
 
 def test_the_request_id_is_in_the_header_and_the_log_and_the_prompt_is_not(tiny):

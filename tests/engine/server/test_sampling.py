@@ -70,3 +70,14 @@ def test_max_tokens_is_16_for_a_completion_that_leaves_it_out(tiny):
 def test_the_template_gets_its_keyword_arguments(tiny):
     plain, marked = (tiny.chat(max_tokens=0, extra_body={"chat_template_kwargs": k}) for k in ({}, {"mark": "==>"}))
     assert (plain.usage.prompt_tokens, marked.usage.prompt_tokens) == (len("user:Hello\n"), len("user==>Hello\n"))
+
+
+def test_usage_and_token_ids_can_come_with_every_chunk(tiny):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    extra = {"return_token_ids": True, "ignore_eos": True}
+    *chunks, last = tiny.chat(max_tokens=5, stream=True, stream_options=options, extra_body=extra)
+    ids = []
+    for chunk in chunks:
+        ids += getattr(chunk.choices[0], "token_ids", [])
+        assert (chunk.usage.completion_tokens, chunk.usage.prompt_tokens) == (len(ids), len(chunks[0].prompt_token_ids))
+    assert (ids, last.usage.completion_tokens) == (tiny.chat(max_tokens=5, extra_body=extra).choices[0].token_ids, 5)

@@ -61,7 +61,7 @@ def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: st
     if not torch.cpu_wheels:
         log.warning(
             "Warning: no CPU build of torch %s is locked, so the *-cpu locks cannot be installed and every machine "
-            "will take the CUDA build.\nName an index that has one in PIP_EXTRA_INDEX_URL, then run "
+            "will take the CUDA build.\nName a page that has one in PIP_FIND_LINKS, then run "
             "`nox -s pins -- --bump torch==%s`.",
             *[version] * 2,
         )

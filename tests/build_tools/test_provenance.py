@@ -146,3 +146,10 @@ def test_a_clone_trusts_its_default_branch_and_tags_and_nothing_that_it_only_fet
     git(clone, "merge", proposed)
     assert [is_accepted(clone, each) for each in (old, head, released, proposed, COMMIT)] == [True] * 3 + [False] * 2
     assert not is_accepted(tmp_path, head)
+
+
+def test_an_index_refuses_the_attestation_of_an_earlier_build(wheel, keys, tmp_path, capsys):
+    run("attest", wheel, keys[0])
+    make_wheel(tmp_path, {}, "linux_aarch64")
+    assert main(["index", str(tmp_path / "index"), str(wheel)]) == 2
+    assert "that of an earlier build" in capsys.readouterr().err

@@ -34,7 +34,7 @@ NEWEST = "newest"
 _LOOKUPS = 8  # They mostly wait for the index.
 _ADD_CPU_INDEX = (
     "To build for that one, leave out --cuda-archs none, even if the project has no CUDA code. For torch's CPU build, "
-    "name PyTorch's index in PIP_EXTRA_INDEX_URL"
+    "name the torch/ page of PyTorch's index in PIP_FIND_LINKS"
 )
 
 
@@ -63,7 +63,7 @@ def choose_torch(version: str, python: str, with_cuda: bool, store: Store) -> li
                 raise UsageError(f"torch {version} is a CUDA build. Leave out --cuda-archs none.")
             raise UsageError(
                 f"the configured indexes have torch {printed_version(files)}, and no {version}. "
-                "Name PyTorch's index for that build in PIP_EXTRA_INDEX_URL."
+                "Name the torch/ page of PyTorch's index for that build in PIP_FIND_LINKS."
             )
         if not builds:
             newest = ", ".join(map(str, sorted(offered)[-5:])) or "none"

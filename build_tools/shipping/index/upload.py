@@ -16,7 +16,7 @@ from build_tools.audit.declared import record_text
 from build_tools.descriptions.record import RECORD_SUFFIX
 from build_tools.shipping.index.channels import torch_requirement
 from build_tools.shipping.index.listing import METADATA_SUFFIX, Entry, Hashes
-from build_tools.shipping.provenance import BUNDLE_SUFFIX
+from build_tools.shipping.provenance.bundle import BUNDLE_SUFFIX, bundle_path, read_bundle
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import atomic_write, copy, sha256_file
 
@@ -47,12 +47,15 @@ class Upload:
                 raise UsageError(f"no installer would take {path}: {error}. Add the wheel as it was built.") from None
             if record := record_text(archive):
                 companions[RECORD_SUFFIX] = record[1]
-        if (bundle := Path(f"{path}{BUNDLE_SUFFIX}")).is_file():
+        sha256 = sha256_file(path)
+        if (bundle := bundle_path(path)).is_file():
+            if _is_of_other_bytes(path, sha256):
+                raise UsageError(f"{bundle} is that of an earlier build. Attest the wheel again, or remove that file.")
             companions[BUNDLE_SUFFIX] = bundle.read_bytes()
         entry = Entry(
             filename=path.name,
             url=quote(path.name),  # A bucket reads a bare + as a space.
-            hashes=Hashes(sha256_file(path)),
+            hashes=Hashes(sha256),
             size=path.stat().st_size,
             core_metadata=Hashes(hashlib.sha256(companions[METADATA_SUFFIX]).hexdigest()),
             requires_python=metadata.get("requires_python"),
@@ -77,3 +80,11 @@ class Upload:
             if suffix in self.companions and not (folder / f"{name}{suffix}").exists():
                 with atomic_write(staged / f"{name}{suffix}") as file:
                     file.write(self.companions[suffix])
+
+
+def _is_of_other_bytes(wheel: Path, sha256: str) -> bool:
+    """Once served, an attestation is never replaced. One of a kind that `verify` cannot read is passed on as it is."""
+    try:
+        return sha256.encode() not in read_bundle(wheel).payload
+    except ToolError:
+        return False

@@ -1,3 +1,1 @@
 """Signed statements of who built a wheel, and from what: SLSA provenance in a Sigstore bundle beside the wheel."""
-
-BUNDLE_SUFFIX = ".sigstore.json"

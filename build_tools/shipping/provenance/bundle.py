@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from securesystemslib.dsse import Envelope
 
-from build_tools.shipping.provenance import BUNDLE_SUFFIX
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json
 from build_tools.support.typed import read_json
 
+BUNDLE_SUFFIX = ".sigstore.json"
 MEDIA_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 MAX_BYTES = 4 << 20
@@ -54,8 +53,9 @@ def bundle_path(wheel: Path) -> Path:
     return wheel.with_name(wheel.name + BUNDLE_SUFFIX)
 
 
-def render_bundle(envelope: Envelope, hint: str) -> str:
-    material, signed = {"publicKey": {"hint": hint}}, envelope.to_dict()
+def render_bundle(signed: dict[str, Any], hint: str) -> str:
+    """`signed` is a DSSE envelope."""
+    material = {"publicKey": {"hint": hint}}
     # The key's id is optional, and cosign passes over a signature whose id is not in its own format.
     signed["signatures"] = [{"sig": signature["sig"]} for signature in signed["signatures"]]
     return to_json({"mediaType": MEDIA_TYPE, "verificationMaterial": material, "dsseEnvelope": signed})

@@ -42,7 +42,7 @@ def sign(statement: bytes, key: ec.EllipticCurvePrivateKey) -> str:
     """The bundle's text."""
     envelope = Envelope(statement, PAYLOAD_TYPE, {})
     envelope.sign(CryptoSigner(key))
-    return render_bundle(envelope, base64.b64encode(_fingerprint(key.public_key())).decode())
+    return render_bundle(envelope.to_dict(), base64.b64encode(_fingerprint(key.public_key())).decode())
 
 
 def signer_of(bundle: Bundle, keys: Sequence[ec.EllipticCurvePublicKey]) -> str:

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkout import ROOT
+from checkout import ROOT, pinned_program
+from fake_sigstore import PIPELINE, FakeSigstore
 from mutations import mutated_settings, outcomes
 from release_index import write_wheel
 from signing import write_key
@@ -60,6 +61,19 @@ def test_either_kind_of_wheel_is_attested_and_indexed_with_its_record(stored, tm
     statement = base64.b64decode(json.loads(Path(f"{served}.sigstore.json").read_text())["dsseEnvelope"]["payload"])
     document = json.loads(stored.read_text())
     assert (document.get("torch_headers_sha256") or document["torch"][0]["sha256"]).encode() in statement
+
+
+@pytest.mark.slow
+def test_an_extension_that_a_job_signs_is_trusted_by_that_jobs_commit(tmp_path, monkeypatch):
+    pinned_program("cosign")
+    wheel = str(wheel_with(RECORDS[-1], tmp_path))
+    with FakeSigstore("c" * 40) as sigstore:
+        for name, value in (
+            sigstore.variables(tmp_path) | {"BUILDKITE_AGENT_ID": "a", "BUILDKITE_JOB_ID": "j"}
+        ).items():
+            monkeypatch.setenv(name, value)
+        assert main(["attest", wheel]) == 0
+        assert [main(["verify", wheel, "--identity", PIPELINE, "--commit", digit * 40]) for digit in "cd"] == [0, 1]
 
 
 def test_an_extensions_sbom_names_its_torch_and_its_tools():

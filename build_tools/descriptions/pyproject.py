@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from build_tools.descriptions.libraries import LibraryTable, Name
+from build_tools.descriptions.target import OLDEST
 from build_tools.support.typed import Table
 
 _Python = Annotated[str, Meta(pattern=r"^3\.\d\d\Z", description='a text in quotes, such as "3.11"')]
@@ -38,7 +39,7 @@ class Settings(Unpacked, frozen=True):
     libraries: dict[Name, LibraryTable] = field(default_factory=dict)
     library_folder: _Folder | None = None
     cuda_architectures: str = "8.0 9.0 10.0 12.0"
-    oldest_cuda_architecture: _Architecture = "5.0"
+    oldest_cuda_architecture: _Architecture = OLDEST
     nccl: Literal["full", "pruned", "none"] | None = None
     pip_toolchain: Literal["pinned", "system"] = "pinned"
     python: _Python | None = None

@@ -25,6 +25,7 @@ _GENERATIONS = {
 _KNOWN_TO_CUDA_12 = ("8.0", "8.6", "8.7", "8.9", "9.0", "10.0", "10.1", "10.3", "12.0", "12.1")
 
 X86, ARM = PROCESSORS = ("x86_64", "aarch64")
+OLDEST = "5.0"  # that any nvcc here compiles for
 CUDA_MAJORS = ("12", "13")
 NCCL_MODES = ("full", "pruned", "none")
 
@@ -93,10 +94,10 @@ def named_architectures(text: str, where: str = _OPTION) -> set[Architecture]:
     return found - {each.plain for each in found if each.suffix == "f"}
 
 
-def parse_architectures(text: str, where: str = _OPTION, oldest: str = "") -> tuple[Architecture, ...]:
+def parse_architectures(text: str, where: str = _OPTION, oldest: str = OLDEST) -> tuple[Architecture, ...]:
     """The named architectures, sorted, as declared libraries are built for them."""
     found = sorted({HOPPER if each.plain == HOPPER else each for each in named_architectures(text, where)})
-    if found and oldest and found[0] < Architecture.parse(oldest):
+    if found and found[0] < Architecture.parse(oldest):
         raise UsageError(
             f"the CUDA kernels need architecture {oldest} or later, and {found[0]} is older. Take it out of {where}."
         )

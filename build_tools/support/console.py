@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from build_tools.support.cache import Cache
-
 VERBOSE_VARIABLE = "PINION_VERBOSE"
 _LOGS_KEPT = 100
 
@@ -46,6 +44,8 @@ class _LogFile(logging.Handler):
                 self.path, self._unwritten = path, []
 
     def _new_path(self) -> Path:
+        from build_tools.support.cache import Cache  # `dist_tests --current-env` may lack its libraries.
+
         folder = Cache.from_environment().folder("logs")
         folder.mkdir(parents=True, exist_ok=True)
         for old in sorted(folder.glob("*.log"), reverse=True)[_LOGS_KEPT - 1 :]:

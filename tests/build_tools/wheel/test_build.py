@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import zipfile
+from dataclasses import replace
 
 import pytest
 from checkout import LOCKS
@@ -128,14 +129,14 @@ def test_an_nccl_whose_library_is_not_the_pinned_one_is_refused(tmp_path):
     store, sha256 = Store(Cache.at(tmp_path / "cache"), offline=True), sha256_file(wheel)
     store.cache.entry("downloads", sha256, lambda folder: shutil.copy(wheel, folder))
     locked = LOCKS.inputs()
-    locked.document["wheels"]["nccl"]["files"][0]["sha256"] = sha256
+    locked.wheels("nccl")[0] = replace(locked.nccl, sha256=sha256)
     with pytest.raises(ToolError, match="library does not match its pin"):
         bundled_nccl(BuildOptions("pinned", "full", ()), locked, store)
 
 
 def test_drifted_pins_fail_the_wheel_and_the_sdist(project, tmp_path):
-    project.edit("pyproject.toml", "ccache==", "ccache==0.")
-    with pytest.raises(ToolError, match=r"locks/inputs\.json was made from ccache=="):
+    project.edit("build_tools/pyproject.toml", "ccache==", "ccache==0.")
+    with pytest.raises(ToolError, match=r"build_tools/locks/inputs\.json was made from ccache=="):
         project.build()
     with pytest.raises(ToolError, match="drifted"):
         build_sdist(project.load(), tmp_path)

@@ -1,6 +1,5 @@
 """The pipeline that the project's own table gives."""
 
-import argparse
 import importlib
 import json
 import os
@@ -17,6 +16,7 @@ from checkout import ROOT
 from build_tools.__main__ import main
 from build_tools.automation.ci.pipeline import render
 from build_tools.automation.dist_tests.models import MODEL_LIST, Model, listed_models
+from build_tools.commands._parser import Parser
 from build_tools.support.errors import UsageError
 
 BOOTSTRAP = ROOT / ".buildkite" / "pipeline.yml"
@@ -215,7 +215,7 @@ def test_branch_names_titles_and_tags_never_enter_the_pipeline(generate):
 def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path):
     wheel = tmp_path / "pinion_engine-1.2.3-py3-none-any.whl"
     zipfile.ZipFile(wheel, "w").close()
-    commands = [step.command(step.options) for step in table.steps]
+    commands = [part for step in table.steps for part in step.command(step.options).split(" && ")]
     commands += re.findall(r"\S+ -s ci [^>]*", BOOTSTRAP.read_text())
 
     verbs = {command.split()[2] for command in commands}
@@ -227,6 +227,6 @@ def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path
         program, flag, verb, *options = shlex.split(expanded)
         assert os.access(ROOT / program, os.X_OK)
         assert (flag, verb in sessions, options[:1] in ([], ["--"])) == ("-s", True, True), command
-        parser = argparse.ArgumentParser(prog=command, allow_abbrev=False)
+        parser = Parser(prog=command)
         importlib.import_module(f"build_tools.commands.{verb}").add_arguments(parser)
         parser.parse_args(options[1:])

@@ -1,6 +1,5 @@
 """A source tree, as its pyproject.toml describes it."""
 
-import ast
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +21,12 @@ from build_tools.support.typed import suggestion
 _LICENCE_FILES = ("LICEN[CS]E*", "COPYING*", "NOTICE*", "AUTHORS*")
 _BUILD_FILES = ("pyproject.toml", "setup.py", "versions.json", "locks", "build_tools")
 _NO_PACKAGES = ("benchmarks", "docs", "examples", "scripts", "test", "tests", "tools")
+# What in each would be a setting of the package. A setup.py of an earlier release gives a version and cmdclass.
+_SETUPTOOLS_FILES = {
+    "MANIFEST.in": r"(?m)^(\w.*)",
+    "setup.cfg": r"(?m)^(\[(metadata|options|[bs]dist|build).*)",
+    "setup.py": r"(?s)\bsetup\(.*?((?!version|cmdclass)\b\w+\s*=|\*\*)",
+}
 _WHAT_SHIPS = "Every file that git does not ignore ships, in each package of tool.setuptools.packages.find.include."
 
 
@@ -181,22 +186,8 @@ def _refuse_unhonoured_settings(pins: Pins) -> None:
     """setuptools would act on these, and has no part in packing the wheel."""
     root, tools = pins.root, pins.document["tool"]
     found = [f"tool.{name}" for name in ("distutils", "setuptools_scm", "vcs-versioning", "wheel") if name in tools]
-    found += ["MANIFEST.in"] * (root / "MANIFEST.in").exists()
-    if (path := root / "setup.cfg").is_file() and re.search(
-        r"(?m)^\[(metadata|options|b?s?dist|build)", read_text(path)
-    ):
-        found.append(path.name)
-    found += [f"the argument {name} in setup.py" for name in _setup_arguments(root) - {"version", "cmdclass"}]
+    for name, pattern in _SETUPTOOLS_FILES.items():
+        if (root / name).is_file() and (setting := re.search(pattern, read_text(root / name))):
+            found.append(f"{name} ({setting[1]})")
     if found:
         raise UsageError(f"the build does not honour {', '.join(sorted(found))}. Remove it.\n{_WHAT_SHIPS}")
-
-
-def _setup_arguments(root: Path) -> set[str]:
-    try:
-        nodes = ast.walk(ast.parse(read_text(root / "setup.py")))
-    except FileNotFoundError:
-        return set()
-    except SyntaxError as error:
-        raise UsageError(f"setup.py is not valid Python: {error}. Correct it.") from None
-    calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup"))
-    return {keyword.arg or "**" for call in calls for keyword in call.keywords}

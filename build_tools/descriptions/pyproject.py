@@ -63,7 +63,7 @@ class _Packages(Table, frozen=True):
 class _Setuptools(Table, frozen=True):
     """Its other keys would choose other files, and setuptools has no part in packing."""
 
-    packages: _Packages = _Packages()
+    packages: Annotated[_Packages, Meta(description='a table, such as { find = { include = ["name"] } }')] = _Packages()
 
 
 class _Tools(Struct, frozen=True):
@@ -81,6 +81,9 @@ class _Metadata(Struct, frozen=True, rename="kebab"):
     requires_python: str = ""
     dependencies: _Requirements = ()
     optional_dependencies: dict[str, _Requirements] = field(default_factory=dict)
+    scripts: dict[str, str] = field(default_factory=dict)
+    gui_scripts: dict[str, str] = field(default_factory=dict)
+    entry_points: dict[str, dict[str, str]] = field(default_factory=dict)
     license_files: tuple[_LicenceGlob, ...] | None = None
 
 

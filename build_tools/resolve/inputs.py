@@ -49,6 +49,7 @@ def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: st
     version = bumped or pins.versions.get("torch") or kept or newest_torch(pins, store)
     if version not in pins.torch_range:
         raise UsageError(f"the project depends on torch{pins.torch_range}, which {version} is not. Choose one that is.")
+    version = Version(version).public  # Every build of a release has the same headers.
     if not (torch := old) or torch.version != version:
         log.info("Resolving the headers of torch %s", version)
         with store.cache.scratch() as scratch:

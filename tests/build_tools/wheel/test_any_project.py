@@ -94,6 +94,22 @@ def test_a_folder_in_another_repository_keeps_out_what_that_ignores(tmp_path, mo
         assert not [name for name in sdist.getnames() if name.endswith(".env")]
 
 
+@pytest.mark.parametrize("licence", ['"MIT"', '{ text = "MIT" }', '{ file = "LICENSE" }'])
+def test_a_readme_and_each_form_of_licence_are_taken(plain, licence):
+    plain.write("README.md", "# Mine\n")
+    plain.write("LICENSE", "MIT\n")
+    plain.edit("pyproject.toml", '"1.0"', f'"1.0"\nreadme = "README.md"\nlicense = {licence}')
+    assert member(wheel := plain.build(), "licenses/LICENSE") == b"MIT\n"
+    assert b"# Mine" in member(wheel, "METADATA")
+
+
+def test_the_tools_pins_serve_arm_and_either_toolkit(plain):
+    plain.edit("pyproject.toml", '["csrc"]', '["csrc"]\ncuda = true')
+    for cuda in ("12", "13"):
+        target = plain.inputs(architectures="9.0", processor="aarch64", cuda=cuda).plan.toolchain.target
+        assert (target.processor, target.cuda[:2]) == ("aarch64", cuda)
+
+
 def test_the_only_package_ships_whatever_its_name(plain):
     (plain.root / "my_ops").rename(plain.root / "kernels")
     assert plain.load().library_folder == "kernels/lib"
@@ -123,6 +139,8 @@ def test_a_cuda_library_takes_any_gpu_and_no_nccl_unless_the_project_says_so(pla
         ("torch>=2.10", "torch>=2.4", "stable ABI starts at"),
         ("torch>=2.10", "torch>=2.11", "drifted"),
         ('version = "1.0"', "", "only the version can be dynamic"),
+        ('"1.0"', '"1.0"\nscripts = "a"', "project.scripts must be a table"),
+        ('["csrc"]', '["csrc"]\n[tool.setuptools]\npackages = ["a"]', "such as { find"),
         ('"1.0"', '"one"', "Invalid version"),
     ],
 )

@@ -75,8 +75,8 @@ class Translator:
             given = body.params()
             prompt, asked = self._prompt(body.conversation(), self._params(given, 1, None)), given.get("max_tokens")
             room = self._intake.longest_cached - len(prompt.tokens)
-            # Anthropic's clients must name a length, and its API ends the reply where the context does.
-            if isinstance(body, MessagesBody) and room < body.max_tokens <= self._limits.max_model_len:
+            # Anthropic's clients must name a length, and by default name one beyond many a model's context.
+            if isinstance(body, MessagesBody) and body.max_tokens > room:
                 prompt, asked = prompt._replace(params=replace(prompt.params, max_tokens=None)), None
             request = self._intake.prepare_chat(prompt, cache_salt=body.cache_salt, adapter=adapter)
             self._check_room(request, asked)

@@ -19,6 +19,11 @@ QUESTIONS = [
     {"question": "A llama 🦙 is a kind of", "choices": ["animal", "car", "soup"], "answer": 0},
     {"question": "The opposite of hot is", "choices": ["hot", "cold", "Tuesday"], "answer": 1},
 ]
+# With these, the clients speak to the server alone.
+QUIET = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "OTEL_SDK_DISABLED": "true"}
+QUIET |= {"PYDANTIC_AI_NO_BANNER": "1", "NO_PROXY": "127.0.0.1", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+QUIET |= {f"LITELLM_LOCAL_{name}": "True" for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS")}
+QUIET |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +96,17 @@ def test_schemathesis_finds_no_server_error(harness, tiny_model, template, tmp_p
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="langchain-openai needs Python 3.11")
 def test_langchain_and_pydantic_ai_get_typed_results_and_calls(harness, smol, caller_model, tmp_path):
-    quiet = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "OTEL_SDK_DISABLED": "true"}
-    quiet |= {"PYDANTIC_AI_NO_BANNER": "1", "NO_PROXY": "127.0.0.1"}
     with Server(caller_model, "--num-kv-blocks", 64) as scripted:
         script = ROOT / "tests/support/framework_clients.py"
-        printed = run(harness, tmp_path, "python", script, f"{smol.url}/v1", f"{scripted.url}/v1", NAME, **quiet)
+        printed = run(harness, tmp_path, "python", script, f"{smol.url}/v1", f"{scripted.url}/v1", NAME, **QUIET)
     report = json.loads(printed.splitlines()[-1])
     assert list(report.pop("types").values()) == ["Place"] * 6
     assert report == {"forced": ["Place"], "answered": True, "free": [{"city": "Paris"}, {"city": "Köln"}]}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the clients are locked from Python 3.11 on")
+def test_agents_clients_each_finish_a_streamed_loop_of_two_calls(harness, agent, tmp_path):
+    script = ROOT / "tests/support/agent_clients.py"
+    report = json.loads(run(harness, tmp_path, "python", script, agent.url, agent.key, NAME, **QUIET).splitlines()[-1])
+    assert report == {name: ["Paris", "Köln", "Rain in both."] for name in report}
+    assert len(report) == 11

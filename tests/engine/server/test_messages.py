@@ -61,7 +61,7 @@ def test_each_way_to_end_has_its_reason(agent, cramped, stream):
     stopped = message_of(agent, stream, stop_sequences=["ing."])
     assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "ing.")
     assert message_of(agent, stream, max_tokens=2)["stop_reason"] == "max_tokens"
-    full = message_of(cramped, stream, max_tokens=400, ignore_eos=True, allowed_token_ids=[9])
+    full = message_of(cramped, stream, max_tokens=64_000, ignore_eos=True, allowed_token_ids=[9])
     assert full["stop_reason"] == "model_context_window_exceeded"
 
 
@@ -81,7 +81,7 @@ def test_a_schema_and_a_named_tool_hold(tiny):
     ("fields", "status", "kind", "words"),
     [
         ({"max_tokens": None}, 400, "invalid_request_error", "max_tokens"),
-        ({"max_tokens": 9000}, 400, "invalid_request_error", "context length"),
+        ({"system": "a" * 9000}, 400, "invalid_request_error", "8192"),
         ({"stop_sequence": ["a"]}, 400, "invalid_request_error", "Did you mean stop_sequences"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "tools[0].type"),

@@ -1,1 +1,1 @@
-"""The pipeline that builds, proves and ships the engine. It imports neither `engine` nor torch."""
+"""The pipeline that builds, proves and ships GPU wheels. It imports neither `engine` nor torch."""

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-size",
         type=_size,
         metavar="MB",
-        help="the size limit (default: 300 for our wheel with full NCCL, otherwise 100)",
+        help="the size limit (default: 300 if it bundles the full NCCL, otherwise 100)",
     )
 
 

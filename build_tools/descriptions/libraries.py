@@ -1,5 +1,6 @@
 """The shared libraries that [tool.pinion.libraries] declares. docs/libraries.md describes the keys."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -13,6 +14,8 @@ SOURCE_FOLDER = "csrc"
 _PART = r"(?!\.\.?(/|$))[^/\\\x00-\x1f]+"
 # A search path, or any path that starts outside the project. What it holds would be in no cache key.
 _FOLDER = r"(^|[=,@ ])(-(I|L|isystem|iquote|idirafter|-include-path)|(-[\w-]*)?(\.\.)?/)"
+
+_NATIVE = re.compile(r"-m(?:arch|tune|cpu)=native")
 
 Name = Annotated[str, Meta(pattern=r"(?a)^\w[\w-]*\Z", description="named with letters, digits, _ and -")]
 _Path = Annotated[
@@ -56,6 +59,8 @@ class LibraryTable(Table, frozen=True):
     def __post_init__(self) -> None:
         if self.link and not self.wheels:
             raise ValueError("link names files in its wheels, and it has none. Use link-flags")
+        if native := _NATIVE.search(" ".join(flag for each in (self, *self.overrides) for flag in each.flags)):
+            raise ValueError(f"{native[0]} would tie the wheel to this machine. Name a level, as in -march=x86-64-v3")
 
 
 class Library(LibraryTable, frozen=True):

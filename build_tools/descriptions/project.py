@@ -1,6 +1,7 @@
 """A source tree, as its pyproject.toml describes it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from build_tools.support.typed import suggestion
 # What setuptools takes where pyproject.toml names none.
 _LICENCE_FILES = ("LICEN[CS]E*", "COPYING*", "NOTICE*", "AUTHORS*")
 _BUILD_FILES = ("pyproject.toml", "setup.py", "versions.json", "locks", "build_tools")
+_HEADERS = ("*.h", "*.hh", "*.hpp", "*.cuh", "*.inl")
 _NO_PACKAGES = ("benchmarks", "docs", "examples", "scripts", "test", "tests", "tools")
 # What in each would be a setting of the package. A setup.py of an earlier release gives a version and cmdclass.
 _SETUPTOOLS_FILES = {
@@ -48,7 +50,7 @@ class Project:
             _check_version(pins)
             libraries, (where, packages) = _libraries(pins), _packages(pins)
             name = pins.pyproject.project.name
-            return cls(root, name, where, packages, libraries, pins, _library_folder(pins, packages))
+            return cls(root, name, where, packages, libraries, pins, _library_folder(pins, where, packages))
         except ValueError as error:
             raise UsageError(f"{root / 'pyproject.toml'} is not valid: {error}") from None
 
@@ -82,12 +84,16 @@ class Project:
 
     @cached_property
     def native_folders(self) -> tuple[str, ...]:
-        """All that the compilers may read of the tree: the include folders, and the top folder of each source."""
+        """All that the compilers may read of the tree, as globs: the include folders, and each source's top folder.
+
+        A source that lies at the root brings the headers there.
+        """
         folders = [SOURCE_FOLDER]
         for library in self.libraries:
             folders += library.include_dirs
             for pattern in library.sources:
                 folders.append("/".join(pattern.split("/")[: 2 if self.is_in_package_root(pattern) else 1]))
+                folders += _HEADERS if "/" not in pattern and "." in pattern else ()
         return tuple(dict.fromkeys(folders))
 
     @property
@@ -132,9 +138,10 @@ def _packages(pins: Pins) -> tuple[str, tuple[str, ...]]:
     find = pins.pyproject.tool.setuptools.packages.find
     roots = [f"{Path(where)}/".removeprefix("./") for where in find.where] or ["src/", ""]
     globs = tuple(dict.fromkeys(pattern.partition(".")[0] for pattern in find.include))
-    named = globs or (_file_name(pins.pyproject.project.name),)
-    if found := [where for where in roots if any((pins.root / where).glob(f"{named[0]}/**/*.py"))]:
-        return found[0], named
+    own = _file_name(pins.pyproject.project.name)
+    for path in globs[:1] or (own, own.replace("_", "/", 1)):  # acme-ops may be acme/ops/, in a namespace.
+        if found := [where for where in roots if any((pins.root / where).glob(f"{path}/**/*.py"))]:
+            return found[0], globs or (path.partition("/")[0],)
     if globs:
         return roots[-1], globs
     for where in roots:
@@ -142,16 +149,29 @@ def _packages(pins: Pins) -> tuple[str, tuple[str, ...]]:
         if len(names := [name for name in names if name.isidentifier() and name not in _NO_PACKAGES]) == 1:
             return where, tuple(names)
     raise ValueError(
-        f"there is no package {named[0]}/ or src/{named[0]}/. Add its __init__.py, or name the packages in "
+        f"there is no package {own}/ or src/{own}/. Add its __init__.py, or name the packages in "
         '[tool.setuptools.packages.find], as in include = ["name"].'
     )
 
 
-def _library_folder(pins: Pins, packages: tuple[str, ...]) -> str:
-    folder = pins.settings.library_folder or (f"{packages[0].removesuffix('*')}/lib" if len(packages) == 1 else "")
+def _library_folder(pins: Pins, where: str, packages: tuple[str, ...]) -> str:
+    """By default in the package that is named as the project, or else the first. Others share a namespace's folder."""
+    top, own = pins.root / where, _file_name(pins.pyproject.project.name)
+    paths = (each for glob in packages for path in sorted(top.glob(glob)) for each in _past_namespaces(path))
+    homes = [path.relative_to(top).as_posix() for path in paths] or [packages[0].removesuffix("*")]
+    home = next((each for each in homes if each.replace("/", "_").lower() == own), homes[0])
+    folder = pins.settings.library_folder or f"{home}/lib"
     if not matches(folder, packages):
         raise ValueError('tool.pinion.library-folder must name a folder in one of the packages, such as "name/lib".')
     return folder
+
+
+def _past_namespaces(folder: Path) -> Iterator[Path]:
+    if folder.is_dir() and folder.name.isidentifier():
+        if any(folder.glob("*.py")):
+            yield folder
+        else:
+            yield from (each for path in sorted(folder.iterdir()) for each in _past_namespaces(path))
 
 
 def _libraries(pins: Pins) -> tuple[Library, ...]:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from build_tools.descriptions.libraries import LibraryTable, Name
 from build_tools.descriptions.target import OLDEST
@@ -43,6 +44,7 @@ class Settings(Unpacked, frozen=True):
     nccl: Literal["full", "pruned", "none"] | None = None
     pip_toolchain: Literal["pinned", "system"] = "pinned"
     python: _Python | None = None
+    size_limit: Annotated[int, Meta(gt=0, description="a whole number of megabytes")] | None = None
     aarch64: Unpacked | None = None
     locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
     separate_locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
@@ -72,8 +74,8 @@ class _Tools(Struct, frozen=True):
     cibuildwheel: dict[str, Any] = field(default_factory=dict)
 
 
-class _Metadata(Struct, frozen=True, rename="kebab"):
-    """[project], whose other keys pyproject-metadata reads."""
+class _Metadata(Table, frozen=True):
+    """[project]"""
 
     name: str
     version: str | None = None
@@ -85,6 +87,24 @@ class _Metadata(Struct, frozen=True, rename="kebab"):
     gui_scripts: dict[str, str] = field(default_factory=dict)
     entry_points: dict[str, dict[str, str]] = field(default_factory=dict)
     license_files: tuple[_LicenceGlob, ...] | None = None
+    license: str | dict[str, str] | None = None
+    readme: str | dict[str, str] | None = None
+    # pyproject-metadata checks these.
+    authors: Any = None
+    classifiers: Any = None
+    description: Any = None
+    import_names: Any = None
+    import_namespaces: Any = None
+    keywords: Any = None
+    maintainers: Any = None
+    urls: Any = None
+
+    def __post_init__(self) -> None:
+        try:
+            if isinstance(self.license, str):
+                canonicalize_license_expression(self.license)
+        except InvalidLicenseExpression:
+            raise ValueError(f'license is {self.license!r}. Write it as SPDX does, such as "Apache-2.0"') from None
 
 
 class Pyproject(Struct, frozen=True, rename="kebab"):

@@ -37,6 +37,11 @@ def explain_failure(output: str, files: Mapping[str, bytes], *, left_out_cuda: b
         return f"linking failed: no source of the library defines {several(undefined)}.{cure * left_out_cuda}"
     if re.search(r"error: .*(member of .torch::stable|torch::stable.* has no member)", output):
         return "compiling failed. If a later torch added what is missing above, raise the oldest in the dependencies."
+    if missing := re.search(r"fatal error: '?(\S+?)(?:: No such|' file not)", output):
+        return (
+            f"compiling failed for lack of {missing[1]}. A library sees the top folders of its sources, its "
+            "include-dirs and its wheels, less what git ignores. Name the header's folder in include-dirs."
+        )
     return "compiling failed. The message above says where; fix that and build again."
 
 

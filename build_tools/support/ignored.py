@@ -6,7 +6,15 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
 from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.files import matches
 from build_tools.support.git import git, git_without_repository, is_repository
+
+_LITTER = ("__pycache__", "*.py[co]", ".env", ".DS_Store", ".ipynb_checkpoints", "*~", ".*.sw[a-z]", "*.orig", "*.rej")
+
+
+def is_litter(name: str) -> bool:
+    """What editors and tools leave among sources, and nobody means to ship unless git tracks it."""
+    return matches(name, (f"**/{glob}" for glob in _LITTER))
 
 
 def ignorer(root: Path, kept: Iterable[str] = (), *, look_above: bool = False) -> Callable[[str], bool]:

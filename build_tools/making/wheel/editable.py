@@ -7,7 +7,7 @@ from build_tools.fetch.environments import Environment
 from build_tools.making.wheel.archive import small_member, write_wheel
 from build_tools.making.wheel.metadata import information, read_metadata
 from build_tools.making.wheel.source import identify
-from build_tools.making.wheel.tree import read_tree
+from build_tools.making.wheel.tree import Tree, read_tree
 from build_tools.support.cache import Cache
 from build_tools.support.files import atomic_write
 
@@ -21,7 +21,8 @@ from importlib.machinery import PathFinder
 class Finder:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        return PathFinder.find_spec(name, [*sys.path, {folder!a}]) if name in {packages!a} else None
+        folder = {folders!a}.get(name)
+        return folder and PathFinder.find_spec(name, [*(path or sys.path), folder])
 
 
 sys.meta_path.insert(0, Finder)
@@ -32,12 +33,10 @@ def editable_wheel(project: Project, out: Path) -> Path:
     """A wheel that leads to the packages where they lie."""
     source = identify(project, tree := read_tree(project))
     metadata, stem = read_metadata(project, tree, source), project.stem(source.version)
-    members = (name.removeprefix(project.package_root) for name in tree.files if project.is_in_package(name))
-    packages = sorted({name.partition("/")[0] for name in members})
-    module, folder = f"_editable_{project.file_name}", project.root.absolute() / project.package_root
+    module = f"_editable_{project.file_name}"
     files = {
         f"{module}.pth": f"import {module}\n".encode(),
-        f"{module}.py": _FINDER.format(folder=str(folder), packages=packages).encode(),
+        f"{module}.py": _FINDER.format(folders=_folders(project, tree)).encode(),
         **{f"{stem}.dist-info/{name}": text for name, text in information(project, tree, metadata, _TAG).items()},
     }
     with atomic_write(wheel := out / f"{stem}-{_TAG}.whl") as file:
@@ -45,6 +44,19 @@ def editable_wheel(project: Project, out: Path) -> Path:
             file, {name: small_member(text) for name, text in files.items()}, f"{stem}.dist-info", source.timestamp
         )
     return wheel
+
+
+def _folders(project: Project, tree: Tree) -> dict[str, str]:
+    """The folder that holds each package. Those in a namespace are named too, as another finder may serve that."""
+    folders = {}
+    for name in sorted(name for name in tree.files if project.is_in_package(name)):
+        parts = name.removeprefix(project.package_root).removesuffix(".py").split("/")
+        for depth in range(len(parts)):
+            folder = project.root.absolute().joinpath(project.package_root, *parts[:depth])
+            if depth and (folder / "__init__.py").exists():
+                break
+            folders[".".join(parts[: depth + 1])] = str(folder)
+    return folders
 
 
 def install_editable(project: Project, environment: Environment, *options: str) -> None:

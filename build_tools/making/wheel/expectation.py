@@ -25,7 +25,7 @@ from build_tools.descriptions.record import FILE_NAME
 from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.survey import Survey
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import matches
+from build_tools.support.files import matches, read_text
 
 _FAULTS_SHOWN = 20
 _COMPILED = (".cpp", ".cc", ".cxx", ".c++", ".cu")
@@ -71,7 +71,7 @@ class Expectation:
             )
         paths = [path for package in packages for path in survey.walk(package)]
         licences = [path for glob in project.licence_files for path in root.glob(glob) if path.is_file()]
-        native = [path for folder in project.native_folders for path in survey.walk(root / folder)]
+        native = [path for glob in project.native_folders for each in root.glob(glob) for path in survey.walk(each)]
         units = [path.relative_to(root).as_posix() for path in native if path.suffix in _COMPILED]
         units = [name for name in units if options.architectures or not name.endswith(".cu")]
         sources = {
@@ -105,9 +105,7 @@ class Expectation:
             top_level={path.stem for path in top.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))},
             generated={f"{project.library_folder}/{name}" for name in generated},
             licences=survey.hashes([path for path in licences if not survey.is_ignored(path)]),
-            readme="".join(
-                (root / name).read_text("utf-8", "replace") for name in project.readme if (root / name).is_file()
-            ),
+            readme="".join(read_text(root / name) for name in project.readme if (root / name).is_file()),
         )
 
     def require(self, wheel: Path) -> None:

@@ -1,15 +1,21 @@
-"""The audit that our own wheel must pass before a build hands it over."""
+"""The audit that a wheel of declared libraries must pass before a build hands it over."""
 
 import logging
 from pathlib import Path
 
 from build_tools.audit.check import check_wheel
-from build_tools.audit.report import Finding, megabytes
+from build_tools.audit.report import MEGABYTE, Finding, megabytes
 from build_tools.making.wheel.expectation import Expectation
 from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.support.errors import ToolError
 
 logger = logging.getLogger(__name__)
+
+_CURES = {
+    "[size]": "Build for fewer --cuda-archs, or raise size-limit in [tool.pinion].",
+    "libgomp": "Use torch::stable::parallel_for, which runs on torch's threads, in place of OpenMP.",
+    "holds none in": "A library with cuda = true needs a kernel in a .cu file. Add one, or remove that key.",
+}
 
 
 def gate(wheel: Path, inputs: BuildInputs, expectation: Expectation) -> None:
@@ -18,12 +24,14 @@ def gate(wheel: Path, inputs: BuildInputs, expectation: Expectation) -> None:
     The machine's own compiler may link what it likes, so its wheel fails only on errors.
     """
     expectation.require(wheel)
-    cache = inputs.store.cache
-    report = check_wheel(wheel, private_paths=[inputs.project.root, cache.root, cache.outputs], memo=cache.memo)
+    cache, limit = inputs.store.cache, inputs.project.pins.settings.size_limit
+    private = [inputs.project.root, cache.root, cache.outputs]
+    report = check_wheel(wheel, size_limit=limit and limit * MEGABYTE, private_paths=private, memo=cache.memo)
     findings = [each for each in report.findings if not _is_expected(each, inputs)]
     if failures := [each for each in findings if inputs.plan.toolchain.is_pinned or each.severity == "error"]:
         details = "".join(f"\n  {each}" for each in failures)
-        raise ToolError(f"{wheel.name} failed its audit:{details}\nFix what is named, and build again.")
+        cures = " ".join(cure for sign, cure in _CURES.items() if sign in details)
+        raise ToolError(f"{wheel.name} failed its audit:{details}\n{cures or 'Fix what is named, and build again.'}")
     for finding in findings:
         logger.warning("%s", finding)
     logger.info("Audit passed: %s of %s, %s.", megabytes(report.size), megabytes(report.size_limit), report.real_tag)

@@ -11,12 +11,13 @@ from build_tools.making.wheel.readme import for_an_index
 from build_tools.making.wheel.third_party import whole_expression, works_in
 from build_tools.making.wheel.tree import Tree
 from build_tools.support.errors import UsageError
+from build_tools.support.files import read_text
 
 
 def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetadata:
     table = {**project.pins.project, "version": source.version, "dynamic": []}
     try:
-        metadata = StandardMetadata.from_pyproject({"project": table}, project.root, allow_extra_keys=False)
+        metadata = StandardMetadata.from_pyproject({"project": table}, project.root)
     except (ConfigurationError, UnicodeDecodeError) as error:
         raise UsageError(f"the [project] table of pyproject.toml is not valid: {error}. Correct it.") from None
     if reserved := {"console_scripts", "gui_scripts"} & metadata.entrypoints.keys():
@@ -30,8 +31,10 @@ def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetad
         raise UsageError(f"git ignores {ignored[0]}, so no other clone could build this. Commit it.")
     if metadata.license_files is not None:  # It would list them in the file system's order, ignored ones too.
         metadata.license_files = [Path(name) for name in licence_files(project, tree)]
-    if (readme := metadata.readme) and readme.content_type == "text/markdown":
-        text = for_an_index(readme.text, "".join(project.readme), metadata.urls, source.commit)
+    if readme := metadata.readme:
+        text = read_text(readme.file) if readme.file else readme.text
+        if readme.content_type == "text/markdown":
+            text = for_an_index(text, "".join(project.readme), metadata.urls, source.commit)
         metadata.readme = replace(readme, text=text)
     return metadata
 

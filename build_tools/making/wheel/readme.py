@@ -4,11 +4,12 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-# Code comes first, so that what looks like a link inside it stays as it is.
+# Code comes first, so that what looks like a link inside it stays as it is. So do f[i](x) and a footnote.
 _CODE_OR_LINK = re.compile(
     r"(?P<code>^ *(?P<fence>```+|~~~+).*?^ *(?P=fence)|`[^`\n]*`)"
-    r"|(?P<image>!?)\[(?P<text>(?:[^\[\]]|\[[^\[\]]*\])*)\]\((?P<target>[^\s()]+)(?P<title> \"[^\"\n]*\")?\)"
-    r"|^(?P<label>\[[^\[\]\n]+\]: +)(?P<definition>\S+)",
+    r"|(?P<image>!?)(?<![A-Za-z0-9\]])\[(?P<text>(?:[^\[\]]|\[[^\[\]]*\])*)\]"
+    r"\((?P<target>[^\s()]+)(?P<title> \"[^\"\n]*\")?\)"
+    r"|^(?P<label>\[(?!\^)[^\[\]\n]+\]: +)(?P<definition>\S+)",
     re.DOTALL | re.MULTILINE,
 )
 _NOT_RELATIVE = re.compile(r"[A-Za-z][\w+.-]*:|//|#")

@@ -42,7 +42,8 @@ def render(record: Record, name: str, licence: object = None) -> bytes:
 
 def _contents(record: Record) -> Iterator[Component]:
     if nccl := record.nccl:
-        component = _package("nvidia-nccl-cu12", nccl.version, third_party.NCCL.expression)
+        name = next((name for name in record.pins if name.startswith("nvidia-nccl")), "nccl").partition(":")[0]
+        component = _package(name, nccl.version, third_party.NCCL.expression)
         component.description = f"NCCL, bundled as {nccl.file}"
         component.hashes.add(HashType(alg=HashAlgorithm.SHA_256, content=nccl.sha256))
         if nccl.mode == "pruned":

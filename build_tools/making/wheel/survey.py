@@ -7,7 +7,7 @@ from pathlib import Path
 
 from build_tools.making.wheel.copied import noted_files
 from build_tools.support.git import git, is_repository
-from build_tools.support.ignored import ignorer
+from build_tools.support.ignored import ignorer, is_litter
 
 
 class Survey:
@@ -16,12 +16,13 @@ class Survey:
         self._root, self._ignored = root, ignored
         self._given_crlf: set[Path] = set()  # by the checkout, where git stores LF
         self.executable: set[str] = set()  # both in git and here
-        self._copy_ignores = None if is_checkout else ignorer(root, noted_files(root), look_above=True)
+        self._noted = [] if is_checkout else noted_files(root)
+        self._copy_ignores = None if is_checkout else ignorer(root, self._noted, look_above=True)
         if is_checkout:
             self._ask_git(root)
 
     def walk(self, package: Path) -> Iterator[Path]:
-        """The files that git does not ignore, through links and submodules."""
+        """The files that git does not ignore, through links and submodules. A file gives itself."""
 
         def kept(parent: str, names: list[str]) -> list[str]:
             return [
@@ -30,6 +31,8 @@ class Survey:
                 if name not in ("__pycache__", ".git") and not self._is_left_out(Path(parent, name))
             ]
 
+        if package.is_file() and not self._is_left_out(package):
+            yield package
         for parent, folders, names in () if self._is_left_out(package) else os.walk(package, followlinks=True):
             if is_repository(Path(parent)):
                 self._ask_git(Path(parent))
@@ -51,8 +54,10 @@ class Survey:
         return found
 
     def _is_left_out(self, path: Path) -> bool:
-        in_copy = self._copy_ignores and self._copy_ignores(path.relative_to(self._root).as_posix())
-        return path in self._ignored or bool(in_copy)
+        name = path.relative_to(self._root).as_posix()
+        if is_litter(name) and not any(f"{each}/".startswith(f"{name}/") for each in (*self.tracked, *self._noted)):
+            return True
+        return path in self._ignored or bool(self._copy_ignores and self._copy_ignores(name))
 
     def _ask_git(self, folder: Path) -> None:
         def listed(*options: str) -> list[str]:

@@ -8,7 +8,7 @@ from build_tools.making.wheel.checkout import Checkout, File, read_plainly
 from build_tools.making.wheel.copied import noted_files
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, matches
-from build_tools.support.ignored import ignorer
+from build_tools.support.ignored import ignorer, is_litter
 
 _MOVE = "Move it elsewhere, or name another folder in library-folder of [tool.pinion]."
 _GENERATED = ("lib*.so*", "*_record.json", ".*", "__pycache__")
@@ -59,21 +59,22 @@ def _read_checkout(project: Project, whole: bool) -> Tree:
         return project.is_input(name) or (not (project.root / name).is_file() and _leads_to_input(project, name))
 
     names = {name for name in checkout.tracked if whole or is_needed(name)}
-    untracked = (name for name in checkout.untracked if not matches(name, [*generated, "**/__pycache__"]))
+    untracked = (name for name in checkout.untracked if not (matches(name, generated) or is_litter(name)))
     files = dict(found for name in sorted(names.union(filter(is_needed, untracked))) for found in checkout.read(name))
     files = {name: file for name, file in files.items() if not matches(name, generated)}
     return Tree(files, sorted(checkout.changed | {name for name, file in files.items() if not file.committed}))
 
 
 def _read_copy(project: Project, others: Sequence[str]) -> Tree:
-    is_ignored = ignorer(project.root, others or noted_files(project.root), look_above=True)
+    is_ignored = ignorer(project.root, noted := others or noted_files(project.root), look_above=True)
 
     def is_wanted(name: str) -> bool:
         is_needed = project.is_input(name) or ((project.root / name).is_dir() and _leads_to_input(project, name))
-        return is_needed and project.root / name != project.library_path and not is_ignored(name)
+        return is_needed and project.root / name != project.library_path and not (is_ignored(name) or is_litter(name))
 
     names = [path.name for path in project.root.iterdir() if is_wanted(path.name)]
     names += [name for name in others if (project.root / name).is_file()]
+    names += [name for name in noted if is_litter(name) and project.is_input(name) and (project.root / name).is_file()]
     files = (found for name in sorted(names) for found in read_plainly(name, project.root / name, is_wanted))
     return Tree(dict(files), [])
 

@@ -1,8 +1,10 @@
 """The tools in a project that has none of Pinion's files."""
 
 import json
+import random
 import shutil
 import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -12,6 +14,7 @@ from tiny_project import member, names
 
 from build_tools import backend
 from build_tools.fetch.environments import create_environment
+from build_tools.making.wheel.editable import editable_wheel
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import ToolError, UsageError
 
@@ -118,6 +121,79 @@ def test_the_only_package_ships_whatever_its_name(plain):
         plain.load()
 
 
+@pytest.mark.parametrize(
+    ("include", "packages", "home"),
+    [
+        ("", ["my/ops"], "my/ops"),
+        ('"acme"', ["acme/fast/kernels"], "acme/fast/kernels"),
+        ('"helpers", "my_ops"', ["helpers", "my_ops"], "my_ops"),
+        ('"acme_*"', ["acme_a", "acme_b"], "acme_a"),
+    ],
+)
+def test_the_libraries_go_into_a_package_of_the_projects_own(plain, include, packages, home):
+    shutil.rmtree(plain.root / "my_ops")
+    for package in packages:
+        plain.write(f"src/{package}/__init__.py", "")
+    plain.edit("pyproject.toml", '["csrc"]', f'["csrc"]\n[tool.setuptools.packages.find]\ninclude = [{include}]')
+    assert plain.load().library_path == plain.root / "src" / home / "lib"
+
+
+def test_two_projects_of_one_namespace_are_editable_together(tmp_path):
+    for name in ("ops", "more"):
+        project = plain_project(tmp_path / name)
+        shutil.rmtree(project.root / "my_ops")
+        project.write(f"my/{name}/__init__.py", "")
+        project.edit("pyproject.toml", "My.Ops", f"my-{name}")
+        shutil.unpack_archive(editable_wheel(project.load(), tmp_path), tmp_path / "site", "zip")
+    script = "import site; site.addsitedir('site'); import my.ops, my.more"
+    subprocess.run([sys.executable, "-IBc", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("sources", ["answer.cpp", "*.cpp"])
+def test_a_source_at_the_root_has_the_headers_beside_it(plain, sources):
+    shutil.rmtree(plain.root / "csrc")
+    plain.write("answer.cpp", '#include "answer.h"\n')
+    plain.edit("pyproject.toml", '"csrc"', f'"{sources}"')
+    plain.write("answer.h", "int answer() { return 42; }\n")
+    assert names(plain.build()) == HELD
+
+
+def test_a_header_out_of_sight_is_named_with_the_cure(plain):
+    plain.write("csrc/answer.cpp", '#include "../include/answer.h"\n')
+    plain.write("include/answer.h", "")
+    with pytest.raises(ToolError, match=r"lack of \.\./include/answer\.h.*in include-dirs"):
+        plain.build()
+
+
+@pytest.mark.parametrize("has_git", [False, True])
+def test_litter_ships_only_if_it_is_tracked(plain, has_git, tmp_path, monkeypatch):
+    if has_git:
+        plain.write("my_ops/.env", "meant")
+        plain.git("init", "--quiet", "--template=")
+        plain.commit()
+    for name in ("data/.env", ".DS_Store", "a.py~", "a.pyc", ".a.py.swp", ".ipynb_checkpoints/a.py"):
+        plain.write(f"my_ops/{name}", "stray")
+    assert names(wheel := plain.build()) - HELD == ({"my_ops/.env"} if has_git else set())
+    assert not plain.inputs().source.dirty
+    monkeypatch.chdir(plain.root)
+    subprocess.run(["tar", "-xf", backend.build_sdist(str(tmp_path))], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path / "my_ops-1.0")
+    assert (tmp_path / backend.build_wheel(str(tmp_path))).read_bytes() == wheel.read_bytes()
+
+
+def test_a_readme_is_the_same_as_windows_saves_it(plain):
+    plain.edit("pyproject.toml", '"1.0"', '"1.0"\nreadme = "README.md"')
+    plain.write("README.md", "\ufeff# Ops\r\nFast.\r\n")
+    assert member(plain.build(), "METADATA").endswith(b"\n\n# Ops\nFast.\n")
+
+
+def test_the_size_limit_is_the_projects(plain):
+    plain.edit("pyproject.toml", "[tool.pinion.", "[tool.pinion]\nsize-limit = 1\n[tool.pinion.")
+    plain.write("my_ops/table.bin", random.Random(0).randbytes(1 << 20))
+    with pytest.raises(ToolError, match=r"(?s)limit is 1\b.*raise size-limit"):
+        plain.build()
+
+
 def test_a_cuda_library_takes_any_gpu_and_no_nccl_unless_the_project_says_so(plain):
     with pytest.raises(UsageError, match="no library with cuda = true"):
         BuildOptions.resolve(plain.load(), architectures="9.0")
@@ -142,6 +218,9 @@ def test_a_cuda_library_takes_any_gpu_and_no_nccl_unless_the_project_says_so(pla
         ('"1.0"', '"1.0"\nscripts = "a"', "project.scripts must be a table"),
         ('["csrc"]', '["csrc"]\n[tool.setuptools]\npackages = ["a"]', "such as { find"),
         ('"1.0"', '"one"', "Invalid version"),
+        ("dependencies", "dependancies", "Did you mean 'dependencies'"),
+        ('"1.0"', '"1.0"\nlicense = "Apache 2"', "as SPDX does"),
+        ('["csrc"]', '["csrc"]\nflags = ["-march=native"]', "tie the wheel to this machine"),
     ],
 )
 def test_a_mistake_is_named(plain, old, new, message):

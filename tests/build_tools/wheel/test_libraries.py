@@ -166,7 +166,6 @@ def test_a_cuda_library_with_cpp_files_loads_beside_a_cpu_torch_and_builds_witho
     if torch.version.cuda:
         pytest.skip("needs torch's CPU build")
     project.write("csrc/cuda/host.cpp", ASKS_FOR_THE_STREAM)
-    project.edit("pyproject.toml", CUDA, "")
     project.edit("pyproject.toml", '"--expt-relaxed-constexpr"', '"--use_fast_math", "-Xcompiler=-DFROM_A_HOST_FLAG=7"')
     library = project.root.parent / "library.so"
     library.write_bytes(member(project.build(architectures=architectures), "libpinion_cuda.so"))

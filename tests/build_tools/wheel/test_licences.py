@@ -55,6 +55,7 @@ def test_our_copy_of_cudas_licence_is_the_pinned_one(group):
         ("[`a`](a) `[b](c)`", "[`a`](https://h.invalid/r/blob/abc/a) `[b](c)`", "`a` (`a`) `[b](c)`"),
         ("[a]: b.md", "[a]: https://h.invalid/r/blob/abc/b.md", ""),
         *((same, same, same) for same in ("[a](https://b.invalid)", "[a](#b)", "```\nf[0](x)\n```")),
+        *((same, same, same) for same in ("    f[0](x)", "$a[i][j](x)$", "[^1]: A footnote.")),
     ],
 )
 def test_a_relative_link_leads_to_the_commit_or_becomes_text(written, with_address, without):

@@ -11,6 +11,7 @@ from build_tools.making.wheel import sbom
 CUDA = {"version": "13.0.88", "architectures": ["9.0"], "ptx": "9.0"}
 NCCL = {"mode": "pruned", "version": "2.18.3", "file": "libnccl.so.2.18.3", "sha256": "ab" * 32}
 NCCL["architectures"] = ["9.0"]
+PINS = {"torch": "2.13.0", "nvidia-nccl-cu13": "2.18.3"}
 WITH_CUDA = {"kind": "pinned", "compiler": "gcc 14.4.0", "cuda_runtime": "nvidia-cuda-runtime 13.0.96"}
 WITH_CUDA["cccl"] = "13.0.85"
 
@@ -25,8 +26,8 @@ def render(**changes):
     ("changes", "names"),
     [
         (
-            {"cuda": CUDA, "nccl": NCCL, "toolchain": WITH_CUDA},
-            {"libstdc++", "torch", "cccl", "nvidia-cuda-runtime", "nvidia-nccl-cu12"},
+            {"cuda": CUDA, "nccl": NCCL, "toolchain": WITH_CUDA, "pins": PINS},
+            {"libstdc++", "torch", "cccl", "nvidia-cuda-runtime", "nvidia-nccl-cu13"},
         ),
         ({"commit": "c" * 40, "version": "0.1.dev3+gccccccc"}, {"libstdc++", "torch"}),
         ({"toolchain": {"kind": "system"}}, set()),

@@ -18,6 +18,7 @@ MAX_LORA_RANK = 512
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 LOAD_FORMATS = ("auto", "dummy")
+MODEL_IMPLS = ("auto", "transformers")
 QUANTIZATIONS = ("fp8", "int8", "int4")
 ATTENTION_BACKENDS = ("native", "flash-attn", "xformers")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -58,6 +59,7 @@ class EngineConfig:
     max_lora_rank: int = 16
     max_cpu_loras: int | None = None
     swa_bounded_replay: bool = False
+    model_impl: str = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not self.model:
@@ -70,6 +72,7 @@ class EngineConfig:
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES)
         self.device = check.choice("device", str(self.device), DEVICES)
+        check.choice("model_impl", self.model_impl, MODEL_IMPLS)
         check.choice("load_format", self.load_format, LOAD_FORMATS)
         check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
         self.tensor_parallel_size = check.integer("tensor_parallel_size", self.tensor_parallel_size, 1, MAX_RANKS)

@@ -14,10 +14,10 @@ from engine.layers.checkpoint import Layout, Scheme, Width
 # A smaller group is padded to a kernel's block, and its weights would no longer be narrow.
 _LEAST_GROUP = 16
 _MOST_GROUP = 2**30
-_EMBEDDING = r"(.*\.)?(embed_tokens|wte)$|embed$"
-_HEAD = r"(.*\.)?lm_head$|head$"
+_EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)$|embed$"
+_HEAD = r"(.*\.)?(lm_head|embed_out)$|head$"
 # Rounding it would save next to nothing, and change which experts are chosen.
-ROUTER = r".*\.(gate|router|router\.(layer|proj))$"
+ROUTER = r".*\.(gate|router|shared_expert_gate)(\.\w+)?$"
 _IN_A_LAYER = r".*\.\d+\."
 # How the weights were calibrated, and which kernels their maker would run.
 _CHANGES_NOTHING = re.compile(
@@ -186,6 +186,11 @@ def _fp8(settings: _Settings) -> Quantisation:
     return Quantisation("fp8", (*settings.left_alone(), *experts, _rule(_IN_A_LAYER, scheme)), scheme)
 
 
+def _mxfp4(settings: _Settings) -> Quantisation:
+    scheme = replace(_MXFP4, layout="mxfp4_blocks")
+    return Quantisation("mxfp4", (*settings.left_alone(), _rule(r".*\.experts\.", scheme)))
+
+
 def _awq(settings: _Settings) -> Quantisation:
     version = "llm-awq" if settings.get("backend") == "llm-awq" else "gemm"
     if (version := settings.text("version checkpoint_format format", version)) != "gemm":
@@ -294,6 +299,7 @@ _CLASSES = {"Embedding": _EMBEDDING, "Linear": f"(?!{_EMBEDDING})"}
 _METHODS: dict[str, Callable[[_Settings], Quantisation]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,
 }

@@ -7,11 +7,12 @@ import re
 import zipfile
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -25,7 +26,7 @@ from engine.errors import ModelError
 from engine.layers.checkpoint import Scheme
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# The last two are beside tensors that hold all experts.
+# The last three are beside tensors that hold all experts.
 _QUANTISED_TENSORS = (
     ".qweight",
     ".weight_packed",
@@ -34,6 +35,7 @@ _QUANTISED_TENSORS = (
     ".scale",
     "_scale",
     "_scale_inv",
+    "_blocks",
 )
 _LEAST_WINDOW_BYTES = 4 * 2**20
 _WINDOWS_A_FILE = 32
@@ -45,7 +47,7 @@ _CHANGES_NOTHING = re.compile(
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$"
     rf"|^(model\.)?({OTHER_SENSES}|mtp\w*)\."
 )
-_HEADS = {"lm_head", "head"}
+_HEADS = {"lm_head", "head", "embed_out"}
 
 logger = logging.getLogger(__name__)
 
@@ -82,12 +84,21 @@ class _WeightFile:
         self._get = content.__getitem__
 
 
+class View(NamedTuple):
+    """A stored tensor, or a part or the transpose of one, under another name."""
+
+    name: str
+    stored: str
+    show: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
 class FileCheckpoint:
     """A rank reads only its own share, a piece at a time."""
 
     def __init__(self, folder: Path, quantisation: Quantisation | None = None) -> None:
-        self._quantisation, self._any_quantised = quantisation, False
+        self._quantisation, self.is_quantised = quantisation, False
         self._files: dict[str, _WeightFile] = {}
+        self._views: dict[str, View] = {}
         for path in weight_files(folder):
             check_file(path)
             try:
@@ -103,6 +114,21 @@ class FileCheckpoint:
             raise ModelError(f"Its weights hold an adapter ({adapted}) that was not saved on its own. {MERGE}")
         self._unused = {name for name in self._files if not _CHANGES_NOTHING.search(name)}
         self._sorted = sorted(self._files)
+
+    @property
+    def names(self) -> list[str]:
+        return self._sorted
+
+    def rename(self, views: Sequence[View]) -> None:
+        """From now on it holds these, and nothing else."""
+        if twice := [name for name, count in Counter(view.name for view in views).items() if count > 1]:
+            raise ModelError(f"The weights hold {twice[0]} under two names. Save the model again.")
+        self._views = {view.name: view for view in views}
+        self._files = {view.name: self._files[view.stored] for view in views}
+        self._unused, self._sorted = {view.name for view in views if view.stored in self._unused}, sorted(self._files)
+
+    def stored_name(self, name: str) -> str:
+        return self._views[name].stored if name in self._views else name
 
     def has_prefix(self, prefix: str) -> bool:
         return any(self._under(prefix))
@@ -128,7 +154,7 @@ class FileCheckpoint:
                 f"{layer} is stored quantised, but quantization_config leaves it alone. "
                 "Use the weights' own config.json."
             )
-        self._any_quantised |= scheme is not None
+        self.is_quantised |= scheme is not None
         return scheme
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
@@ -172,7 +198,7 @@ class FileCheckpoint:
                 f"The weights hold {_some(inside)}, which config.json gives no place in the model, so its answers "
                 "would be wrong. Use the weights' own config.json, or remove these tensors if they are leftovers."
             )
-        if log and self._quantisation and not self._any_quantised:
+        if log and self._quantisation and not self.is_quantised:
             logger.warning(
                 "There is a quantization_config, but no layer is stored quantised. Running them as they are."
             )
@@ -194,7 +220,7 @@ class FileCheckpoint:
     def _pieces(self, name: str, step: int, index: tuple[slice, ...] = ()) -> Iterator[Tensor]:
         rows, row_bytes = len(self._find(name)[index]), _row_bytes(self._find(name))
         for start in range(0, rows, step):
-            yield self._files[name].tensor(name, min(step, rows - start) * row_bytes)[index][start : start + step]
+            yield self._tensor(name, min(step, rows - start) * row_bytes)[index][start : start + step]
 
     def _find(self, name: str) -> Tensor:
         if name not in self._files:
@@ -207,7 +233,11 @@ class FileCheckpoint:
                     "adds such a prefix. Save the model from inside the wrapper."
                 )
             raise ModelError(f"The weights lack {name}. Do they belong to this config.json?")
-        return self._files[name].tensor(name)
+        return self._tensor(name)
+
+    def _tensor(self, name: str, reading: int = 0) -> Tensor:
+        view = self._views.get(name) or View(name, name)
+        return view.show(self._files[name].tensor(view.stored, reading))
 
     def _quantised(self, finding: str) -> ModelError:
         if not self._quantisation or self._quantisation.rounds:
@@ -243,7 +273,7 @@ class DummyCheckpoint:
         would all choose the same experts."""
         self._embedding_size = 8.0 if routed else _DUMMY_SIZE
         self._dtype = dtype if dtype in _FLOATS else torch.float32
-        self._quantisation = quantisation
+        self._quantisation, self.is_quantised = quantisation, quantisation is not None
 
     def describe(self, name: str) -> Tensor | None:
         return None
@@ -257,6 +287,9 @@ class DummyCheckpoint:
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype
+
+    def stored_name(self, name: str) -> str:
+        return name
 
     def has_prefix(self, prefix: str) -> bool:
         return True

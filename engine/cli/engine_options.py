@@ -48,6 +48,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", "-q", metavar="|".join(config.QUANTIZATIONS), help="round the weights as they load")
     add("--revision", help="branch, tag or commit of a hub model")
     add("--load-format", choices=config.LOAD_FORMATS, help="dummy makes random weights")
+    add("--model-impl", choices=config.MODEL_IMPLS, help="auto runs transformers' modules only where it must")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--max-model-len", type=size, metavar="N", help="longest sequence, in tokens (default: the model's)")
     add("--max-num-seqs", type=int, metavar="N", help="sequences in one step (default: 256)")

@@ -26,7 +26,6 @@ ENGINE_OPTIONS: Settled = {
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
-    "model_impl": ("auto",),
     "pipeline_parallel_size": (1,),
     "prefix_caching_hash_algo": ("sha256",),
     "runner": ("auto", "generate"),

@@ -66,11 +66,7 @@ class Attention:
         """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's."""
         weights = projections.out
         backend, group = weights.runtime.backend, weights.runtime.group
-        if spec.heads % spec.kv_heads:
-            raise ModelError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide.")
-        if feature := backend.lacks(spec, weights.dtype):
-            cure = "" if backend.name == "native" else ' Use attention_backend="native".'
-            raise ConfigError(f"This model needs {feature}, which the {backend.name} backend lacks.{cure}")
+        check_spec(spec, weights)
         self._spec, self._rope, self._norms, self._backend = spec, rope, norms, backend
 
         heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
@@ -118,6 +114,15 @@ class Attention:
         if self._rope is not None:
             ops.rope(x, batch.positions, self._rope)
         return x
+
+
+def check_spec(spec: AttentionSpec, weights: Weights) -> None:
+    backend = weights.runtime.backend
+    if spec.heads % spec.kv_heads:
+        raise ModelError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide.")
+    if feature := backend.lacks(spec, weights.dtype):
+        cure = "" if backend.name == "native" else ' Use attention_backend="native".'
+        raise ConfigError(f"This model needs {feature}, which the {backend.name} backend lacks.{cure}")
 
 
 def _normed(norm: Norm | None, x: Tensor) -> Tensor:

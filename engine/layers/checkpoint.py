@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 Width = Literal["fp8", "fp4", "int8", "int4"]
-Layout = Literal["plain", "pack-quantized", "awq", "gptq", "gptqmodel", "gptq_v2", "mxfp4", "rounded", "random"]
+Layout = Literal[
+    "plain", "pack-quantized", "awq", "gptq", "gptqmodel", "gptq_v2", "mxfp4", "mxfp4_blocks", "rounded", "random"
+]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Scheme:
 
 
 class Checkpoint(Protocol):
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any layer so far was."""
+
+    def stored_name(self, name: str) -> str:
+        """What the files call a tensor."""
+
     def has_prefix(self, prefix: str) -> bool: ...
 
     def dtype(self, name: str) -> torch.dtype: ...

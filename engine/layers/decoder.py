@@ -45,6 +45,7 @@ class Decoder(ABC):
     carried: tuple[str, ...] = ()
     """The entries of `Batch.memo`, one row a token, that the tail needs from the trunk."""
     cpu_replays = True
+    gpu_graphs = True
 
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor: ...

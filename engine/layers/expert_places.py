@@ -18,6 +18,10 @@ class ExpertPlaces(NamedTuple):
     down: Weights
 
 
+def has_separate_experts(weights: Weights) -> bool:
+    return (weights / "0").stored
+
+
 def stored_experts(weights: Weights, count: int) -> list[ExpertPlaces]:
     """In whichever of transformers' layouts is under `weights`."""
     if names := next((names for names in _NAMES if (weights / "0" / names[0]).stored), None):
@@ -26,10 +30,13 @@ def stored_experts(weights: Weights, count: int) -> list[ExpertPlaces]:
 
 
 def fused_experts(gate_up: Weights, down: Weights, count: int) -> list[ExpertPlaces]:
-    """Both are stored as [experts, outputs, inputs], and an expert's gate comes first."""
-    slices = [_Slice(down.checkpoint, index, count) for index in range(count)]
-    gate, up = gate_up.split(2)
-    return [ExpertPlaces(*(replace(part, checkpoint=each) for part in (gate, up, down))) for each in slices]
+    """An expert's gate comes first."""
+    return list(map(ExpertPlaces, *(slices(part, count) for part in (*gate_up.split(2), down))))
+
+
+def slices(weights: Weights, count: int) -> list[Weights]:
+    """Each expert's projection, of a tensor that is stored as [experts, outputs, inputs]."""
+    return [replace(weights, checkpoint=_Slice(weights.checkpoint, index, count)) for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,13 @@ class _Slice:
     whole: Checkpoint
     index: int
     count: int
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.whole.is_quantised
+
+    def stored_name(self, name: str) -> str:
+        return self.whole.stored_name(self._stored(name))
 
     def has_prefix(self, prefix: str) -> bool:
         return self.whole.has_prefix(self._stored(prefix))

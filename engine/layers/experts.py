@@ -54,14 +54,8 @@ class Experts:
     """A rank's share of some gated MLPs, each whole."""
 
     def __init__(self, places: Sequence[ExpertPlaces], size: int, inner: int, act: str, *, limit: float = 0) -> None:
-        runtime = places[0].down.runtime
-        self._group, self._gate, self.held = runtime.group, gate_named(act, limit), runtime.share(len(places))
-        ours = places[self.held.start : self.held.stop]
-        everyone, own = ({part.prefix for expert in some for part in expert} for some in (places, ours))
-        for prefix in everyone - own:
-            places[0].down.checkpoint.skip(prefix)  # Another rank reads it.
-        gates_and_ups, downs = [part for expert in ours for part in expert[:2]], [expert.down for expert in ours]
-        self.matrices = [_stack(gates_and_ups, size, inner), _stack(downs, inner, size)] if ours else []
+        self._group, self._gate = places[0].down.runtime.group, gate_named(act, limit)
+        self.held, self.matrices = held_matrices(places, size, inner)
 
     def __call__(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
         """`onto` is this rank's part of another term of the sum."""
@@ -83,6 +77,18 @@ class Mixture:
         """`routed_by` is the router's input, where that is not `x`."""
         onto = self._shared.own_part(x) if self._shared else None
         return self.experts(x, self.router(x if routed_by is None else routed_by, self.experts.held), onto)
+
+
+def held_matrices(places: Sequence[Sequence[Weights]], size: int, inner: int) -> tuple[range, list[Matrix]]:
+    """The experts that this rank holds, and their two tall matrices. An expert's last place is its way down."""
+    first = places[0][0]
+    held = first.runtime.share(len(places))
+    ours = places[held.start : held.stop]
+    everyone, own = ({part.prefix for expert in some for part in expert} for some in (places, ours))
+    for prefix in everyone - own:
+        first.checkpoint.skip(prefix)  # Another rank reads it.
+    ups, downs = [part for expert in ours for part in expert[:-1]], [expert[-1] for expert in ours]
+    return held, [_stack(ups, size, inner), _stack(downs, inner, size)] if ours else []
 
 
 def _stack(places: Sequence[Weights], inputs: int, outputs: int) -> Matrix:

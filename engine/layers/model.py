@@ -12,6 +12,8 @@ from engine.attention.kv_cache import Cache
 class Model(Protocol):
     cpu_replays: bool
     """Whether a decode step's shapes are the same at every length, so that it can be recorded on the CPU."""
+    gpu_graphs: bool
+    """Whether a step runs without waiting for the GPU, so that a graph can hold it."""
 
     @property
     def caches(self) -> Sequence[Cache]: ...

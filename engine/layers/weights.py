@@ -45,7 +45,7 @@ class Weights:
     def target(self, kind: Kind, inputs: int, outputs: int, ours: range, stored: "Weights | None" = None) -> Share:
         """This place as an adapter names it. A tied matrix is `stored` in another."""
         index, parts = self.part
-        whole = Target(inputs, parts * outputs, kind, (stored or self).prefix + "weight")
+        whole = Target(inputs, parts * outputs, kind, self.checkpoint.stored_name((stored or self).prefix + "weight"))
         return Share(target_name(self.prefix), whole, range(index * outputs + ours.start, index * outputs + ours.stop))
 
     def split(self, parts: int) -> list["Weights"]:

@@ -46,7 +46,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         files, config = base_of(given, config, hub, tokenizer=with_tokenizer)
     config.refuse_idle_lora_options()
     with loading(config.model), ExitStack() as on_failure:
-        settings = read_settings(files.folder, warn=True, overrides=config.hf_overrides)
+        settings = read_settings(files.folder, warn=True, overrides=config.hf_overrides, model_impl=config.model_impl)
         # Refused here, before the weights are downloaded and the ranks started.
         context = settings.context_length(config.max_model_len)
         settings.dtype(config.dtype, config.device)

@@ -33,6 +33,8 @@ _ROPE_NUMBERS = ("rope_theta", "factor", "original_max_position_embeddings")
 class Family:
     """The rules apply before any weight is downloaded. Unless named `whole`, a config is that of the text model."""
 
+    route: ClassVar[str]
+    """What runs the model, for the log."""
     config_class: ClassVar[Any] = None
     """For a family that transformers lacks."""
     not_applied: ClassVar[tuple[str, ...]] = ()
@@ -67,6 +69,7 @@ class Family:
 class Native(Family, Decoder):
     """A family whose layers are the engine's own."""
 
+    route = "the engine's own layers"
     sizes: ClassVar[tuple[str, ...]] = ()
     """Its own settings that must be 1 or more."""
     not_negative: ClassVar[tuple[str, ...]] = ()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from engine.checkpoints.config_file import check_causal, check_overrides, read_raw_config
@@ -14,6 +15,7 @@ from engine.checkpoints.files import MEND
 from engine.checkpoints.quantisation import Quantisation, read_quantisation
 from engine.errors import ConfigError, ModelError
 from engine.models.family import Family
+from engine.models.from_transformers.family import FromTransformers
 from engine.models.registry import ARCHITECTURES
 
 logger = logging.getLogger(__name__)
@@ -51,35 +53,44 @@ class Settings:
 
 def read_whole_config(folder: Path, repository: str | None = None, overrides: Mapping[str, Any] | None = None) -> Any:
     """transformers' config, which has older spellings and defaults resolved. No remote code runs."""
-    raw = read_raw_config(folder, overrides or {})
+    raw = transformers.PreTrainedConfig._decode_special_floats(read_raw_config(folder, overrides or {}))
     kind = raw.get("model_type")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+    if not isinstance(kind, str) or not (kind in ARCHITECTURES or kind in CONFIG_MAPPING):
         raise ModelError(
-            f"config.json has the model_type {kind!r}. The supported types are {', '.join(ARCHITECTURES)}."
+            f"config.json has the model_type {kind!r}, which transformers {transformers.__version__} does not know, "
+            "and a checkpoint's own code is never run. Check it, or upgrade transformers."
         )
     if kind == "mistral" and "layer_types" in raw:  # As transformers' AutoConfig reads it.
         kind = raw["model_type"] = "ministral"
-    own = ARCHITECTURES[kind].config_class
+    own = ARCHITECTURES.get(kind, Family).config_class
     if not own and kind not in CONFIG_MAPPING:
         raise ModelError(f"The installed transformers is too old to read a {kind} config. Upgrade it.")
     try:
-        return (own or CONFIG_MAPPING[kind]).from_dict(raw, name_or_path=repository or str(folder))
+        config = (own or CONFIG_MAPPING[kind]).from_dict(raw, name_or_path=repository or str(folder))
+        config.get_text_config()  # It fails for a model with several.
     except Exception as error:  # transformers has no common base for its validation errors.
         reason = " ".join(str(error).split()).rstrip(".")
         raise ModelError(f"config.json is not a valid {kind} config: {reason}. {MEND}") from None
+    return config
 
 
-def read_settings(folder: Path, *, warn: bool = False, overrides: Mapping[str, Any] | None = None) -> Settings:
+def read_settings(
+    folder: Path, *, warn: bool = False, overrides: Mapping[str, Any] | None = None, model_impl: str = "auto"
+) -> Settings:
     """Every rank reads them too, so only one caller asks to `warn` of what is not applied."""
     if overrides:
         kind = {name: value for name, value in overrides.items() if name == "model_type"}
         check_overrides(read_whole_config(folder, overrides=kind), overrides)
     whole = read_whole_config(folder, overrides=overrides)
-    config, family = whole.get_text_config(), ARCHITECTURES[whole.model_type]
+    config, native = whole.get_text_config(), ARCHITECTURES.get(whole.model_type)
+    if native and native.config_class and model_impl == "transformers":
+        raise ConfigError(f"model_impl cannot be transformers, which lacks {whole.model_type}. Leave it out.")
+    family = native if native and model_impl == "auto" else FromTransformers
     check_causal(whole, config)
     family.check(whole)
     config.dtype, config.name_or_path = config.dtype or whole.dtype, whole.name_or_path
-    config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
+    config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
+    config.eos_token_id = getattr(config, "eos_token_id", None)
     config.quantization_config = vars(whole).get("quantization_config") or vars(config).get("quantization_config")
     if (quantisation := read_quantisation(config)) and warn:
         _warn_of_unapplied(quantisation)

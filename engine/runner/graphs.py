@@ -144,7 +144,7 @@ class Graphs(Backend):
         finally:
             self._cutting = None
             recording.pieces[-1].capture_end()
-        del batch.embedded
+        vars(batch).pop("embedded", None)
         batch.memo.clear()
         return recording
 

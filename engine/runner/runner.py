@@ -66,7 +66,7 @@ class Runner:
         meter = memory.GpuMeter() if on_gpu else None
         self.group = placement.join(device)
 
-        settings = read_settings(folder, overrides=config.hf_overrides)
+        settings = read_settings(folder, overrides=config.hf_overrides, model_impl=config.model_impl)
         length = settings.context_length(config.max_model_len)
         dtype = settings.dtype(config.dtype, device.type)
         self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
@@ -99,7 +99,11 @@ class Runner:
         self._pending: deque[_Pending] = deque()
         self._undrawn: tuple[Plan, Tensor | None, list[Scores]] | None = None
         self._previous: Tensor | None = None
-        self._uses_graphs = on_gpu and not config.enforce_eager
+        self._uses_graphs = on_gpu and not config.enforce_eager and self.model.gpu_graphs
+        if self.group.rank == 0:
+            logger.info("The %s model runs through %s.", settings.whole.model_type, settings.family.route)
+            if on_gpu and not self.model.gpu_graphs:
+                logger.info("Its code waits for the GPU within a step, so it runs without CUDA graphs.")
 
         replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]

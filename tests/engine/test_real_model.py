@@ -31,6 +31,19 @@ def test_chat_uses_the_templates_ids_and_ends_its_turn(llm, smollm2):
     assert worst_error(oracle, [result]) < 2e-4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_published_weights_run_through_transformers(name, options):
+    params, scores = SamplingParams(temperature=0, max_tokens=12, logprobs=0), []
+    for impl in ("transformers", "auto")[: 1 if options else 2]:
+        with LLM(name, device="cpu", max_model_len=256, model_impl=impl, **options) as llm:
+            (output,) = llm.chat(QUESTION, params)[0].outputs
+        assert "Paris" in output.text
+        scores.append(output.cumulative_logprob)
+    assert max(scores) - min(scores) < 1e-3
+
+
 def test_a_stop_string_inside_a_token_cuts_the_text(llm):
     (result,) = llm.generate("The capital of France is", SamplingParams(temperature=0, stop=["never", "ris"]))
     (output,) = result.outputs

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from engine.layers.formats.arranging import Arrangement, gather
@@ -45,7 +46,7 @@ def load_matrix(
         else:
             quantised = gather([(source, part.share) for part, source in run if source], columns, form[-1], spare)
             matrix = _narrow(quantised, own[0].weights, transient=transient and alone)
-        matrix.bias = _load_bias(own) if bias else None
+        matrix.bias = F.pad(_load_bias(own), (0, spare)) if bias else None
         if form and not form[-1].moves_nothing:
             device = matrix.weight.device
             matrix = Gathered(matrix, form[-1].inputs.to(device), form[-1].places.to(device))

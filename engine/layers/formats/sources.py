@@ -251,6 +251,19 @@ class _Mxfp4(_Plain):
         return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, columns.start % 2 :][:, : len(columns)]
 
 
+class _Mxfp4Blocks(_Stored):
+    """The same codes as gpt-oss stores them: 16 bytes for each group, and the scales as bare exponents."""
+
+    index_name = "g_idx"
+
+    def _rows(self, rows: range, columns: range, groups: range) -> Rows:
+        shape, pairs = (self.outputs, self._group_count), range(self.group // 2)
+        blocks = self._read("blocks", [torch.uint8], (*shape, len(pairs)), rows, groups, pairs)
+        codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(1)[:, columns.start % self.group :]
+        exponents = self._read("scales", [torch.uint8], shape, rows, groups)
+        return Rows(codes[:, : len(columns)], self._finite("scales", exponents.view(torch.float8_e8m0fnu)).bfloat16())
+
+
 class _Gptq(_Stored):
     """Everything is stored inputs first. Codes are packed along the inputs, and zeros along the outputs."""
 
@@ -299,6 +312,7 @@ _SOURCES: dict[Layout, type[Source]] = {
     "gptqmodel": _GptqModelV1,
     "gptq_v2": _Gptq,
     "mxfp4": _Mxfp4,
+    "mxfp4_blocks": _Mxfp4Blocks,
     "rounded": _Rounded,
     "random": _Random,
 }

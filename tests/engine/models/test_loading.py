@@ -78,8 +78,8 @@ def test_a_bad_weight_is_an_error(edited, weights, replacement, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "supported types are .*gemma2, .*qwen3"),
-        ({"model_type": ...}, "supported types"),
+        ({"model_type": "novel"}, "'novel', which transformers .* does not know"),
+        ({"model_type": ...}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "only causal language models"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'.*FP8, W4A16"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'.*linear, llama3, yarn"),

@@ -104,7 +104,7 @@ def _first_commit(args: argparse.Namespace) -> str:
     own = _own(args)
     options = build_options(args, defaults=BuildOptions.for_this_machine(checkout())) if IN_PROJECT else None
     variables = options.variables() if options else {}
-    with private_clone(repository) as clone:
+    with private_clone(Path.cwd() if IN_PROJECT and Path.cwd() == ROOT else repository) as clone:
         if options and (given := given_content_options(args)) and not clone.declares_libraries(bad):
             args.refuse(f"{given[0]} is for a project with [tool.pinion], and {args.bad} is built by its own backend")
         experiment = Commits(command, args.timeout, args.reports / "_commits", clone, good, bad, own, variables)

@@ -59,7 +59,8 @@ class LibraryTable(Table, frozen=True):
     def __post_init__(self) -> None:
         if self.link and not self.wheels:
             raise ValueError("link names files in its wheels, and it has none. Use link-flags")
-        if native := _NATIVE.search(" ".join(flag for each in (self, *self.overrides) for flag in each.flags)):
+        flags = [*self.flags, *(flag for each in self.overrides for flag in each.flags)]
+        if native := _NATIVE.search(" ".join(flags)):
             raise ValueError(f"{native[0]} would tie the wheel to this machine. Name a level, as in -march=x86-64-v3")
 
 

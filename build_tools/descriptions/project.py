@@ -1,6 +1,7 @@
 """A source tree, as its pyproject.toml describes it."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,9 +61,17 @@ class Project:
 
     @cached_property
     def is_checkout(self) -> bool:
-        """Whether it is a git repository with a commit."""
-        verify = ("rev-parse", "--quiet", "--verify", "HEAD")
-        return is_repository(self.root) and bool(git(self.root, *verify, success=(0, 1)))
+        """Whether it is a git repository with a commit, or a folder that the commit of one around it holds.
+
+        Such a folder needs a version of its own, since the tags there may be another project's.
+        """
+        verify = ("rev-parse", "--quiet", "--verify")
+        if is_repository(self.root):
+            return bool(git(self.root, *verify, "HEAD", success=(0, 1)))
+        is_sdist, is_inside = (self.root / "PKG-INFO").exists(), any(map(is_repository, self.root.resolve().parents))
+        if is_sdist or not (is_inside and self.static_version and shutil.which("git")):
+            return False
+        return bool(git(self.root, *verify, "HEAD:./pyproject.toml", success=(0, 1, 128)))
 
     @property
     def static_version(self) -> str | None:

@@ -45,6 +45,11 @@ def is_accepted(repository: Path, commit: str) -> bool:
 @dataclass(frozen=True)
 class Clone:
     tree: Path
+    subfolder: str = ""  # that of the project
+
+    @property
+    def project(self) -> Path:
+        return self.tree / self.subfolder
 
     def git(self, *arguments: str, success: tuple[int, ...] = (0,)) -> str:
         return git(self.tree, "-c", "core.hooksPath=/dev/null", *arguments, success=success)
@@ -57,23 +62,24 @@ class Clone:
             self.git("submodule", "update", "--quiet", "--init", "--recursive", "--force")
 
     def declares_libraries(self, commit: str) -> bool:
-        return "[tool.pinion" in self.git("show", f"{commit}:pyproject.toml", success=(0, 128))
+        return "[tool.pinion" in self.git("show", f"{commit}:{self.subfolder}pyproject.toml", success=(0, 128))
 
     def build_wheel(self, variables: Mapping[str, str]) -> Path:
         """With the commit's own pins, its own build tools if it has them, and the cache that all checkouts share."""
-        if has_own_tools(self.tree):
-            tools = locked_environment(Locks(self.tree), "tools")
+        if has_own_tools(self.project):
+            tools = locked_environment(Locks(self.project), "tools")
             command, variables = [str(tools.python), "-m", "build_tools"], {**tools.variables(), **variables}
         else:
             command, variables = module_command("build_tools"), {**os.environ, **variables}
-            if not (self.tree / "locks").is_dir():  # as in a commit from before its project was pinned
-                run([*command, "pins"], cwd=self.tree, env=variables)
-        return self.tree / run([*command, "build_wheel"], cwd=self.tree, env=variables).splitlines()[-1]
+            if not (self.project / "locks").is_dir():  # as in a commit from before its project was pinned
+                run([*command, "pins"], cwd=self.project, env=variables)
+        return self.project / run([*command, "build_wheel"], cwd=self.project, env=variables).splitlines()[-1]
 
 
 @contextmanager
-def private_clone(repository: Path) -> Iterator[Clone]:
-    """It borrows the repository's objects, so it has every commit and takes no time."""
+def private_clone(project: Path) -> Iterator[Clone]:
+    """It borrows the objects of the project's repository, so it has every commit and takes no time."""
+    repository, subfolder = repository_of(project), git(project, "rev-parse", "--show-prefix").removesuffix("\n")
     with Cache.from_environment().scratch() as scratch:
         git(scratch, "clone", "--quiet", "--shared", "--no-checkout", "--template=", repository, "tree")
-        yield Clone(scratch / "tree")
+        yield Clone(scratch / "tree", subfolder)

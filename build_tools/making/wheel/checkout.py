@@ -51,9 +51,8 @@ class Checkout:
         for line in ask("ls-tree", "-r", commit):
             facts, _, name = line.partition("\t")
             entries[prefix + name] = _Entry(facts.split()[0], facts.split()[2])
-        changed = {
-            prefix + name for name in ask("diff", "--name-only", "--no-renames", "--ignore-submodules", commit, "--")
-        }
+        diff = ("diff", "--name-only", "--relative", "--no-renames", "--ignore-submodules", commit, "--")
+        changed = {prefix + name for name in ask(*diff)}
         self._committed |= entries
         self.changed |= changed
         # What has left the index without git saying so is still expected.

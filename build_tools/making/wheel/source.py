@@ -32,7 +32,7 @@ def identify(project: Project, tree: Tree) -> Source:
     elif note := read_note(project.root):
         source = _from_note(note, tree.digest(project))
     elif project.static_version:
-        source = Source("", None, False, _EARLIEST, ("this folder is no git repository, so no commit is recorded",))
+        source = Source("", None, False, _EARLIEST, ("no commit holds this folder, so none is recorded",))
     else:
         caveat = f"this copy has no .git to take a version from, so it is that of {_PRETEND}, or unknown"
         source = Source(_pretended_version(project) or "0.0.0.dev0+unknown", None, False, _EARLIEST, (caveat,))

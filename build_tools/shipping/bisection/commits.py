@@ -72,7 +72,7 @@ class Commits(Experiment[str]):
         self.clone.switch(candidate)
         environment = self.own.create(folder) if self.own else None
         try:
-            environment = environment or overlay(locked_environment(Locks(self.clone.tree), "test"), folder)
+            environment = environment or overlay(locked_environment(Locks(self.clone.project), "test"), folder)
             install_wheel(environment, self._wheel(environment), *([] if self.own else ["--no-deps"]))
         except ToolError as error:
             raise NotInstalledError(error) from None
@@ -82,7 +82,7 @@ class Commits(Experiment[str]):
         if self.clone.declares_libraries("HEAD"):
             return self.clone.build_wheel(self.build_variables)
         out = environment.path / "wheel"
-        run_uv(Locks.own(), "build", "--wheel", "--python", environment.python, "--out-dir", out, self.clone.tree)
+        run_uv(Locks.own(), "build", "--wheel", "--python", environment.python, "--out-dir", out, self.clone.project)
         return next(out.glob("*.whl"))
 
     def _suspects(self) -> list[str]:

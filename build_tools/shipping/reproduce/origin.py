@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from build_tools.descriptions.record import Source
+from build_tools.shipping.history import repository_of
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
 from build_tools.support.git import git
 
 
 def export(source: Source, root: Path, tree: Path) -> None:
-    """Fill the empty folder `tree` with the commit, out of the repository at `root`."""
+    """Fill the empty folder `tree` with the commit, as far as it lies in the project at `root`."""
     if source.commit is None or source.dirty:
         raise UsageError(
             f"Version {source.version} was built from files that no commit holds, and this checkout is not "
@@ -23,10 +24,10 @@ def _export(repository: Path, commit: str, tree: Path, scratch: Path) -> None:
     """`git archive` would apply export-ignore and the user's line ends, and leave submodules out."""
     cure = f"The wheel was built from commit {commit}. Run this in a clone that has it; `git fetch` may bring it."
     git(repository, "cat-file", "-e", f"{commit}^{{commit}}", cure=cure)
-    clone = scratch / commit
-    git(repository, "clone", "--quiet", "--bare", "--shared", "--template=", ".", clone)
+    clone, folder = scratch / commit, git(repository, "rev-parse", f"{commit}:./", cure=cure).strip()
+    git(repository_of(repository), "clone", "--quiet", "--bare", "--shared", "--template=", ".", clone)
     write_text(clone / "info/attributes", "* -text -ident -working-tree-encoding\n")
-    checkout = ("-c", "core.symlinks=true", "-c", "core.sparseCheckout=false", "read-tree", "--reset", "-u", commit)
+    checkout = ("-c", "core.symlinks=true", "-c", "core.sparseCheckout=false", "read-tree", "--reset", "-u", folder)
     git(tree, f"--git-dir={clone}", "--work-tree=.", *checkout, cure=cure)
     for inner, name in re.findall(
         r"(?:^|\0)160000 commit (\w+)\t([^\0]+)", git(repository, "ls-tree", "-r", "-z", commit)

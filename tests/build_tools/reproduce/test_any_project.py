@@ -17,10 +17,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The project, and the wheel of its first commit. The last of three commits changes the answer."""
-    project = plain_project(tmp_path_factory.mktemp("ops"))
+    """The project, in a subfolder, and the wheel of its first commit. The last of three changes the answer."""
+    project = plain_project(tmp_path_factory.mktemp("repository") / "our kernels")
     project.write("csrc/answer.cpp", f'{EXPORT} const char* answer() {{ return "answer 42"; }}\n')
-    project.git("init", "--quiet", "--template=")
+    project.git("init", "--quiet", "--template=", "..")
     project.commit()
     out = tmp_path_factory.mktemp("out")
     wheel = Path(tool(project, "build_wheel", "--cuda-archs=none", "--out", out).stdout.strip())

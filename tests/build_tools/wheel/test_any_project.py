@@ -16,6 +16,7 @@ from build_tools import backend
 from build_tools.fetch.environments import create_environment
 from build_tools.making.wheel.editable import editable_wheel
 from build_tools.making.wheel.options import BuildOptions
+from build_tools.shipping.reproduce.origin import export
 from build_tools.support.errors import ToolError, UsageError
 
 HELD = {
@@ -111,6 +112,21 @@ def test_the_tools_pins_serve_arm_and_either_toolkit(plain):
     for cuda in ("12", "13"):
         target = plain.inputs(architectures="9.0", processor="aarch64", cuda=cuda).plan.toolchain.target
         assert (target.processor, target.cuda[:2]) == ("aarch64", cuda)
+
+
+def test_a_folder_that_a_larger_repository_holds_has_its_commit(tmp_path):
+    project = plain_project(tmp_path / "outer/my kernels")
+    project.write("../other.txt", "")
+    project.git("init", "--quiet", "--template=", "..")
+    project.commit()
+    project.write("../other.txt", "no concern of the project's")
+    source = project.inputs().source
+    assert (source.commit, source.dirty) == (project.git("rev-parse", "HEAD"), False)
+    project.edit("csrc/answer.cpp", "42", "43")
+    assert project.inputs().source.dirty
+    (tmp_path / "exported").mkdir()
+    export(source, project.root, tmp_path / "exported")
+    assert "42" in (tmp_path / "exported/csrc/answer.cpp").read_text()
 
 
 def test_the_only_package_ships_whatever_its_name(plain):

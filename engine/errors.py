@@ -1,11 +1,16 @@
 """Failures that reach the user as a message. Each one says what went wrong and what to do next."""
 
 import errno
+import json
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+# In the environment, where the ranks find it too.
+_IN_COMMAND = "_ENGINE_IN_COMMAND"
 
 
 class EngineError(Exception):
@@ -54,6 +59,29 @@ class RankError(EngineError, RuntimeError):
 
 class CrashError(RankError):
     """A rank met an exception that the engine did not expect."""
+
+
+@contextmanager
+def in_command() -> Iterator[None]:
+    """Inside this block, messages are for a user of the `engine` command."""
+    os.environ[_IN_COMMAND] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_IN_COMMAND, None)
+
+
+def option(name: str, value: object = None) -> str:
+    """An engine option as its user writes it: a keyword in Python, or a flag."""
+    if _IN_COMMAND not in os.environ:
+        return name if value is None else f"{name}={value!r}".replace("'", '"')
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is None else f"{flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
+
+
+def in_python(advice: str) -> str:
+    """Advice that the user of a command could not follow."""
+    return "" if _IN_COMMAND in os.environ else advice
 
 
 @contextmanager

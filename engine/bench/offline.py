@@ -10,7 +10,7 @@ from engine.api.llm import LLM
 from engine.bench.workloads import Rates, Workload
 from engine.common.sampling_params import SamplingParams
 from engine.common.structured_outputs import StructuredOutputsParams
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 from engine.installation.machine import find_driver
 
 
@@ -32,7 +32,7 @@ def run_once(llm: LLM, workload: Workload, seed: int) -> float:
     results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
     seconds = time.perf_counter() - start
     if [len(result.outputs[0].token_ids) for result in results] != [job.output_length for job in jobs]:
-        raise ConfigError("The workload's sequences are longer than max_model_len. Raise it, or choose another.")
+        raise ConfigError(f"The workload's sequences exceed {option('max_model_len')}. Raise it, or choose another.")
     return workload.counted_tokens() / seconds
 
 

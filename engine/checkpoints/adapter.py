@@ -17,7 +17,7 @@ from torch import Tensor
 from engine.checkpoints.adapter_config import AdapterConfig
 from engine.checkpoints.diagnosis import check_file
 from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, OTHER_SENSES
-from engine.errors import ModelError
+from engine.errors import ModelError, option
 from engine.layers.adapters import target_name
 from engine.layers.checkpoint import Checkpoint
 from engine.scheduling.adapters import Adapter, AdapterRoom, Target
@@ -111,7 +111,8 @@ def _factors(
             )
     if rank > room.max_rank:
         raise ModelError(
-            f"{path} has rank {rank}, and the limit is {room.max_rank}. Raise max_lora_rank to {config.highest_rank}."
+            f"{path} has rank {rank}, and the limit is {room.max_rank}. "
+            f"Raise {option('max_lora_rank')} to {config.highest_rank}."
         )
     down, up = pair["A"].detach().to(dtype), (pair["B"].detach().float().T * config.scale(path)).to(dtype)
     if not (down.isfinite().all() and up.isfinite().all()):

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.checkpoints.diagnosis import missing_config
 from engine.checkpoints.files import check_flags, checks_of, read_json
-from engine.errors import ConfigError, ModelError
+from engine.errors import ConfigError, ModelError, option
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _AUTO_GENERATORS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -67,7 +67,7 @@ def check_overrides(plain: Any, overrides: Mapping[str, Any]) -> None:
         for name, value in settings.items():
             if not hasattr(config, name) and name not in _ROPE_SETTINGS:
                 raise ConfigError(
-                    f"hf_overrides sets {name}, which a {config.model_type} config lacks. "
+                    f"{option('hf_overrides')} sets {name}, which a {config.model_type} config lacks. "
                     "Check its spelling and nesting."
                 )
             if isinstance(value, Mapping) and hasattr(inner := getattr(config, name, None), "model_type"):
@@ -106,5 +106,5 @@ def _check_auto_map(config: Any) -> None:
         if not built_in.fullmatch(str(name)):
             raise ModelError(
                 f"config.json's auto_map names {name}, and a checkpoint's own code is never run. If that computes "
-                f'what a plain {config.model_type} does, give hf_overrides={{"auto_map": None}}.'
+                f"what a plain {config.model_type} does, give {option('hf_overrides', {'auto_map': None})}."
             )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from engine.errors import ModelError
+from engine.errors import ModelError, option
 
 _LFS_STUB = b"version https://git-lfs.github.com/spec/"
 _OTHER_FORMATS = {
@@ -49,7 +49,7 @@ def missing_weights(folder: Path) -> ModelError:
     cure = f"If {others[0]} holds the weights, rename it" if others else "Download the weights"
     return _other_format(folder) or ModelError(
         "It has neither model.safetensors nor pytorch_model.bin, whole or in shards. "
-        f'{cure}, or to run on random ones, use load_format="dummy".'
+        f"{cure}, or to run on random ones, use {option('load_format', 'dummy')}."
     )
 
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from engine.checkpoints import diagnosis
 from engine.common.checks import Checks
-from engine.errors import ModelError, is_full_disk
+from engine.errors import ModelError, is_full_disk, option
 
 MEND = "Mend it, or download the model again."
 MERGE = "Merge it into its base model with peft's merge_and_unload, and save that to a new folder."
@@ -163,7 +163,8 @@ class ModelFiles:
             if is_full_disk(error):
                 raise ModelError(
                     f"The disk of {self._cache or huggingface_hub.constants.HF_HUB_CACHE} is full, so "
-                    f"{self.repository} cannot be downloaded. Free some space there, or give another download_dir."
+                    f"{self.repository} cannot be downloaded. Free some space there, or give another "
+                    f"{option('download_dir')}."
                 ) from None
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
             raise (_UnreachableError if isinstance(error, LocalEntryNotFoundError) else ModelError)(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from engine.cli import bench, chat, doctor, generate, run_batch, serve
 from engine.cli.command_line import CommandParser, config_flags, with_dashes
 from engine.cli.engine_options import in_flags
-from engine.errors import EngineError, writing
+from engine.errors import EngineError, in_command, writing
 
 _COMMANDS = {
     "generate": generate,
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = subparsers.choices.get(words[0], parser) if words else parser
     try:
         args = _parse(parser, command, words)
-        with writing(_output(), "send the output elsewhere"):
+        with in_command(), writing(_output(), "send the output elsewhere"):
             try:
                 status: int = args.run(args)
                 sys.stdout.flush()

@@ -13,9 +13,11 @@ class Checks:
     """A check returns its value in the plain Python type, or raises `error(message, name)`."""
 
     error: Callable[[str, str], Exception]
+    spell: Callable[[str], str] = str
+    """How the user writes a name."""
 
     def refuse(self, name: str, expected: str, value: object) -> NoReturn:
-        raise self.error(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+        raise self.error(f"{self.spell(name)} must be {expected}, not {reprlib.repr(value)}.", name)
 
     def integer(self, name: str, value: object, low: int, high: float = math.inf) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 
 
 def share(total: int, index: int, parts: int) -> range:
@@ -20,7 +20,7 @@ class HeadShare(NamedTuple):
 def check_ranks(heads: int, ranks: int) -> None:
     if ranks > heads:
         raise ConfigError(
-            f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads. Use at most that."
+            f"{option('tensor_parallel_size')} is {ranks}, but the model has {heads} attention heads. Use at most that."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError, EngineError, RankError
+from engine.errors import ConfigError, EngineError, RankError, option
 from engine.executor.processes import FORKED
 from engine.executor.watchdog import Stop, Watchdog, interrupt, step_timeout
 from engine.runner.runner import Placement, Runner
@@ -88,6 +88,7 @@ def load_runner(config: EngineConfig, folder: Path, placement: Placement) -> Run
         if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
         raise ConfigError(
-            f"The model and its KV cache do not fit on {placement.device}. Raise tensor_parallel_size, use a 16-bit "
-            "dtype, or lower num_kv_blocks, max_model_len or max_num_batched_tokens."
+            f"The model and its KV cache do not fit on {placement.device}. Raise {option('tensor_parallel_size')}, "
+            f"use a 16-bit dtype, or lower {option('num_kv_blocks')}, {option('max_model_len')} or "
+            f"{option('max_num_batched_tokens')}."
         ) from None

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from engine.common import logs
 from engine.config import EngineConfig
 from engine.distributed.group import join
-from engine.errors import ConfigError, EngineError
+from engine.errors import ConfigError, EngineError, option
 from engine.executor.base import LocalExecutor
 from engine.executor.processes import Ranks
 from engine.executor.watchdog import Watchdog, step_timeout
@@ -43,8 +43,8 @@ def gpu_sharing_variables(rank: int, ranks_here: int, *, allowed: bool) -> dict[
         return {}
     if not allowed:
         raise ConfigError(
-            f"This machine is to run {ranks_here} ranks, but has {gpus} visible GPU(s). Lower tensor_parallel_size, "
-            f"or for a test, set {SHARE_GPU}=1 to let ranks share a GPU, slowly."
+            f"This machine is to run {ranks_here} ranks, but has {gpus} visible GPU(s). Lower "
+            f"{option('tensor_parallel_size')}, or for a test, set {SHARE_GPU}=1 to let ranks share a GPU, slowly."
         )
     # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     return {"NCCL_IB_DISABLE": "1", "NCCL_HOSTID": f"engine-rank-{rank}"}

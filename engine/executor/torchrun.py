@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError, EngineError, RankError
+from engine.errors import ConfigError, EngineError, RankError, option
 from engine.executor import sentinel
 from engine.executor.base import LocalExecutor
 from engine.executor.leading import Channel
@@ -111,7 +111,8 @@ def _placement(config: EngineConfig) -> Placement:
     )
     if config.tensor_parallel_size != size:
         raise ConfigError(
-            f"torchrun started {size} ranks, but tensor_parallel_size is {config.tensor_parallel_size}. Use {size}."
+            f"torchrun started {size} ranks, but {option('tensor_parallel_size')} is {config.tensor_parallel_size}. "
+            f"Use {size}."
         )
     if config.device == "cuda":
         os.environ.update(gpu_sharing_variables(rank, local_size, allowed=os.environ.get(SHARE_GPU) == "1"))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from engine.config import EngineConfig
-from engine.errors import RankError
+from engine.errors import RankError, option
 from engine.scheduling.plan import Limits
 
 _DEFAULT_SECONDS = 300
@@ -99,7 +99,8 @@ def _watch(reference: "weakref.ref[Watchdog]") -> None:
         if naps * nap >= watchdog.seconds:
             watchdog.expire(
                 f"A step did not end within {watchdog.seconds:g} s, so the engine has stopped. The log shows where "
-                "each rank was. If it was only slow, raise step_timeout or lower max_num_batched_tokens."
+                f"each rank was. If it was only slow, raise {option('step_timeout')} or lower "
+                f"{option('max_num_batched_tokens')}."
             )
         del watchdog
         time.sleep(nap)

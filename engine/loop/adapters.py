@@ -15,7 +15,7 @@ from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, Mod
 from engine.common.lora import LoRARequest
 from engine.common.sampling_params import check
 from engine.config import MAX_LORA_RANK, EngineConfig
-from engine.errors import ModelError, RequestError, loading
+from engine.errors import ModelError, RequestError, loading, option
 from engine.layers.checkpoint import Checkpoint
 from engine.scheduling.adapters import Adapter, AdapterRoom
 
@@ -46,7 +46,7 @@ class AdapterStore:
 
     def read(self, name: str, source: str, parameter: str | None = None) -> Adapter:
         if self._room is None:
-            raise RequestError("Adapters are off. Start the engine with enable_lora.", parameter)
+            raise RequestError(f"Adapters are off. Start the engine with {option('enable_lora')}.", parameter)
         try:
             return self.read_folder(self._fetched.get(source) or self._find(source))
         except ModelError as error:

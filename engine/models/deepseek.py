@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 from engine.layers.compressed_attention import CANDIDATES, CompressedAttention, Rotary
 from engine.layers.decoder import Layer
 from engine.layers.embedding import embedding_and_head
@@ -78,7 +78,8 @@ class Deepseek(Native):
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         if (backend := weights.runtime.backend.name) != "native":
             raise ConfigError(
-                f'This model needs sparse attention, which the {backend} backend lacks. Use attention_backend="native".'
+                f"This model needs sparse attention, which the {backend} backend lacks. "
+                f"Use {option('attention_backend', 'native')}."
             )
         for prefix in _SKIPPED:
             weights.checkpoint.skip(prefix)

@@ -13,7 +13,7 @@ from engine.installation.build_record import LIBRARY_DIR, REINSTALL
 
 ISA_VARIABLE = "ENGINE_CPU_ISA"
 
-_GET_CUDA_KERNELS = 'Install a wheel from `nox -s build_wheel` that has CUDA kernels, or use device="cpu".'
+_GET_CUDA_KERNELS = 'Install a wheel from `nox -s build_wheel` that has CUDA kernels, or use the device "cpu".'
 
 
 def load(device_type: str) -> None:
@@ -42,7 +42,7 @@ def _load_cpu() -> None:
 def _load_cuda() -> None:
     if torch.version.cuda is None:
         raise InstallationError(
-            f'torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, or use device="cpu".'
+            f'torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, or use the device "cpu".'
         )
     _open(LIBRARY_DIR / "libpinion_cuda.so", _GET_CUDA_KERNELS)
     torch.ops.pinion.allow_dependent_launch(machine.launch_route(machine.find_driver()) == "dependent")

@@ -8,10 +8,10 @@ from typing import Any
 from engine.checkpoints.diagnosis import check_file
 from engine.checkpoints.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 from engine.common.decoding import as_text
-from engine.errors import ModelError
+from engine.errors import ModelError, in_python
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
-_WITHOUT = "To work with token ids alone, give LLM skip_tokenizer_init=True."
+_WITHOUT = " To work with token ids alone, give LLM skip_tokenizer_init=True."
 
 
 def load_tokenizer(folder: Path, config: Any) -> Any:
@@ -23,7 +23,7 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
     # Given no files, transformers makes up a tokenizer with an empty vocabulary.
     if vocabulary is None:
         forms = ", ".join(map(" with ".join, VOCABULARIES))
-        raise ModelError(f"It has no tokenizer (none of {forms}). Download the whole model. {_WITHOUT}")
+        raise ModelError(f"It has no tokenizer (none of {forms}). Download the whole model.{in_python(_WITHOUT)}")
     settings = [folder / name for name in _SETTINGS if os.path.lexists(folder / name)]
     templates = [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]
     paths = [*(folder / name for name in vocabulary), *templates, *settings]
@@ -37,7 +37,7 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
     except Exception as error:  # The tokenizers library raises plain Exception.
         reason = " ".join(str(error).split()).rstrip(".")
         cause = next(filter(None, map(_fault, paths)), f"Its tokenizer does not load: {reason}. {MEND}")
-        raise ModelError(f"{cause} {_WITHOUT}") from None
+        raise ModelError(f"{cause}{in_python(_WITHOUT)}") from None
     template = tokenizer.chat_template
     if isinstance(template, dict):
         tokenizer.chat_template = {name: as_text(text) for name, text in template.items()}
@@ -57,7 +57,7 @@ def _check_settings(settings: dict[str, Any]) -> None:
         if not hasattr(transformers, str(name).rpartition(".")[2].removesuffix("Fast")):
             raise ModelError(
                 f"tokenizer_config.json's auto_map names {name}, and a checkpoint's own code is never run. "
-                f"If its files alone give the same tokens, remove that setting. {_WITHOUT}"
+                f"If its files alone give the same tokens, remove that setting.{in_python(_WITHOUT)}"
             )
 
 

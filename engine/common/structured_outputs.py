@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.common.checks import Checks
 from engine.common.decoding import as_text
+from engine.common.schemas import enforceable
 from engine.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -37,7 +38,7 @@ class StructuredOutputsParams:
         _ = self.source
 
     @functools.cached_property
-    def source(self) -> tuple[str, str]:
+    def source(self) -> tuple[str, ...]:
         """The format, as llguidance names it, and the text to compile."""
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         if len(given) != 1:
@@ -54,13 +55,29 @@ class StructuredOutputsParams:
             value = json.dumps(value)
         elif not isinstance(value, str):
             check.refuse(kind, "a string", value)
-        if len(value) > MAX_GRAMMAR_CHARACTERS:
-            raise RequestError(
-                f"The schema or grammar has {len(value)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}. "
-                "Send a smaller one.",
-                "structured_outputs",
-            )
-        return kind, value
+        return kind, value if kind == "json" else _within_limit(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Composed(StructuredOutputsParams):
+    """The engine's own grammar for a chat reply."""
+
+    parts: tuple[str, ...]
+    """A format and a text, and then those of the grammar that it calls `answer`."""
+
+    @functools.cached_property
+    def source(self) -> tuple[str, ...]:
+        return self.parts
+
+
+def _within_limit(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"The schema or grammar has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}. "
+            "Send a smaller one.",
+            "structured_outputs",
+        )
+    return text
 
 
 def schema_text(given: object) -> str:
@@ -68,7 +85,11 @@ def schema_text(given: object) -> str:
     try:
         schema = json.loads(as_text(given)) if isinstance(given, str) else given
         if isinstance(schema, Mapping) and "x-guidance" not in schema:
-            return json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False, separators=(",", ":"))
+            write = functools.partial(json.dumps, allow_nan=False, separators=(",", ":"))
+            _within_limit(write(schema))
+            return write({**(enforceable(schema, schema) or {"allOf": [bool(not schema)]}), "x-guidance": _LAYOUT})
+    except RequestError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The schema is not valid JSON: {error}.", "structured_outputs") from None
     raise RequestError(

@@ -86,7 +86,7 @@ class Intake:
     ) -> Request:
         prompt = {"prompt": chat.text, "prompt_token_ids": chat.tokens, "cache_salt": cache_salt}
         request = self.prepare(prompt, chat.params, new_message=chat.new_message, adapter=adapter)
-        request.parser = chat.parser
+        request.syntax = chat.syntax
         if chat.holds_calls and request.constraint:
             request.constraint.parameter = "tools"
         self.rewind(request)

@@ -1,7 +1,6 @@
 """A request's progress, and its output so far."""
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine.common.outputs import Logprob, Logprobs
@@ -10,10 +9,11 @@ from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
 from engine.text.detokenizer import Detokenizer
-from engine.text.events import Arguments, Call, CallEnd, Event, Reasoning, Text
+from engine.text.events import Event
 from engine.text.guides import Constraint
-from engine.text.reply_parsers import ReplyParser
+from engine.text.reply_parsers import ChatParser, ReplyParser, Syntax
 from engine.text.tokenizer import Tokenizer
+from engine.text.transcript import Transcript
 
 # Hides an object that is in no cycle from the cycle collector. Log-probabilities come in such numbers that they would
 # set off a pass over the whole heap about every 20,000 tokens, and a GPU idles for 0.3 s or more during each.
@@ -32,16 +32,18 @@ class Completion:
         # A grammar starts on a whole character, whatever bytes the prompt ends with.
         tokenizer, whole = request.tokenizer, request.prompt is not None or bool(request.params.structured_outputs)
         before = [] if request.new_message else sequence.tokens
-        self._detokenizer = Detokenizer(tokenizer, before, request.params, whole_prompt=whole) if tokenizer else None
-        self.events: list[Event] = []
-        self._parser, self._read = (request.parser or ReplyParser)(), 0
-        if request.parser:
-            # Under torchrun each rank puts the ids into its next prompt, and those must be equal.
-            self._parser.ids.seed(repr((request.id, sequence.index, request.prompt)))
+        tags = request.syntax.tags if request.syntax else {}
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, before, request.params, whole_prompt=whole, tags=tags)
+        self._parser = ReplyParser(self._detokenizer or Transcript())
+        if self._detokenizer and request.syntax:
+            # Under torchrun each rank puts the calls' ids into its next prompt, and those must be equal.
+            seed = repr((request.id, sequence.index, hash(tuple(request.prompt_token_ids))))
+            self._parser = ChatParser(self._detokenizer, request.syntax, seed)
+        self.events: list[Event] = self._parser.events
 
     @property
     def text(self) -> str:
-        return self._detokenizer.text if self._detokenizer else ""
+        return self._parser.text
 
     def add(self, token: int, score: Score | None) -> None:
         """Take the next token, and finish if it is the last."""
@@ -53,37 +55,24 @@ class Completion:
         if score is not None:
             self.logprobs.append(self.request.logprobs(token, score))
         ends = token in sequence.end_tokens
-        stop = None
+        known = len(self.events)
         if self._detokenizer and (not ends or params.include_stop_str_in_output):
-            stop = self._detokenizer.add(token, may_stop=len(self.tokens) >= params.min_tokens)
-        if stop is not None:
-            self.finish("stop", stop)
+            self._detokenizer.add(token, may_stop=len(self.tokens) >= params.min_tokens)
+            self._parser.read()
+        for event in self.events[known:]:
+            _untrack(event)
+        if self._detokenizer and self._detokenizer.stop is not None:
+            self.finish("stop", self._detokenizer.stop)
         elif ends:
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
         elif len(sequence.tokens) >= sequence.max_length:
             self.finish("length")
-        else:
-            self._parse(last=False)
-
-    def _parse(self, *, last: bool) -> None:
-        text, events = self.text, self.events
-        delta, self._read = self._parser.read(text[self._read :], last=last), len(text)
-        events += [kind(text) for kind, text in ((Reasoning, delta.reasoning), (Text, delta.content)) if text]
-        for piece in delta.calls:
-            events += [Call(piece.index, piece.id, piece.name)] if piece.id else []
-            events += [Arguments(piece.index, piece.arguments)] + [CallEnd(piece.index)] * piece.last
-        if last and events and isinstance(events[-1], Arguments):
-            events.append(CallEnd(events[-1].index, text))
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer:
             self._detokenizer.finish()
-        self._parse(last=True)
+            self._parser.read(ended_itself=reason == "stop" and stop_reason is None)
         self.finish_reason, self.stop_reason = self._parser.finish_reason(reason), stop_reason
-
-    def visible(self, text: str) -> str:
-        """A part of `text`, without the special tokens that were decoded only for the parser."""
-        return self._parser.visible(text)
 
 
 @dataclass(eq=False)
@@ -100,8 +89,8 @@ class Request:
     """The output is a text of its own, as a chat reply is, and does not go on from the prompt's."""
     salt: bytes = b""
     constraint: Constraint | None = None
-    parser: Callable[[], ReplyParser] | None = None
-    """Makes what tells a reply's text from its reasoning and tool calls."""
+    syntax: Syntax | None = None
+    """How to tell a reply's text from its reasoning and tool calls."""
     adapter: Adapter | None = None
 
     @property

@@ -147,8 +147,8 @@ class Stream:
         each, scored = request.completions[index], request.params.logprobs is not None
         tokens, scores = each.tokens[: mark.tokens], each.logprobs[: mark.tokens] if scored else None
         total = None if scores is None else sum(e[token].logprob for token, e in zip(tokens, scores, strict=True))
-        output = CompletionOutput(index, each.visible(mark.text), tokens, total, scores, *mark.end or (None, None))
-        if mark.end and (request.new_message or request.parser):
+        output = CompletionOutput(index, mark.text, tokens, total, scores, *mark.end or (None, None))
+        if mark.end and (request.new_message or request.syntax):
             output.content, reasoning, output.tool_calls = collect(each.events)
             output.reasoning = reasoning or None
         return output

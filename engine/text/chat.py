@@ -1,23 +1,23 @@
 """From a conversation and its tools to a prompt, and to how its reply is read."""
 
-import functools
-import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine.common.sampling_params import SamplingParams
-from engine.common.structured_outputs import StructuredOutputsParams
+from engine.common.structured_outputs import Composed
 from engine.errors import RequestError
-from engine.text import response_forms, tools
-from engine.text.reply_parsers import CallListParser, ReplyParser, TemplateParser
-from engine.text.tokenizer import Conversation, Tokenizer, check_messages
-from engine.text.tools import Offer
+from engine.text import response_forms as forms
+from engine.text import tools
+from engine.text.reply_grammars import ReplyGrammar
+from engine.text.reply_parsers import Syntax
+from engine.text.tokenizer import Conversation, Tokenizer, check_messages, text_of
+from engine.text.tools import Message, Offer
 
 _NO_TOOLS = Offer()
-_UPGRADE = "The installed transformers has no response parser. Upgrade it to 5.27 or later."
+_REQUIRE = 'Use the tool_choice "required" or a name, or start the server with --tool-call-parser.'
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class ChatPrompt(NamedTuple):
     text: str
     tokens: list[int]
     params: SamplingParams
-    parser: Callable[[], ReplyParser] | None
+    syntax: Syntax | None
     new_message: bool
     holds_calls: bool
     """The grammar in `params` was made from the tools."""
@@ -46,14 +46,22 @@ class Chat:
         source = str(template or tokenizer.wrapped.chat_template)
         self.template_words = set(re.findall(r"\w+", source))
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", source))
+        self._one_call = "tool_calls[0]" in source
+        self._short_ids = bool(re.search(r"length *!= *9", source))
+        calls = forms.call_form(source) if self._knows_tools else forms.CALL_FORMS["hermes"]
+        reasoning = forms.reasoning_form(source)
         shipped = getattr(tokenizer.wrapped, "response_template", None)
-        if shipped and self._knows_tools and not (template or call_form or reasoning_form) and _is_usable(shipped):
-            self._response = shipped
-        else:
-            calls = call_form or (response_forms.call_form(source) if self._knows_tools else "hermes")
-            reasoning = reasoning_form or response_forms.reasoning_form(source)
-            self._response = response_forms.response_template(calls, reasoning)
-        self._reasons = bool(self._response["fields"].keys() - {"content", "tool_calls"})
+        if shipped and self._knows_tools and not (template or call_form or reasoning_form):
+            try:
+                calls, reasoning = forms.shipped_forms(shipped)
+            except (ImportError, ValueError, LookupError, TypeError, AttributeError) as error:
+                logger.warning(
+                    "The tokenizer's response_template cannot be read, so the chat template decides: %r.", error
+                )
+        self._calls = forms.CALL_FORMS[call_form] if call_form else calls
+        self._reasoning = forms.REASONING_FORMS[reasoning_form] if reasoning_form else reasoning
+        if self._reasoning == forms.HARMONY or self._calls == forms.CALL_FORMS["openai"]:
+            self._calls, self._reasoning = forms.CALL_FORMS["openai"], forms.HARMONY
 
     def render(
         self,
@@ -65,12 +73,19 @@ class Chat:
         **options: bool,
     ) -> tuple[str, list[int]]:
         check_messages(messages)
-        history = [_with_reasoning(tools.with_decoded_calls(dict(message))) for message in messages]
+        history = [self._with_reasoning(tools.with_decoded_calls(dict(message))) for message in messages]
+        history = tools.one_call_each(history) if self._one_call else history
+        history = list(map(tools.with_short_ids, history)) if self._short_ids else history
         # Some templates show past calls and their results, and know nothing of an offer.
         if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self.template_words):
             history = tools.in_plain_text(history, offer, as_list=as_list)
         offered = offer.tools if self._knows_tools else ()
-        return self._tokenizer.render_chat(history, self._template, variables, tools=offered, **options)
+        try:
+            return self._tokenizer.render_chat(history, self._template, variables, tools=offered, **options)
+        except RequestError:
+            if (filled := (_filled(history), [_described(tool) for tool in offered])) == (history, list(offered)):
+                raise
+        return self._tokenizer.render_chat(filled[0], self._template, variables, tools=filled[1], **options)
 
     def prompt(
         self,
@@ -82,71 +97,81 @@ class Chat:
         add_special_tokens: bool = False,
         **options: bool,
     ) -> ChatPrompt:
-        constrained = offer.forced or bool(offer.callable and params.structured_outputs)
-        text, tokens = self.render(messages, offer, variables, as_list=constrained, **options)
+        listed = offer.forced or bool(offer.callable and params.structured_outputs)
+        text, tokens = self.render(messages, offer, variables, as_list=listed, **options)
         if add_special_tokens:
             tokens = self._tokenizer.encode(text)
         new_message = not options.get("continue_final_message")
-        parser: Callable[[], ReplyParser] | None = None
-        if constrained:
-            params, parser = replace(params, structured_outputs=_call_structure(offer, params)), CallListParser
-        elif not params.structured_outputs and self._parses(offer):
-            hidden = self._tokenizer.special_tokens if params.skip_special_tokens else None
-            parser = functools.partial(
-                TemplateParser, self._response, text, offer.callable, hidden, parallel=offer.parallel
-            )
-            params = replace(params, skip_special_tokens=False)
-        return ChatPrompt(text, tokens, params, parser, new_message, constrained)
+        answer = params.structured_outputs.source if params.structured_outputs else None
+        if answer and offer.callable and answer[0] != "json":
+            raise RequestError(f"tools cannot be combined with a {answer[0]}. Leave out one of the two.", "tools")
+        begun = "" if new_message else text_of(messages[-1].get("content"))
+        syntax = self._syntax(offer, text, begun, held=listed or bool(answer))
+        strict = not listed and any(map(offer.is_strict, offer.callable))
+        if offer.callable and not listed and not self._calls:
+            raise RequestError(f"How this model writes tool calls is not known. {_REQUIRE}", "tool_choice")
+        if strict and self._calls and self._calls.shipped:
+            raise RequestError(f"This model's own form of calls cannot be held to a strict schema. {_REQUIRE}", "tools")
+        # A grammar that names the closing tag makes room for the reasoning itself.
+        reasons = syntax.reasoning and not (answer and answer[0] == "grammar" and syntax.reasoning.closing in answer[1])
+        if listed or strict or (answer and reasons):
+            grammar = ReplyGrammar(syntax, self._unmatched(syntax))
+            try:
+                source = grammar.strict_calls() if strict else grammar.whole(None if offer.forced else answer)
+            except RequestError as error:
+                raise RequestError(str(error), "tools") from None
+            except (TypeError, ValueError, AttributeError, RecursionError) as error:
+                raise RequestError(f"A tool's parameters are not a valid schema: {error}.", "tools") from None
+            params = replace(params, structured_outputs=Composed(parts=source))
+        parsed = syntax.reasoning or offer.callable
+        return ChatPrompt(text, tokens, params, syntax if parsed else None, new_message, listed or strict)
 
-    def _parses(self, offer: Offer) -> bool:
-        if not offer.callable:
-            return self._reasons and _has_parser()
-        if not _has_parser():
-            raise RequestError(f'{_UPGRADE} Until then, use the tool_choice "required" or a name.', "tool_choice")
-        if not self._response["fields"].get("tool_calls", {}).keys() & {"open", "open_pattern"}:
-            raise RequestError(
-                'How this model writes tool calls is not known. Use the tool_choice "required" or a name, or start '
-                "the server with --tool-call-parser.",
-                "tool_choice",
-            )
-        return True
+    def _syntax(self, offer: Offer, prompt: str, begun: str, *, held: bool) -> Syntax:
+        """`begun` is the part of the reply that the prompt ends with."""
+        reasoning, calls, opened = self._reasoning, self._calls if offer.callable and not held else None, False
+        if reasoning == forms.HARMONY:
+            reasoning, calls = None if begun else reasoning, self._calls
+        elif reasoning:
+            end = prompt[-200:].rstrip()
+            opened = end.endswith(reasoning.opening) or (reasoning.opening in begun and reasoning.closing not in begun)
+            reasoning = reasoning if opened or not (begun or end.endswith(reasoning.closing)) else None
+        words = " ".join([*(reasoning or ()), *((calls.opening, calls.closing, *calls.other_tags) if calls else ())])
+        added = self._tokenizer.added_tokens.items()
+        tags = {token: each.content for token, each in added if each.special and each.content in words}
+        return Syntax(offer, calls, reasoning, opened, held, tags)
+
+    def _unmatched(self, syntax: Syntax) -> dict[str, int]:
+        """llguidance takes an added token in angle brackets for a special one too."""
+        return {
+            each.content: token
+            for token, each in self._tokenizer.added_tokens.items()
+            if token in syntax.tags or (not each.special and each.content[0] + each.content[-1] == "<>")
+        }
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """Clients and templates differ in what they call it."""
+        names = ["reasoning", "reasoning_content", "thinking"]
+        if reasoning := next(filter(None, map(message.get, names)), None):
+            message |= dict.fromkeys(names, reasoning)
+        if self._reasoning == forms.HARMONY and message.get("content") and "tool_calls" in message:
+            # Its template shows either as the analysis, and refuses both.
+            message["content"] = "\n".join(filter(None, [message.pop("thinking", None), text_of(message["content"])]))
+        return message
 
 
-def _call_structure(offer: Offer, params: SamplingParams) -> StructuredOutputsParams:
-    kind, answer = params.structured_outputs.source if params.structured_outputs else ("json", None)
-    if kind != "json":
-        raise RequestError(f"tools cannot be combined with a {kind}. Leave out one of the two.", "tools")
-    try:
-        return StructuredOutputsParams(grammar=tools.call_grammar(offer, None if offer.forced else answer))
-    except RequestError as error:
-        raise RequestError(str(error), "tools") from None
+def _filled(history: list[Message]) -> list[Message]:
+    """Some templates refuse an empty reply, such as one that was cut off while reasoning, or a user after a tool."""
+    filled: list[Message] = []
+    for previous, message in zip([{}, *history], history, strict=False):
+        if previous.get("role") == "tool" and message["role"] == "user":
+            filled.append({"role": "assistant", "content": " "})
+        empty = message["role"] == "assistant" and not (message.get("content") or "tool_calls" in message)
+        filled.append(message | {"content": " "} if empty else message)
+    return filled
 
 
-def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients and templates differ in what they call it."""
-    names = ("reasoning", "reasoning_content", "thinking")
-    reasoning = next(filter(None, map(message.get, names)), None)
-    return message | dict.fromkeys(names, reasoning) if reasoning else message
-
-
-def _is_usable(template: Any) -> bool:
-    try:
-        if _has_parser():
-            TemplateParser(template, "", [{"function": {"name": "any"}}], None)
-    except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
-        logger.warning("The tokenizer's response_template is not applied, because it is faulty: %r.", error)
-        return False
-    return _has_parser()
-
-
-@functools.cache
-def _has_parser() -> bool:
-    try:
-        from transformers.utils.chat_parsing import parse_response
-
-        if "tools" in inspect.signature(parse_response).parameters:
-            return True
-    except ImportError:
-        pass
-    logger.warning("%s Until then, reasoning stays in a reply's text.", _UPGRADE)
-    return False
+def _described(tool: tools.Tool) -> tools.Tool:
+    """Some templates fail on a tool that lacks these."""
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    return tool | {"function": function | {"description": function.get("description") or "", "parameters": parameters}}

@@ -11,6 +11,7 @@ import json
 import math
 import mmap
 import os
+import re
 import resource
 import select
 import signal
@@ -23,8 +24,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-CPU_SECONDS = 5
-"""To compile, and for the masks of one step."""
+CPU_SECONDS, CPU_SECONDS_A_MASK = 5, 0.025
+"""A worker has the first to compile, and again for masks, of which each gives back the second."""
 OWN_BYTES, POOLED_BYTES = 16 * 2**20, 2 * 2**30
 """Each worker may hold the first. What all hold beyond that may add up to the second."""
 
@@ -81,19 +82,23 @@ class _Worker:
     def run(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         self._compile()
+        self._refuse_dead_ends()
         self._answer(START)
+        budget: float = CPU_SECONDS
         while question := array("i", self._channel.recv(MESSAGE_BYTES)):
             used = time.process_time()
             left = max(-_FREE_SECONDS, min(self._free[0] - used, _FREE_SECONDS))
             self._free[0] = used + left + _FREE_SECONDS_A_MASK * len(question) / 2
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, min(CPU_SECONDS, budget + CPU_SECONDS_A_MASK * len(question) / 2))
             for index, token in zip(question[::2], question[1::2], strict=True):
                 if index == START:
                     self._outputs, self._matchers = {}, {START: self._matchers[START]}
+                    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
                 else:
                     self._outputs.setdefault(index, []).append(token)
                     self._follow(index, [token])
                     self._answer(index)
+            budget = signal.getitimer(signal.ITIMER_PROF)[0]
             if self._held > self._most:
                 signal.setitimer(signal.ITIMER_PROF, 2 * CPU_SECONDS)
                 self._compile()
@@ -104,11 +109,11 @@ class _Worker:
 
     def _compile(self) -> None:
         """Most of a matcher's memory is a cache that only grows. Compiling again is the one way to empty it."""
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+        from llguidance import LLMatcher, LLParserLimits
 
         self._matchers = {}
         _libc.malloc_trim(0)
-        grammar = grammar_from(*self._source)  # type: ignore[arg-type]
+        grammar = _grammar(*self._source)
         limits = LLParserLimits(**_UNLIMITED, verbose_errors=False)  # type: ignore[arg-type]
         self._matchers[START] = first = LLMatcher(self._vocabulary.sliced, grammar, log_level=0, limits=limits)
         if problem := first.get_error() or " ".join(first.get_grammar_warnings()):
@@ -116,6 +121,29 @@ class _Worker:
         for index, tokens in self._outputs.items():
             self._follow(index, tokens)
         self._most = max(OWN_BYTES * 3 // 4, 2 * self._held)
+
+    def _refuse_dead_ends(self) -> None:
+        """llguidance lets a comma promise one more key, even where a pattern has none to give."""
+        from llguidance import LLMatcher, regex_to_lark
+
+        objects: list[dict[str, Any]] = []
+        decoder = json.JSONDecoder(object_hook=lambda found: objects.append(found) or found)  # type: ignore[func-returns-value]
+        for kind, text in zip(self._source[::2], self._source[1::2], strict=True):
+            for start in [0] if kind == "json" else [each.end() for each in re.finditer(r"(?m)^r\d+: %json ", text)]:
+                decoder.raw_decode(text, start)
+        merged = any(isinstance(each.get("allOf"), list) for each in objects)
+        for schema in objects:
+            if not isinstance(patterns := schema.get("patternProperties"), dict):
+                continue
+            listed = [each.get(key) for each in (objects if merged else [schema]) for key in ("properties", "required")]
+            keys = " | ".join(json.dumps(key) for names in listed if isinstance(names, dict | list) for key in names)
+            for pattern in patterns:
+                if keys and pattern.startswith("^") and pattern.endswith("$"):
+                    inside = regex_to_lark(pattern[1:-1].replace("$|^", "|"), "dw")
+                    rules = f"start: KEY\nKEY: /{inside}/ & ~({keys})"
+                    probe = LLMatcher(self._vocabulary.sliced, rules, log_level=0)
+                    if not probe.is_error() and (probe.compute_bitmask() and probe.is_error()):
+                        raise ValueError(f"patternProperties has {pattern}, which admits no key but those listed")
 
     def _follow(self, index: int, tokens: list[int]) -> None:
         if index not in self._matchers:
@@ -133,6 +161,16 @@ class _Worker:
             place, bit = divmod(token, 8)
             mask[place] = mask[place] & ~(1 << bit) | may_end << bit
         self._channel.send(HEADER.pack(index, self._held) + mask)
+
+
+def _grammar(*source: Any) -> str:
+    from llguidance import grammar_from
+
+    if len(source) == 2:
+        return grammar_from(*source)
+    answer = grammar_from(*source[2:])
+    inner = json.loads(answer)["grammars"][0] if answer.startswith("{") else {"lark_grammar": answer}
+    return json.dumps({"grammars": [{"lark_grammar": source[1]}, inner | {"name": "answer"}]})
 
 
 def mask_bytes(tokens: int) -> int:
@@ -239,7 +277,7 @@ class _Supervisor:
             del pooled[largest]
 
     def _share_cores(self) -> None:
-        """However many are costly, they keep to half of the cores, and weigh on each about as much as one would."""
+        """However many are costly, they keep to half of the cores, and weigh on each about as much as one process."""
         half, busy = self._cores[len(self._cores) // 2 :], []
         for process, free in self._wanted.values():
             state, *fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
@@ -248,7 +286,7 @@ class _Supervisor:
             if costly and state == b"R":
                 busy.append(process)
         for process in busy:
-            nice = _NICE + round(math.log(len(busy) / len(half), _WEIGHT_A_NICE_LEVEL))
+            nice = round(math.log(len(busy) / len(half), _WEIGHT_A_NICE_LEVEL))
             if nice > _NICEST + 4:
                 os.sched_setscheduler(process, os.SCHED_IDLE, os.sched_param(0))
             os.setpriority(os.PRIO_PROCESS, process, max(nice, os.getpriority(os.PRIO_PROCESS, process)))

@@ -99,8 +99,8 @@ class Grammars:
         """The bits of a mask."""
         self._known: dict[int, None] = {}
         self._start_afresh()
-        alive = weakref.ref(self)
-        os.register_at_fork(after_in_child=lambda: (grammars := alive()) and grammars._start_afresh())
+        afresh = weakref.WeakMethod(self._start_afresh)
+        os.register_at_fork(after_in_child=lambda: (method := afresh()) and method())
 
     def _start_afresh(self) -> None:
         self._program: _Program | None = None

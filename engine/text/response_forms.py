@@ -1,83 +1,98 @@
-"""How model families write tool calls and reasoning, as fields of transformers' response templates."""
+"""How model families write tool calls and reasoning."""
 
+import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-Template = dict[str, Any]
+from engine.text.arguments import FUNCTION, GEMMA_QUOTE, TOOL_CALL, TOOL_CALL_END
 
-_WHOLE = {"type": "function", "function": "{content}"}
-_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_NAME = r"(?P<name>[\w.:-]+)"
+ARGS, CALL_ID, GEMMA_CALL = "[ARGS]", "[CALL_ID]", "call:"
+CHANNEL, MESSAGE, MESSAGE_END, MESSAGE_START = "<|channel|>", "<|message|>", "<|end|>", "<|start|>"
+CONSTRAIN, RECIPIENT = "<|constrain|>", "to=functions."
+_THOUGHTS = ("thinking", "reasoning", "reasoning_content")
 
-# Each has the marks by which a chat template gives it away. The first that fits is taken.
-_CALLS: dict[str, tuple[tuple[str, ...], Template]] = {
-    "gemma4": (
-        ("<|tool_call>",),
-        {
-            "open_pattern": rf"<\|tool_call>call:{_NAME}",
-            "close": "<tool_call|>",
-            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            "transform": _NAMED,
-        },
-    ),
-    "qwen3_xml": (
-        ("<tool_call>", "<function="),
-        {
-            "open_pattern": rf"<tool_call>\s*<function={_NAME}>",
-            "close": "</tool_call>",
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": _NAMED,
-        },
-    ),
-    "hermes": (("<tool_call>",), {"open": "<tool_call>", "close": "</tool_call>"}),
-    "mistral_args": (
-        ("[TOOL_CALLS]", "[ARGS]"),
-        {
-            "open_pattern": rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            "transform": _NAMED,
-        },
-    ),
-    "mistral": (("[TOOL_CALLS]",), {"open": "[TOOL_CALLS]", "transform": "{content}"}),
-    # Bare JSON, at the start of the reply or after a tag, with semicolons between calls.
-    "llama3_json": (
-        ("<|start_header_id|>", "ipython"),
-        {
-            "open_pattern": r'(?:\A|<\|python_tag\|>|;)\s*(?=\{\s*"(?:name|type)")',
-            "close_pattern": r'(?<=\})(?=;\s*\{\s*"(?:name|type)")',
-        },
-    ),
+
+class CallForm(NamedTuple):
+    signs: tuple[str, ...]
+    """What gives it away in a chat template."""
+    body: str
+    """What follows the opening tag: json, list, tags, args, gemma, harmony, or what only `shipped` can read."""
+    opening: str
+    closing: str = ""
+    bare: tuple[str, ...] = ()
+    """How a call may begin that lacks its opening tag."""
+    other_tags: tuple[str, ...] = ()
+    shipped: Any = None
+    """A tokenizer's `response_template`."""
+
+
+class ReasoningForm(NamedTuple):
+    opening: str
+    closing: str
+
+
+# The first that fits a template is taken.
+_CALLS = {
+    "openai": CallForm((CHANNEL, MESSAGE), "harmony", RECIPIENT, other_tags=(MESSAGE_END, MESSAGE_START, CONSTRAIN)),
+    "gemma4": CallForm(("<|tool_call>",), "gemma", "<|tool_call>", "<tool_call|>", (GEMMA_CALL,), (GEMMA_QUOTE,)),
+    "qwen3_xml": CallForm((TOOL_CALL, FUNCTION), "tags", TOOL_CALL, TOOL_CALL_END, (FUNCTION,)),
+    "hermes": CallForm((TOOL_CALL,), "json", TOOL_CALL, TOOL_CALL_END, ("{",)),
+    "mistral_args": CallForm(("[TOOL_CALLS]", ARGS), "args", "[TOOL_CALLS]", other_tags=(ARGS, CALL_ID)),
+    "mistral": CallForm(("[TOOL_CALLS]",), "list", "[TOOL_CALLS]", other_tags=(ARGS, CALL_ID)),
+    "llama3_json": CallForm(("<|start_header_id|>", "ipython"), "json", "<|python_tag|>", bare=("{", FUNCTION)),
 }
-_ALIASES = {"qwen3_coder": "qwen3_xml"}
-CALL_FORMS = (*_CALLS, *_ALIASES)
+CALL_FORMS = _CALLS | {"qwen3_coder": _CALLS["qwen3_xml"]}
 
-_REASONING = {
-    "qwen3": ("<think>", "</think>"),
-    "deepseek_r1": ("<think>", "</think>"),
-    "gemma4": ("<|channel>thought", "<channel|>"),
-    "mistral": ("[THINK]", "[/THINK]"),
+HARMONY = ReasoningForm(CHANNEL, MESSAGE)
+REASONING_FORMS = {
+    "qwen3": ReasoningForm("<think>", "</think>"),
+    "deepseek_r1": ReasoningForm("<think>", "</think>"),
+    "gemma4": ReasoningForm("<|channel>thought", "<channel|>"),
+    "mistral": ReasoningForm("[THINK]", "[/THINK]"),
+    "openai_gptoss": HARMONY,
 }
-REASONING_FORMS = tuple(_REASONING)
 
 
-def call_form(chat_template: str) -> str | None:
-    return next((name for name, (marks, _) in _CALLS.items() if all(mark in chat_template for mark in marks)), None)
+def call_form(chat_template: str) -> CallForm | None:
+    return next((form for form in _CALLS.values() if all(sign in chat_template for sign in form.signs)), None)
 
 
-def reasoning_form(chat_template: str) -> str | None:
-    return next((name for name, (_, end) in _REASONING.items() if end in chat_template), None)
+def reasoning_form(chat_template: str) -> ReasoningForm | None:
+    return next((form for form in REASONING_FORMS.values() if form.closing in chat_template), None)
 
 
-def response_template(calls: str | None, reasoning: str | None) -> Template:
-    fields: dict[str, Template] = {"content": {}}
-    opened = ""
-    if calls:
-        field = _CALLS[_ALIASES.get(calls, calls)][1]
-        fields["tool_calls"] = {"content": "json", "repeats": True, "transform": _WHOLE, **field}
-    if reasoning:
-        start, end = _REASONING[reasoning]
-        fields["thinking"] = {"open": start, "close": end}
-        opened = rf"(?:{re.escape(start)}\s*)?"
-    # All of a prompt that belongs to the reply is a mark that opens its reasoning.
-    return {"start_anchor_pattern": rf"\A.*?(?={opened}\Z)", "fields": fields}
+def held_head(form: CallForm, name: str) -> str:
+    """A pattern, for Python and llguidance alike, of what comes just before the arguments that a grammar holds."""
+    name, space = name.replace(".", r"\."), r"[ \n]{0,8}"
+    return {
+        "tags": f"{FUNCTION}{name}>",
+        "gemma": f"{GEMMA_CALL}{name}[{{]",
+        "args": rf"\[TOOL_CALLS\]{name}(\[CALL_ID\]\w+)?\[ARGS\]",
+        "harmony": rf"to=functions\.{name}.*",
+    }.get(form.body, space.join(['"name"', ":", f'"{name}"', ",", '"(arguments|parameters)"', ":"]))
+
+
+def shipped_forms(template: Any) -> tuple[CallForm | None, ReasoningForm | None]:
+    """From a tokenizer's `response_template`. Where it describes one of our forms, we read that ourselves."""
+    from transformers.utils.chat_parsing import parse_response
+
+    parse_response("", template, prefix="", tools=[])  # It raises at a faulty one.
+    fields, words = template["fields"], json.dumps(template).replace("\\", "")
+    if reasoning_form(words) == HARMONY:
+        return _CALLS["openai"], HARMONY
+    thought: dict[str, Any] = next((fields[name] for name in _THOUGHTS if name in fields), {})
+    reasoning = ReasoningForm(_tag(thought, "open"), _tag(thought, "close"))
+    calls, field = None, fields.get("tool_calls", {})
+    if field.keys() & {"open", "open_pattern"}:
+        calls = call_form(words)
+        if not calls or (calls.body == "json" and field.get("content") != "json"):
+            calls = CallForm((), "shipped", _tag(field, "open"), _tag(field, "close"), (), (words,), template)
+    return calls, reasoning if all(reasoning) else None
+
+
+def _tag(field: dict[str, Any], side: str) -> str:
+    """The fixed text that a delimiter begins with."""
+    if given := field.get(side):
+        return str(given if isinstance(given, str) else given[0]).strip()
+    fixed = re.match(r"(?:\\s\*)?((?:(?:\\\W|[^\\.^$*+?{}\[\]|()])(?![*?{]))*)", field.get(f"{side}_pattern", ""))
+    return re.sub(r"\\(.)", r"\1", fixed[1]) if fixed else ""

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,10 +28,9 @@ class Tokenizer:
         self._reserved = {"messages", *keywords} - {"tools", "documents"}
 
     @functools.cached_property
-    def special_tokens(self) -> re.Pattern[str] | None:
-        """Matches the text of those that `skip_special_tokens` leaves out."""
-        texts = [added.content for added in self.wrapped.added_tokens_decoder.values() if added.special]
-        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True)))) if texts else None
+    def added_tokens(self) -> dict[int, Any]:
+        """Each has a `content`, and is `special` if `skip_special_tokens` leaves it out."""
+        return dict(self.wrapped.added_tokens_decoder)
 
     def encode(self, text: str, *, add_special_tokens: bool = True, parameter: str = "prompt") -> list[int]:
         try:

@@ -1,19 +1,20 @@
 """The tools that a chat request offers, and the calls in its history."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from engine.common.sampling_params import check
-from engine.common.structured_outputs import MAX_GRAMMAR_CHARACTERS, schema_text
+from engine.common.schemas import Shape
+from engine.common.structured_outputs import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
 from engine.text.tokenizer import text_of
 
 MAX_TOOLS = 128
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 Tool = dict[str, Any]
 Message = dict[str, Any]
@@ -22,26 +23,40 @@ Message = dict[str, Any]
 @dataclass(frozen=True)
 class Offer:
     tools: Sequence[Tool] = ()
-    callable: Sequence[Tool] = ()
+    """As the prompt shows them."""
+    callable: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Functions, by name."""
     forced: bool = False
     parallel: bool = True
+    _shapes: dict[str, Shape] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, tools: Any, choice: Any, *, parallel: bool) -> "Offer":
         """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
         check.flag("parallel_tool_calls", parallel)
         named = _by_name([] if tools is None else tools)
-        offered = list(named.values())
+        functions = {name: tool["function"] for name, tool in named.items()}
+        offered = [
+            tool | {"function": {key: value for key, value in tool["function"].items() if key != "strict"}}
+            for tool in named.values()
+        ]
         if choice in (None, "auto", "none"):
-            return cls(offered, () if choice == "none" else offered, parallel=parallel)
+            return cls(offered, {} if choice == "none" else functions, parallel=parallel)
         if not offered:
             raise RequestError("This tool_choice needs tools. Give some, or leave it out.", "tool_choice")
         if choice == "required":
-            return cls(offered, offered, forced=True, parallel=parallel)
+            return cls(offered, functions, forced=True, parallel=parallel)
         if (name := _name_of(choice)) not in named:
             forms = 'auto, required, none, or {"type": "function", "function": {"name": ...}} with a name from tools'
             check.refuse("tool_choice", forms, name or choice)
-        return cls(offered, [named[name]], forced=True, parallel=False)
+        return cls(offered, {name: functions[name]}, forced=True, parallel=False)
+
+    def is_strict(self, name: str) -> bool:
+        return self.callable[name].get("strict") is True
+
+    def shape(self, name: str) -> Shape:
+        """Of a function's arguments."""
+        return self._shapes.setdefault(name, Shape({"type": "object", **(self.callable[name].get("parameters") or {})}))
 
 
 def _name_of(given: object) -> str:
@@ -76,20 +91,6 @@ def _by_name(tools: object) -> dict[str, Tool]:
     return named
 
 
-def call_grammar(offer: Offer, answer_schema: str | None = None) -> str:
-    """A JSON list of calls, which any model can be held to; or else an answer of the given schema."""
-    rules = [
-        "start: calls" + (f" | %json {answer_schema}" if answer_schema else ""),
-        'calls: "[" call ' + ('(", " call)* ' if offer.parallel else "") + '"]"',
-        "call: " + " | ".join(f"call{index}" for index in range(len(offer.callable))),
-    ]
-    for index, tool in enumerate(offer.callable):
-        head = json.dumps(f'{{"name": "{tool["function"]["name"]}", "arguments": ')
-        schema = schema_text({"type": "object", **(tool["function"].get("parameters") or _NO_PARAMETERS)})
-        rules += [f'call{index}: {head} arguments{index} "}}"', f"arguments{index}: %json {schema}"]
-    return "\n".join(rules)
-
-
 def with_decoded_calls(message: Message) -> Message:
     """OpenAI sends arguments as text, and templates take them as a dictionary."""
     calls = message.get("tool_calls")
@@ -99,16 +100,57 @@ def with_decoded_calls(message: Message) -> Message:
         return message | {"tool_calls": [_decoded(call) for call in calls]}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise RequestError(
-            'Each of tool_calls must be {"function": {"name": ..., "arguments": ...}}, with a JSON object as its '
-            "arguments.",
+            'Each of tool_calls must be {"function": {"name": ..., "arguments": ...}}.',
             "messages",
         ) from None
 
 
 def _decoded(call: Mapping[str, Any]) -> dict[str, Any]:
     name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(text := arguments, str):
+        try:
+            arguments = {**json.loads(text)}
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (ValueError, TypeError, RecursionError):  # A call that was cut off is a part of the history too.
+            arguments = {"invalid_json": text}
     return {"type": "function", **call, "function": {"name": name, "arguments": {**arguments}}}
+
+
+def one_call_each(messages: Sequence[Message]) -> list[Message]:
+    """For a template that shows only a message's first call: each call in a message of its own, before its result."""
+    split: list[Message] = []
+    due: list[Message] = []
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        if message["role"] == "tool" and due:
+            ids = [each["tool_calls"][0].get("id") for each in due]
+            split += [
+                due.pop(ids.index(message.get("tool_call_id")) if message.get("tool_call_id") in ids else 0),
+                message,
+            ]
+        elif len(calls) > 1:
+            split += due
+            due = [
+                (message if not at else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+                for at, call in enumerate(calls)
+            ]
+        else:
+            split += [*due, message]
+            due = []
+    return split + due
+
+
+def with_short_ids(message: Message) -> Message:
+    """Mistral's older templates refuse an id that has not nine letters and digits."""
+
+    def short(holder: Message, key: str) -> Message:
+        given = str(holder.get(key))
+        fits = len(given) == 9 and given.isalnum()
+        return holder | {key: given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]}
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [short(call, "id") for call in message["tool_calls"]]}
+    return short(message, "tool_call_id") if message["role"] == "tool" else message
 
 
 def in_plain_text(messages: Sequence[Message], offer: Offer, *, as_list: bool) -> list[Message]:
@@ -126,7 +168,11 @@ def in_plain_text(messages: Sequence[Message], offer: Offer, *, as_list: bool) -
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             plain.append(rest | {"content": "\n".join(filter(None, parts))})
     if offer.callable:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in offer.callable)
+        listing = "\n".join(
+            json.dumps(tool["function"], ensure_ascii=False)
+            for tool in offer.tools
+            if tool["function"]["name"] in offer.callable
+        )
         call = '{"name": NAME, "arguments": {...}}'
         form = f"[{call}]" if as_list else f"<tool_call>\n{call}\n</tool_call>"
         # Not a system message of its own, which some templates refuse.

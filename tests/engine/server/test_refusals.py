@@ -18,7 +18,6 @@ from engine.server.api.responses import ResponsesBody
 
 USER = {"role": "user", "content": "Hello"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-BAD_CALL = {"function": {"name": "f", "arguments": "[1"}}
 
 
 def tool(name, **parameters):
@@ -85,7 +84,6 @@ def test_a_bad_completion_is_a_400_that_names_the_parameter(tiny, parameter, val
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
         ({"messages": [USER, {"role": "user"}]}, "messages[1].content", "required"),
         ({"messages": [USER | {"tool_call_id": "1"}]}, "messages[0].tool_call_id", "role tool"),
-        ({"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]}, "messages", "JSON object"),
         ({"tools": [{"type": "custom", "function": {"name": "f"}}]}, "tools[0].type", "function"),
         ({"tools": [tool("a b")]}, "tools", "letters"),
         ({"tools": [tool("f"), tool("f")]}, "tools", "Two tools"),

@@ -137,7 +137,7 @@ def test_an_aborted_request_and_a_closed_engine_leave_no_process(start):
 
 
 def test_a_mask_that_takes_too_much_cpu_fails_its_request_alone(start, limit):
-    limit(CPU_SECONDS=0.05)
+    limit(CPU_SECONDS=0.1, CPU_SECONDS_A_MASK=0)
     with pytest.raises(GenerationError, match="s of CPU") as caught:
         start(shared=False)[0].generate(
             ["a", "b"], [held(grammar=AMBIGUOUS, n=7, max_tokens=500, min_tokens=500), held("x{9}")]
@@ -149,10 +149,10 @@ def test_costly_workers_keep_to_half_of_the_cores_and_weigh_less_the_more_they_a
     limit(_FREE_SECONDS=0, _FREE_SECONDS_A_MASK=0)
     _, engine = start()
     half = -(-len(os.sched_getaffinity(0)) // 2)
-    requests = [add(engine, grammar=AMBIGUOUS, max_tokens=500, min_tokens=500) for _ in range(min(2 * half, 8))]
+    requests = [add(engine, grammar=AMBIGUOUS, max_tokens=500, min_tokens=500) for _ in range(8)]
 
     def demoted():
-        floor = min(os.nice(0) + 5, 18) if half < 4 else -20
+        floor = min(os.nice(0) + 5, 18) if half < 2 else -20
         return any(each.nice() > floor and len(each.cpu_affinity()) == half for each in program(engine).children())
 
     run(engine, lambda: any(request.finished for request in requests) or demoted())

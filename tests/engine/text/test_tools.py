@@ -53,6 +53,31 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(start, caller_mo
         assert part in result.prompt
 
 
+ONE_CALL = (
+    "{{ tools[0].function.description + '' }}{% for m in messages %}{% if m.tool_calls %}"
+    "{{ raise_exception('id') if m.tool_calls[0].id | length != 9 }}<tool_call>{{ m.tool_calls[0].function.arguments }}"
+    "{% else %}{{ m.content or raise_exception('empty') }}{% endif %};{% endfor %}<go>"
+)
+
+
+def test_a_history_takes_back_whatever_a_reply_may_hold(start, caller_model):
+    cut = CALL | {"id": "2", "function": {"name": "weather", "arguments": '{"city": "Pa'}}
+    results = [{"role": "tool", "tool_call_id": id, "content": f"Result {id}"} for id in "21"]
+    history = [
+        *QUESTION,
+        {"role": "assistant", "content": ""},
+        *QUESTION,
+        {"role": "assistant", "tool_calls": [CALL, cut]},
+    ]
+    (result,) = start(caller_model).chat([*history, *results], GREEDY, tools=[WEATHER], chat_template=ONE_CALL)
+    assert """{'invalid_json': '{"city": "Pa'};Result 2;<tool_call>{'city': 'Paris'};Result 1;""" in result.prompt
+
+
+def test_a_stop_string_in_the_reasoning_does_not_count(start, caller_model):
+    (output,) = start(caller_model).chat(QUESTION, SamplingParams(temperature=0, stop=["i", "\n"]))[0].outputs
+    assert (output.reasoning, output.content, output.stop_reason) == ("Two cities.", "Look", "i")
+
+
 def test_required_and_named_calls_fit_their_schemas_on_a_random_model(start, tiny_model):
     llm, tools = start(tiny_model), [WEATHER, {"type": "function", "function": {"name": "now"}}]
     possible = [("now", {}), ("weather", {"city": "Paris"}), ("weather", {"city": "Köln"})]

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from engine.config import BLOCK_SIZE
 from engine.loop.request import Request
 from engine.scheduling.plan import Limits
-
-_SHARE = 0.75
+from engine.scheduling.scheduler import SHARE
 
 
 class Share:
@@ -18,7 +17,7 @@ class Share:
         self._given: list[Request] = []
         cache = limits.num_blocks * BLOCK_SIZE / len(limits.windows)
         # Of sequences, of the tokens that they may grow to, and of prompt tokens that are still to be read.
-        self._most = _SHARE * limits.max_num_seqs, _SHARE * cache, 3 * limits.max_num_batched_tokens
+        self._most = SHARE * limits.max_num_seqs, SHARE * cache, 3 * limits.max_num_batched_tokens
 
     def due(self) -> list[Request]:
         """Those that may go in now. One always may."""

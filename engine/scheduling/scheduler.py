@@ -15,6 +15,8 @@ from engine.scheduling.sequence import Sequence
 
 # How far a step looks past sequences that wait for an adapter's slot.
 _MOST_OVERTAKEN = 1024
+SHARE = 0.75
+"""The part of the engine that one request may keep while others wait."""
 
 
 @dataclass
@@ -85,6 +87,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step, or return None when nothing can run until an earlier one is back."""
+        self._make_way()
         budget = self.limits.max_num_batched_tokens
         preemptions = self.counters.preemptions
         chosen: list[tuple[Sequence, int]] = []
@@ -111,6 +114,22 @@ class Scheduler:
         if preemptions == self.counters.preemptions:
             chosen += self._admit(budget)
         return self._step(chosen) if chosen else None
+
+    def _make_way(self) -> None:
+        """Choices that outgrew the cache would head the queue until all have ended. A smaller request goes first."""
+        if not self.waiting or (params := next(iter(self.waiting)).params).n == 1:
+            return
+        other = next((each for each in self.waiting if each.params is not params and not each.held), None)
+        if other is None or other.params.n >= params.n:
+            return
+        choices = [each for each in self.running if each.params is params]
+        sizes = itertools.accumulate(_blocks_held(each, own=each is not choices[0]) for each in choices)
+        surplus = [each for each, size in zip(choices, sizes, strict=True) if size > SHARE * self.limits.num_blocks]
+        for sequence in reversed(surplus):
+            if sequence is not choices[0]:
+                self._preempt(sequence)
+        if surplus:
+            self.add_first(other)
 
     def _left_to_others(self, long: Sequence, most: int) -> int:
         """A prompt of many steps leaves room for those that run behind it, and for a short one that is next in turn."""
@@ -173,9 +192,8 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence) -> bool:
         """A prompt that fits only in part would be computed, preempted and computed again."""
-        held = sum(len(table) for table in sequence.tables) - sum(sequence.released)
         peak = peak_blocks(self.limits.windows, sequence.length, self.limits.max_num_batched_tokens)
-        return peak - held <= self.blocks.pool.num_free
+        return peak - _blocks_held(sequence) <= self.blocks.pool.num_free
 
     def _take(self, sequence: Sequence, count: int) -> tuple[Sequence, int]:
         sequence.computed += count
@@ -237,3 +255,9 @@ class Scheduler:
             history=history,
             slot=sequence.slot,
         )
+
+
+def _blocks_held(sequence: Sequence, *, own: bool = False) -> int:
+    """`own` leaves out those of the prompt, which a request's choices share."""
+    shared = own * sequence.prompt_length // BLOCK_SIZE
+    return sum(max(0, len(t) - max(gone, shared)) for t, gone in zip(sequence.tables, sequence.released, strict=True))

@@ -337,3 +337,18 @@ def test_a_short_request_does_not_wait_for_the_whole_of_a_long_prompt():
         world.step()
     assert long.computed < long.prompt_length
     world.drain()
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_short_request_does_not_wait_for_choices_that_overfill_the_cache(in_flight):
+    world = World(limits(24, seqs=16, in_flight=in_flight))
+    world.finish = lambda each: len(each.tokens) == each.max_length and World.finish(world, each)
+    many, (short,) = make_request([10] * 8, 120, n=12), make_request([5] * 40, 8)
+    world.add(many)
+    while world.scheduler.counters.preemptions < 4:
+        world.step()
+    world.add([short])
+    for _ in range(12):
+        world.step()
+    assert world.live == set(many)
+    world.drain()

@@ -88,6 +88,8 @@ class TorchrunExecutor(LocalExecutor):
                 in_flight -= 1
 
     def ranks_agree(self, value: int) -> bool:
+        if self._followers:  # They run only plans, and would never answer.
+            return True
         with self._heartbeat.together():
             return super().ranks_agree(value)
 

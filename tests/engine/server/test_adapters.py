@@ -98,6 +98,8 @@ def test_loading_and_unloading_need_the_key(tiny, route):
 def test_a_batch_names_adapters_also_under_torchrun(tiny_model, pairs, tmp_path, monkeypatch, ranks):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 1, "logprobs": 0}
+    # It allows nearly any token. Only the leading rank has its worker.
+    body["structured_outputs"] = {"regex": "(?s:.+)"}
     lines = ({"custom_id": n, "method": "POST", "url": "/v1/completions", "body": body | {"model": n}} for n in pairs)
     (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     options = ["--served-model-name", NAME, "--device", "cpu", "--num-kv-blocks", 8, "-tp", ranks, *modules(pairs)]

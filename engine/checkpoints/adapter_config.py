@@ -36,7 +36,10 @@ _MEANINGS = {
 }
 # How peft and its forks name the switch of a variant of LoRA, and so one that is newer than this list.
 _VARIANT = re.compile(r"^(use|lora)_|_config$|variant")
-_TRAINER = re.compile(r"unsloth|axolotl|swift|llama_?factory|train|checkpointing")
+_TRAINER = re.compile(
+    r"unsloth|axolotl|swift|llama_?factory|train|checkpointing|wandb|deepspeed|fsdp|optimi[sz]er|scheduler|dataset"
+    r"|(^|_)(lr|cache|flash|liger|bnb|quantization)(_|$)"
+)
 
 check = Checks(lambda message, _: ModelError(f"In {ADAPTER_CONFIG}, {message}"))
 

@@ -66,6 +66,7 @@ def generate(llm, folder):
     [
         as_pickle,
         settings(unsloth_version="2026.3", unsloth_load_in_4bit="false", trained_by={"run": 7}, lorap_lr_ratio=16),
+        settings(wandb_config={"project": "a"}, use_flash_attention=True, lora_plus_lr_ratio=16, use_cache=True),
         settings(future_variant=None, lora_dropout=0.1, init_lora_weights="gaussian", modules_to_save=[]),
         lambda folder: (folder / CONFIG).write_text((folder / CONFIG).read_text(), "utf-8-sig", newline="\r\n"),
         one(TABLE, lambda table: table.bfloat16()),

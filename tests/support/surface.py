@@ -6,21 +6,25 @@ import inspect
 import json
 import pkgutil
 
+# They change no reply, and a body takes any such field without naming it.
+_IGNORED_FIELDS = {"safety_identifier", "prompt_cache_key"}
+
 
 def surface():
     """A set of facts. A release keeps a program working if it keeps every one of them."""
     import engine
     from build_tools import commands
     from engine import cli, config, errors
-    from engine.server.api import bodies
+    from engine.server import routes
 
     facts = set()
     documented = {f"engine.{name}": getattr(engine, name) for name in engine.__all__}
     documented["engine.config.EngineConfig"] = config.EngineConfig
     for name, value in {**documented, **_defined_in(errors)}.items():
         facts.update(_python(name, value))
-    for name, body in _defined_in(bodies).items():
-        facts.update(f"{name} takes {field}" for field in getattr(body, "model_fields", ()))
+    for name, body in vars(routes).items():
+        if name.endswith("Body") and name != "Body":
+            facts.update(f"{name} takes {field}" for field in body.model_fields.keys() - _IGNORED_FIELDS)
     verbs = [each.name for each in pkgutil.iter_modules(commands.__path__) if not each.name.startswith("_")]
     for verb in verbs:
         facts.update(_options(f"nox -s {verb}", importlib.import_module(f"build_tools.commands.{verb}")))

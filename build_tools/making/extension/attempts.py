@@ -44,6 +44,7 @@ def build(
         try:
             return _run(attempt, out, log_file, may_ask=specs is not None)
         except BuildAgainError as again:
+            log.info("Starting again, with %s", again.amendments)
             amendments |= again.amendments
             if again.amendments.requirements:
                 wanted = [*(specs or ()), *amendments.requirements]

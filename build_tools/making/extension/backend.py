@@ -15,7 +15,7 @@ from pathlib import Path
 from build import BuildBackendException, BuildException, BuildSystemTableValidationError, ProjectBuilder
 
 from build_tools.making.extension import offline
-from build_tools.making.extension.shim.files import JOURNAL, SOURCE, read_journal
+from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
 from build_tools.support.errors import UsageError
 from build_tools.support.files import parse_toml, read_text
@@ -108,12 +108,17 @@ class Backend:
 
 def _show_progress(process: "subprocess.Popen[str]", root: Path) -> None:
     start, size, ended = time.monotonic(), 0, False
-    shown = sum(bool(each.source) for each in read_journal(root))
+    shown = len(_worth_showing(root))
     while not ended:
         with suppress(subprocess.TimeoutExpired):
             ended = process.wait(_POLL_S) is not None
         if size != (size := (root / JOURNAL).stat().st_size):
-            for each in [each for each in read_journal(root) if each.source][shown:]:
+            for each in _worth_showing(root)[shown:]:
                 shown += 1
                 name = each.source.removeprefix(f"{SOURCE}/")
                 log.info("[%d, %.0f s] %s%s", shown, time.monotonic() - start, name, " failed" * bool(each.status))
+
+
+def _worth_showing(root: Path) -> list[Compilation]:
+    """Not the little programs with which a project tries the compiler, and which may well fail."""
+    return [each for each in read_journal(root) if each.source.startswith(f"{SOURCE}/") or each.source.endswith(".cu")]

@@ -15,6 +15,11 @@ class Amendments:
     every_gpu: bool = False  # for each file, whatever its project names
     changes: tuple[str, ...] = ()  # for the record
 
+    def __str__(self) -> str:
+        return ", ".join(
+            [*self.requirements, *self.link_flags, *["every file compiled for every GPU"] * self.every_gpu]
+        )
+
     def __or__(self, other: "Amendments") -> "Amendments":
         return Amendments(
             (*self.requirements, *other.requirements),

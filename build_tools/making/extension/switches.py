@@ -19,7 +19,7 @@ from build_tools.support.files import walk
 
 log = logging.getLogger(__name__)
 
-_TRIALS, _TRIAL_SECONDS = 10, 300
+_TRIALS, _TRIAL_SECONDS = 10, 600
 _BUILD_OPTION = "--build-option"
 # The likeliest first.
 _RANKS = (
@@ -50,8 +50,12 @@ def has_begun(compiled: Sequence[Compilation], needs_cuda: bool) -> bool:
 
 
 def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda: bool) -> list[str]:
-    """The options that set it, or none. It starts the workspace afresh from `source` for each trial."""
-    root = workspace.root
+    """The options that set it, or none. It starts the workspace afresh from `source` for each trial.
+
+    A trial runs the whole build on empty objects. A build that loads what it has built cannot end so, and then the
+    first switch that made it compile will do.
+    """
+    root, second_best = workspace.root, list[str]()
     found = dict.fromkeys([*_from_reads(workspace, choices), *_from_text(source, choices)])
     ranked = sorted(
         found,
@@ -72,9 +76,11 @@ def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda
             variables[switch.name] = switch.value
         with suppress(BackendError):
             Backend(replace(workspace, variables=variables), settings, root / "trial.log", _TRIAL_SECONDS).build()
-        if has_begun(read_journal(root), needs_cuda):
-            return switch.options
-    return []
+            if has_begun(read_journal(root), needs_cuda):
+                return switch.options
+        if not second_best and has_begun(read_journal(root), needs_cuda):
+            second_best = switch.options
+    return second_best
 
 
 def _from_reads(workspace: Workspace, choices: Choices) -> Iterator[_Switch]:

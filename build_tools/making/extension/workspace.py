@@ -118,6 +118,7 @@ def _variables(recipe: Extension, root: Path, jobs: int) -> dict[str, str]:
         "PATH": os.pathsep.join([*(str(root / name) for name in ("bin", "cuda/bin", "environment/bin")), os.defpath]),
         "HOME": str(root / "home"),
         "TMPDIR": str(root / "tmp"),
+        "GIT_CEILING_DIRECTORIES": str(root),  # Projects stamp the commit of whatever repository they lie in.
         "LC_ALL": "C.UTF-8",
         "TZ": "UTC",
         "SOURCE_DATE_EPOCH": str(EPOCH),

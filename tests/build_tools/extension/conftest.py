@@ -42,9 +42,9 @@ extern "C" const char* where() { return __FILE__ " " __DATE__; }
 class Extension(TinyProject):
     """Someone else's project, which compiles in a moment."""
 
-    def verb(self, *arguments, **variables):
+    def verb(self, *arguments, prefix=(), **variables):
         """Start a verb in the folder above the project."""
-        command = [sys.executable, "-m", "build_tools", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-m", "build_tools", *map(str, arguments)]
         variables = {"PYTHONPATH": ROOT, "ENGINE_COMPILE_CACHE": self.root.parent / "outputs"} | variables
         variables = os.environ | {name: str(value) for name, value in variables.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from checkout import PROJECT
+from prerequisites import in_namespace
 from process_checks import all_gone, descendants
 from tiny_project import finish, member, names
 
@@ -209,3 +210,13 @@ def test_a_killed_build_keeps_its_finished_compilations_and_nothing_else(extensi
 def test_a_project_that_writes_its_folder_into_the_wheel_is_refused(extension):
     extension.edit("setup.py", "setup(\n", "open('tiny_op/__init__.py', 'w').write(repr(source))\nsetup(\n")
     assert "its build folder into tiny_op/__init__.py" in finish(extension.start_build(), status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_during_the_build_gives_one_line_with_its_folder_and_a_cure(extension, tmp_path):
+    (small := tmp_path / "small").mkdir()
+    extension.write("answer.cpp", "char large[40 << 20] = {1};\n")
+    prefix = [*in_namespace("--mount"), "sh", "-c", 'mount -t tmpfs -o size=30m none "$0" && "$@"', small]
+    error = extension.failure(prefix=prefix, TMPDIR=small).partition("error: ")[2].splitlines()[0]
+    assert error.startswith(f"{small}: No space left on device")
+    assert "TMPDIR" in error

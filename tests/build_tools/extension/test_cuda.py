@@ -51,6 +51,30 @@ ORDINARY_SOURCES = {
     "hopper.cu": '__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }\n',
     "spare.cu": "",
 }
+RUNS_CMAKE = """\
+import os, subprocess
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+class RunsCMake(build_ext):
+    def build_extension(self, _):
+        out = f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={os.path.abspath(self.build_lib)}/tiny_op"
+        subprocess.check_call(["cmake", "-B", self.build_temp, out, "-DCMAKE_CUDA_ARCHITECTURES=native"])
+        subprocess.check_call(["cmake", "--build", self.build_temp, "--", "-j1"])
+
+modules = [Extension("tiny_op._C", [])]
+setup(name="tiny-op", version="1", packages=["tiny_op"], ext_modules=modules, cmdclass={"build_ext": RunsCMake})
+"""
+SEPARABLE = """\
+cmake_minimum_required(VERSION 3.18)
+project(tiny LANGUAGES CXX CUDA)
+find_package(CUDAToolkit REQUIRED)
+add_library(helper SHARED host.cpp)
+target_link_libraries(helper CUDA::cuda_driver CUDA::cublas)
+add_library(kernels SHARED caller.cu callee.cu)
+set_target_properties(kernels PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+target_link_libraries(kernels helper)
+"""
 SCIKIT_BUILD = """\
 build-system = { requires = ["scikit-build-core"], build-backend = "scikit_build_core.build" }
 project = { name = "tiny-op", version = "1" }
@@ -108,10 +132,11 @@ def test_the_toolkit_is_an_ordinary_one_and_a_library_for_one_gpu_keeps_to_it(ex
     for name, text in ORDINARY_SOURCES.items():
         extension.write(name, text)
     result = finish(extension.start_build(*PYTHON, architectures="8.0 9.0"))
-    report = check_wheel(Path(result.stdout.strip()))
+    report = check_wheel(wheel := Path(result.stdout.strip()))
     assert sorted(map(str, report.embedded_architectures.values())) == ["8.0 9.0", "9.0a"]
     assert "libcuda.so.1" in report.missing_libraries
     assert "chose not to compile spare.cu." in result.stderr
+    assert finish(extension.verb("reproduce", wheel, "--source", extension.root)).stdout.startswith("reproduced")
 
 
 @pytest.mark.slow
@@ -126,6 +151,17 @@ def test_a_cmake_project_builds_keeps_its_search_path_and_is_reproduced(extensio
     assert list(report.search_paths.values()) == [["$ORIGIN/../torch/lib"]]
     assert "-manylinux_2_28_" in wheel.name
     assert finish(extension.verb("reproduce", wheel, "--source", extension.root)).stdout.startswith("reproduced")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_setup_py_may_run_a_cmake_that_it_does_not_declare(extension):
+    for name, text in (ORDINARY_SOURCES | {"setup.py": RUNS_CMAKE, "CMakeLists.txt": SEPARABLE}).items():
+        extension.write(name, text)
+    report = check_wheel(wheel := extension.build(*PYTHON, architectures="9.0"))
+    assert list(map(str, report.embedded_architectures.values())) == ["9.0"]
+    assert report.search_paths["tiny_op/libkernels.so"] == ["$ORIGIN"]
+    assert "Built with cmake" in extension.changes(wheel)
 
 
 @pytest.mark.slow

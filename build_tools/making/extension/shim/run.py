@@ -53,6 +53,10 @@ class Call:
         return bool(self.output or self.sources) and not _STOPS_EARLY.intersection(self.words)
 
     @property
+    def compiles(self) -> bool:
+        return bool(self.sources) and bool({"-c", "-dc"}.intersection(self.words)) and not self.is_a_question
+
+    @property
     def is_a_question(self) -> bool:
         """As `--version` and CMake's trials are. Nothing of them is shipped, and their paths must hold anywhere."""
         return not (self.sources or self.output) or "CMakeFiles" in Path.cwd().parts
@@ -83,7 +87,7 @@ def main(workspace: str, program: str, *given: str) -> int:
     call = Call(Path(workspace), settings, program, words, sources(words), output)
     if program == "nvcc" and words in (["--version"], ["-V"]) and CMAKE_VARIABLE not in os.environ:
         return _show_version(call)
-    if (call.workspace / TRIAL).exists() and call.is_the_projects and not call.is_a_question:
+    if (call.workspace / TRIAL).exists() and call.compiles and call.is_the_projects and call.output:
         return _pretend(call)
     command = _command(call, [])
     status, errors = _execute(call, command.words)
@@ -203,22 +207,21 @@ def _execute(call: Call, words: Sequence[str]) -> tuple[int, str]:
     """The exit status, as a shell gives it, and what was said on standard error."""
     settings, root = call.settings, call.root
     command, check, temporary = [f"{root}/{settings.programs[call.program]}", *words], settings.identity, ""
-    compiles = bool(call.sources) and bool({"-c", "-dc"}.intersection(words)) and not call.is_a_question
     variables = {name: value for name, value in os.environ.items() if name not in _NVCC_VARIABLES}
     variables |= settings.variables | {"PWD": _WORKING_FOLDER, "TMPDIR": f"{root}/tmp"}
     if call.is_nvcc:
         variables |= {_UNDER_NVCC: "1", "CCACHE_COMPILERTYPE": "nvcc"}
         # ccache sees only one of nvcc's preprocessor passes.
         check += settings.headers + "".join(map(_sha256, call.sources))
-        if compiles and call.output:
+        if call.compiles and call.output:
             # nvcc's temporary files lie beside the object, and their names reach its symbols.
             name = command[place := command.index("-o") + 1].replace(str(call.workspace), "")
             command[place] = temporary = f"{root}/tmp/{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.o"
-    if compiles and settings.ccache and _UNDER_NVCC not in os.environ:
-        command.insert(0, settings.ccache)
-    result = subprocess.run(
-        command, env=variables | {"CCACHE_COMPILERCHECK": f"string:{check}"}, stderr=subprocess.PIPE
-    )
+    variables["CCACHE_COMPILERCHECK"] = f"string:{check}"
+    ccache = [settings.ccache] if settings.ccache and call.compiles and _UNDER_NVCC not in os.environ else []
+    result = subprocess.run([*ccache, *command], env=variables, stderr=subprocess.PIPE)
+    if ccache and 0 < result.returncode < 128 and not result.stderr:  # On a full disk, ccache loses what was said.
+        result = subprocess.run(command, env=variables, stderr=subprocess.PIPE)
     if temporary and result.returncode == 0:
         shutil.move(temporary, call.output)
     return result.returncode if result.returncode >= 0 else 128 - result.returncode, os.fsdecode(result.stderr)
@@ -246,10 +249,9 @@ def _show_version(call: Call) -> int:
 
 
 def _pretend(call: Call) -> int:
-    """In a trial, C++ files are taken as empty, and the first CUDA file ends the build."""
+    """In a trial, every file of the project compiles to an empty object."""
     _note(call, Command(call.words), 0, "")
-    empty = [os.devnull if word in call.sources else word for word in call.words]
-    return 1 if call.is_nvcc else _execute(call, ["-xc", *empty] if "-c" in empty else call.words)[0]
+    return subprocess.call([call.workspace / call.settings.programs["gcc"], "-xc", "-c", os.devnull, "-o", call.output])
 
 
 def _sha256(file: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.common.sampling_params import SamplingParams, check
 from engine.config import BLOCK_SIZE
-from engine.errors import ContextLengthError, RequestError
+from engine.errors import ContextLengthError, RequestError, option
 from engine.loop.generation_config import GenerationConfig
 from engine.loop.request import Completion, Request
 from engine.scheduling.adapters import Adapter
@@ -163,8 +163,8 @@ class Intake:
         context = self._limits.max_model_len
         if prompt + (params.max_tokens != 0) > context:
             raise ContextLengthError(
-                f"The prompt has {prompt} tokens, and max_model_len is {context}, output included. "
-                "Shorten it, or raise max_model_len if the model takes more.",
+                f"The prompt has {prompt} tokens, and {option('max_model_len')} is {context}, output included. "
+                f"Shorten it, or raise {option('max_model_len')} if the model takes more.",
                 "prompt",
             )
         # The last token is never fed back, so it needs no KV.

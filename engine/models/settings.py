@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from engine.checkpoints.config_file import check_causal, check_overrides, read_raw_config
 from engine.checkpoints.files import MEND
 from engine.checkpoints.quantisation import Quantisation, read_quantisation
-from engine.errors import ConfigError, ModelError
+from engine.errors import ConfigError, ModelError, option
 from engine.models.family import Family
 from engine.models.from_transformers.family import FromTransformers
 from engine.models.registry import ARCHITECTURES
@@ -34,7 +34,7 @@ class Settings:
         longest = self.family.longest(self.text)
         if wanted is not None and wanted > longest:
             raise ConfigError(
-                f"max_model_len is {wanted}, but the model takes at most {longest} tokens. Use at most that."
+                f"{option('max_model_len')} is {wanted}, but the model takes at most {longest} tokens. Lower it."
             )
         return wanted or longest
 

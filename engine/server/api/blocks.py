@@ -30,7 +30,8 @@ def joined(parts: Iterable[Json]) -> list[Json]:
 def _message(run: list[Json]) -> Json:
     content, reasoning = ("\n\n".join(each[key] for each in run if each.get(key)) for key in ("content", "reasoning"))
     calls = [call for each in run for call in each.get("tool_calls", ())]
-    return run[0] | {"content": content, "tool_calls": calls} | ({"reasoning": reasoning} if reasoning else {})
+    others = {"reasoning": reasoning, "tool_calls": calls}
+    return run[0] | {"content": content} | {key: value for key, value in others.items() if value}
 
 
 def past_call(id_: str | None, name: str | None, arguments: object) -> Json:

@@ -73,7 +73,7 @@ class Body(Sampling):
         given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
         if self.logit_bias:
             given["logit_bias"] = {_token_id(token): bias for token, bias in self.logit_bias.items()}
-        form = {name: value for name, value in (self.structured_outputs or {}).items() if value is not None}
+        form = {name: value for name, value in (self.structured_outputs or {}).items() if value not in (None, False)}
         if form and schema is not None:
             raise RequestError(f"Send only one of {schema_field} and structured_outputs.", schema_field)
         if form or schema is not None:

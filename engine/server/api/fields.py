@@ -62,7 +62,7 @@ class Object(BaseModel):
                     harmless = " or ".join(json.dumps(value) for value in (None, *cls.lacking[name]))
                     raise refusal(name, f"is not supported here. Leave it out, or send {harmless}")
             elif (cls, name) not in ignored:
-                if meant := near_miss(name, (*known, *cls.lacking)):
+                if meant := near_miss(name, (*known, *(other for other in cls.lacking if len(other) > 5))):
                     raise refusal(name, f"is not a parameter of this server. Did you mean {meant}? Mend or drop it")
                 ignored.add((cls, name))
                 if len(ignored) > MAX_IGNORED:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -146,7 +147,7 @@ class CountBody(Body):
         messages = joined([*first, *(part for turn in self.messages for part in turn.parts())])
         # A last message of the assistant's is the start of the reply.
         last = messages[-1]
-        goes_on = last["role"] == "assistant" and not last["tool_calls"]
+        goes_on = last["role"] == "assistant" and "tool_calls" not in last
         if goes_on and not last["content"]:
             messages, goes_on = messages[:-1], False
         choice = self.tool_choice
@@ -234,7 +235,7 @@ class MessagesReply(BlockReply):
         elif isinstance(block, Text):
             self._content[-1]["text"] = text
         elif not self.streamed:
-            self._content[-1]["input"] = json.loads(text)
+            self._content[-1]["input"] = json.loads(text, parse_float=_number)
         self._has_cut_call |= cut is not None
         yield self._event("stop")
 
@@ -252,6 +253,11 @@ class MessagesReply(BlockReply):
 
     def _event(self, stage: str, **fields: Any) -> Json:
         return {"type": f"content_block_{stage}", "index": len(self._content) - 1, **fields}
+
+
+def _number(text: str) -> float | str:
+    """A model can write one that is too large for a float."""
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _usage(usage: Usage) -> Json:

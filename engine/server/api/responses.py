@@ -166,6 +166,8 @@ class ResponsesBody(Body):
             if tool.type in _OWN_TOOLS
             for inner in (tool.tools or () if tool.type == "namespace" else [tool])
         ]
+        if len(own) > MAX_TOOLS:
+            raise RequestError(f"There are {len(own)} tools, and the limit is {MAX_TOOLS}. Send fewer.", "tools")
         uses = Counter(each.tool.name for each in own)
         named = {"__".join(filter(None, each.address[uses[each.tool.name] == 1 :])): each for each in own}
         if len(named) < len(own):
@@ -207,7 +209,7 @@ class ResponsesBody(Body):
 
     def _shown_name(self, namespace: object, name: object) -> str | None:
         for shown in (f"{namespace}__{name}", str(name)):
-            if shown in self.offered and self.offered[shown].address in ((namespace, name),):
+            if shown in self.offered and self.offered[shown].address == (namespace, name):
                 return shown
         return str(name) if namespace is None and str(name) in self.offered else None
 
@@ -216,8 +218,12 @@ class ResponsesBody(Body):
         if isinstance(choice, dict):
             several = choice.get("type") == "allowed_tools"
             listed = choice.get("tools") if several else [choice]
-            if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
-                raise RequestError("The tools of tool_choice must be a list of objects.", "tool_choice")
+            if (
+                not isinstance(listed, list)
+                or len(listed) > MAX_TOOLS
+                or not all(isinstance(each, dict) for each in listed)
+            ):
+                raise RequestError(f"The tools of tool_choice must be at most {MAX_TOOLS} objects.", "tool_choice")
             shown = [name for each in listed for name in self._chosen(each)]
             choice = choice.get("mode", "auto") if several else "required"
         if choice == "required" and not shown:

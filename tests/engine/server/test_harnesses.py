@@ -110,3 +110,14 @@ def test_agents_clients_each_finish_a_streamed_loop_of_two_calls(harness, agent,
     report = json.loads(run(harness, tmp_path, "python", script, agent.url, agent.key, NAME, **QUIET).splitlines()[-1])
     assert report == {name: ["Paris", "Köln", "Rain in both."] for name in report}
     assert len(report) == 11
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="guidellm is locked from Python 3.11 on")
+def test_guidellm_finishes_a_benchmark(harness, smol, smollm2, tmp_path):
+    options = ["--backend", f"kind=openai_http,target={smol.url}", "--profile", "kind=synchronous"]
+    options += ["--data", "kind=synthetic_text,prompt_tokens=16,output_tokens=4"]
+    options += ["--tokenizer", f"kind=huggingface_auto,model={smollm2}", "--constraint", "kind=max_requests,count=3"]
+    run(harness, tmp_path, "guidellm", "run", *options, **QUIET)
+    (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
+    requests = benchmark["requests"]
+    assert ([each["output_tokens"] for each in requests["successful"]], requests["errored"]) == ([4] * 3, [])

@@ -87,8 +87,7 @@ def test_a_call_that_is_cut_off_is_incomplete_and_can_be_sent_back(tiny, stream)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert [item.status for item in response.output] == ["incomplete"]
     history = [*QUESTION, *(item.model_dump() for item in response.output), *QUESTION]
-    if not stream:
-        respond(tiny, stream, input=history, tools=[FUNCTION], max_output_tokens=1)
+    respond(tiny, stream, input=history, tools=[FUNCTION], max_output_tokens=1)
 
 
 def test_parse_gives_a_typed_result(tiny):

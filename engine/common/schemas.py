@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 from urllib.parse import unquote
 
@@ -37,7 +37,9 @@ _ZODS_DURATION = r"^P(?:(\d+W)|(?!.*W)"
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _LARGEST = 1e18
 _LARGEST_SET = 8
-_MOST_OPTIONS = 256
+_MOST_OPTIONS, _MOST_KEYS = 256, 1024
+# Parsers read shapes between steps, so one may copy only this many entries. Following a part costs the second.
+_SHAPE_BUDGET, _COST_OF_A_PART = 2**18, 128
 
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
 _NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -111,7 +113,7 @@ def _name_keys(schema: Schema, root: Any) -> None:
     if rules:
         if schema.keys() & {"properties", "patternProperties"}:
             return
-        if all("enum" in each for each in options):
+        if all("enum" in each for each in options) and sum(len(each["enum"]) for each in options) <= _MOST_KEYS:
             names = (name if isinstance(name, str) else json.dumps(name) for each in options for name in each["enum"])
             schema["properties"] = dict.fromkeys(names, values)
         elif len(options) == 1 and (pattern := _key_pattern(rules)):
@@ -157,7 +159,7 @@ class Shape:
     @functools.cached_property
     def options(self) -> list[Schema]:
         """The value fits one of these. One with `allOf` is only roughly right."""
-        self._budget = 4 * _MOST_OPTIONS
+        self._budget = _SHAPE_BUDGET
         return list(itertools.islice(self._options(self.schema, 0), _MOST_OPTIONS))
 
     @functools.cached_property
@@ -204,7 +206,7 @@ class Shape:
         return max((len(_tuple(option)) for option in self.options), default=0)
 
     def _options(self, schema: Any, depth: int) -> Iterator[Schema]:
-        self._budget -= 1
+        self._budget -= _COST_OF_A_PART + (_size(schema) if isinstance(schema, Mapping) else 0)
         if not isinstance(schema, Mapping) or depth > 16 or self._budget < 0:
             yield from [] if schema is False else [{} if schema is True else {"allOf": []}]
             return
@@ -213,17 +215,29 @@ class Shape:
         groups = [[each] for each in _part(schema, "allOf", list)]
         groups += [[self._follow(schema["$ref"])]] if "$ref" in schema else []
         groups += filter(None, (_part(schema, key, list) for key in ("anyOf", "oneOf")))
+        if self._budget < _COST_OF_A_PART * sum(map(len, groups)):
+            groups = [[None]]
         choices = [[option for each in group for option in self._options(each, depth + 1)] for group in groups]
         for parts in itertools.islice(itertools.product(*choices), _MOST_OPTIONS):
-            self._budget -= len(parts) > 1
+            self._budget -= len(parts) * sum(map(_size, (own, *parts)))
+            if self._budget < 0:
+                yield {"allOf": []}
+                return
             yield functools.reduce(_both, parts, own)
 
     def _follow(self, reference: object) -> Any:
         found = self.root
         for step in unquote(str(reference)).split("/")[1:]:
+            self._budget -= len(found) if isinstance(found, list) else 0
             inside = {str(at): each for at, each in enumerate(found)} if isinstance(found, list) else found
             found = inside.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(inside, Mapping) else None
         return found
+
+
+def _size(schema: Mapping[str, Any]) -> int:
+    """Its entries, and those that merging or following it goes through."""
+    parts = map(schema.get, ("properties", "required", "enum", "type", "$ref", "allOf", "anyOf", "oneOf"))
+    return len(schema) + sum(len(part) for part in parts if isinstance(part, Sized))
 
 
 def _both(first: Schema, second: Schema) -> Schema:

@@ -2,7 +2,10 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,8 +15,11 @@ from engine.common.schemas import enforceable
 from engine.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+# Schemas are rewritten in the engine's own process, and a small one can spell out to any size.
+REWRITING_SECONDS, MAX_REWRITTEN_CHARACTERS = 2, 2**22
 # A model that may put any white space between values often writes nothing else until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 check = Checks(lambda message, _: RequestError(message, "structured_outputs"))
 
@@ -80,14 +86,43 @@ def _within_limit(text: str) -> str:
     return text
 
 
+def check_rewritten(size: int) -> None:
+    if size > MAX_REWRITTEN_CHARACTERS:
+        message = f"Spelled out as a grammar, the schema has over {MAX_REWRITTEN_CHARACTERS} characters. Simplify it."
+        raise RequestError(message, "structured_outputs")
+
+
+@contextmanager
+def rewriting() -> Iterator[None]:
+    """Raises at this thread's first call of a function after its time is up. An outer block's time holds."""
+    soonest, deadline = time.monotonic() + REWRITING_SECONDS, time.thread_time() + REWRITING_SECONDS
+
+    def watch(*_: object) -> None:
+        if time.monotonic() > soonest and time.thread_time() > deadline:
+            message = f"Turning the schema into a grammar took over {REWRITING_SECONDS} s. Simplify it."
+            raise RequestError(message, "structured_outputs")
+
+    before = sys.gettrace()
+    sys.settrace(before if getattr(before, "__code__", None) is watch.__code__ else watch)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
 def schema_text(given: object) -> str:
     """A schema as llguidance takes it."""
     try:
         schema = json.loads(as_text(given)) if isinstance(given, str) else given
         if isinstance(schema, Mapping) and "x-guidance" not in schema:
-            write = functools.partial(json.dumps, allow_nan=False, separators=(",", ":"))
-            _within_limit(write(schema))
-            return write({**(enforceable(schema, schema) or {"allOf": [bool(not schema)]}), "x-guidance": _LAYOUT})
+            _within_limit(_ENCODER.encode(schema))
+            with rewriting():
+                plain = {**(enforceable(schema, schema) or {"allOf": [bool(not schema)]}), "x-guidance": _LAYOUT}
+                pieces, size = [], 0
+                for piece in _ENCODER.iterencode(plain):
+                    check_rewritten(size := size + len(piece))
+                    pieces.append(piece)
+            return "".join(pieces)
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:

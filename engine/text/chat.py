@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine.common.sampling_params import SamplingParams
-from engine.common.structured_outputs import Composed
+from engine.common.structured_outputs import Composed, rewriting
 from engine.errors import RequestError
 from engine.text import response_forms as forms
 from engine.text import tools
@@ -117,7 +117,8 @@ class Chat:
         if listed or strict or (answer and reasons):
             grammar = ReplyGrammar(syntax, self._unmatched(syntax))
             try:
-                source = grammar.strict_calls() if strict else grammar.whole(None if offer.forced else answer)
+                with rewriting():
+                    source = grammar.strict_calls() if strict else grammar.whole(None if offer.forced else answer)
             except RequestError as error:
                 raise RequestError(str(error), "tools") from None
             except (TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from engine.common.schemas import Shape
-from engine.common.structured_outputs import schema_text
+from engine.common.structured_outputs import check_rewritten, schema_text
 from engine.text import arguments
 from engine.text import response_forms as forms
 from engine.text.grammars import Source
@@ -30,6 +30,7 @@ class ReplyGrammar:
         """`added` has the tokens that a pattern cannot match, and that the reply shows."""
         self._syntax, self._offer, self._added = syntax, syntax.offer, added
         self._rules: list[str] = []
+        self._size = 0
 
     def whole(self, answer: Source | None) -> Source:
         """Any reasoning, and then an answer in the given form or a JSON list of calls, which any model can write."""
@@ -169,11 +170,14 @@ class ReplyGrammar:
         return f"(<[{self._added[token]}]> {_text(rest) if (rest := tag.removeprefix(token)) else ''})"
 
     def _lazy(self, pattern: str) -> str:
+        self._size += len(pattern)
         self._rules.append(f"R{len(self._rules)}: {pattern}")
         return self._rule([f"R{len(self._rules) - 1}"], "[lazy]")
 
     def _rule(self, options: Iterable[str], attribute: str = "") -> str:
         body = " | ".join(option.strip() or '""' for option in options)
+        self._size += len(body)
+        check_rewritten(self._size)
         self._rules.append(f"r{len(self._rules)}{attribute}: {body}")
         return f"r{len(self._rules) - 1}"
 

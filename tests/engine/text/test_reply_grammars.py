@@ -18,6 +18,7 @@ import tokenizers
 import transformers
 
 from engine import RequestError, SamplingParams, StructuredOutputsParams
+from engine.common.schemas import Shape
 from engine.text.chat import Chat
 from engine.text.detokenizer import Detokenizer
 from engine.text.events import collect
@@ -273,3 +274,27 @@ def test_fixed_text_may_spell_a_special_token(world):
     assert re.fullmatch(
         "a </s> <think> b", world.tokenizer.decode(world.write(source, seed=0), skip_special_tokens=True)
     )
+
+
+def test_a_small_schema_that_spells_out_to_any_size_is_refused(world, monkeypatch):
+    choices, records = {"$defs": {"e": {"enum": [letter * 1000 for letter in "abcdefgh"]}}}, text()
+    sets = {str(name): {"uniqueItems": True, "items": {"$ref": "#/$defs/e"}} for name in range(50)}
+    with pytest.raises(RequestError, match="over 4194304 characters"):
+        StructuredOutputsParams(json=choices | {"properties": sets})
+    references = {"properties": {str(name): {"$ref": "#/$defs/long"} for name in range(100)}}
+    tools = [tool("f", references | {"$defs": {"long": {"const": 1, "title": "a" * 10**5}}}, strict=True)]
+    with pytest.raises(RequestError, match="over 4194304 characters"):
+        world.reply(("qwen3_xml", None), "", tools=tools)
+    for _ in range(12):
+        records = {"propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": records}
+    monkeypatch.setattr("engine.common.structured_outputs.REWRITING_SECONDS", 0.05)
+    with pytest.raises(RequestError, match="took over"):
+        world.reply(("hermes", None), "", tools=[tool("f", records)], tool_choice="required")
+
+
+def test_a_shape_that_is_costly_to_work_out_says_nothing():
+    either = [{"anyOf": [{"title": "a"}, {"title": "b"}]}] * 8
+    assert Shape({"allOf": [{"type": "integer"}, *either]}).types == {"integer"}
+    assert Shape({"allOf": [{"type": "integer"}, *either, *[{}] * 50_000]}).options == [{"allOf": []}]
+    wide = {"anyOf": [{"properties": {f"{kind}{name}": text() for name in range(20)}} for kind in range(200)]}
+    assert Shape({"$ref": "#/$defs/wide", "$defs": {"wide": wide}}).at("19919").types == {"string"}

@@ -11,8 +11,8 @@ import json
 import math
 import mmap
 import os
-import re
 import resource
+import runpy
 import select
 import signal
 import socket
@@ -60,6 +60,8 @@ class _Vocabulary:
         self._plain = LLTokenizer(tokenizer, size, self.eos_token_id, [])
         self.tokens = [self._plain.decode_bytes([token]) for token in range(size)]
         self.special_token_ids = list(filter(self._plain.is_special_token, range(size)))
+        # By its path, since importing `engine` would bring the engine's libraries.
+        self.refuse_dead_ends = runpy.run_path(str(Path(__file__).with_name("dead_ends.py")))["refuse"]
         self.sliced = LLTokenizer(TokenizerWrapper(self), size, self.eos_token_id, _SLICES)
 
     def __call__(self, text: bytes) -> list[int]:
@@ -82,7 +84,8 @@ class _Worker:
     def run(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         self._compile()
-        self._refuse_dead_ends()
+        if self._matchers[START].compute_bitmask() and not self._matchers[START].is_error():
+            self._vocabulary.refuse_dead_ends(self._source, self._vocabulary.sliced)
         self._answer(START)
         budget: float = CPU_SECONDS
         while question := array("i", self._channel.recv(MESSAGE_BYTES)):
@@ -121,29 +124,6 @@ class _Worker:
         for index, tokens in self._outputs.items():
             self._follow(index, tokens)
         self._most = max(OWN_BYTES * 3 // 4, 2 * self._held)
-
-    def _refuse_dead_ends(self) -> None:
-        """llguidance lets a comma promise one more key, even where a pattern has none to give."""
-        from llguidance import LLMatcher, regex_to_lark
-
-        objects: list[dict[str, Any]] = []
-        decoder = json.JSONDecoder(object_hook=lambda found: objects.append(found) or found)  # type: ignore[func-returns-value]
-        for kind, text in zip(self._source[::2], self._source[1::2], strict=True):
-            for start in [0] if kind == "json" else [each.end() for each in re.finditer(r"(?m)^r\d+: %json ", text)]:
-                decoder.raw_decode(text, start)
-        merged = any(isinstance(each.get("allOf"), list) for each in objects)
-        for schema in objects:
-            if not isinstance(patterns := schema.get("patternProperties"), dict):
-                continue
-            listed = [each.get(key) for each in (objects if merged else [schema]) for key in ("properties", "required")]
-            keys = " | ".join(json.dumps(key) for names in listed if isinstance(names, dict | list) for key in names)
-            for pattern in patterns:
-                if keys and pattern.startswith("^") and pattern.endswith("$"):
-                    inside = regex_to_lark(pattern[1:-1].replace("$|^", "|"), "dw")
-                    rules = f"start: KEY\nKEY: /{inside}/ & ~({keys})"
-                    probe = LLMatcher(self._vocabulary.sliced, rules, log_level=0)
-                    if not probe.is_error() and (probe.compute_bitmask() and probe.is_error()):
-                        raise ValueError(f"patternProperties has {pattern}, which admits no key but those listed")
 
     def _follow(self, index: int, tokens: list[int]) -> None:
         if index not in self._matchers:

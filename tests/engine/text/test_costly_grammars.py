@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def limit(monkeypatch, tmp_path):
         (tmp_path / "program.py").write_text(
             Path(grammar_program.__file__).read_text().replace("_libc = ", f"{lines}_libc = ")
         )
+        shutil.copy(Path(grammar_program.__file__).with_name("dead_ends.py"), tmp_path)
         monkeypatch.setattr(grammar_program, "__file__", str(tmp_path / "program.py"))
 
     return change
@@ -145,6 +147,7 @@ def test_a_mask_that_takes_too_much_cpu_fails_its_request_alone(start, limit):
     assert caught.value.results[1].outputs[0].text == "x" * 9
 
 
+@pytest.mark.slow
 def test_costly_workers_keep_to_half_of_the_cores_and_weigh_less_the_more_they_are(start, limit):
     limit(_FREE_SECONDS=0, _FREE_SECONDS_A_MASK=0)
     _, engine = start()

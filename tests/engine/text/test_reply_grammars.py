@@ -269,6 +269,24 @@ def test_what_cannot_be_held_is_refused_at_the_start(world, schema, words):
         world.reply(("hermes",), "", tools=[tool("f", closed(properties={"p": schema}))], tool_choice="required")
 
 
+LOOP = {"$ref": "#/$defs/loop"}
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        LOOP,
+        {"anyOf": [LOOP]},
+        closed(properties={"a": LOOP}, required=["a"]),
+        {"type": "array", "items": LOOP, "minItems": 1},
+    ],
+)
+def test_a_reference_needs_a_way_out(world, loop):
+    with pytest.raises(RequestError, match="no way to end"):
+        world.instances(closed(properties={"p": LOOP}) | {"$defs": {"loop": loop}})
+    assert world.instances(closed(properties={"p": LOOP}) | {"$defs": {"loop": {"anyOf": [loop, {"const": 1}]}}})
+
+
 def test_fixed_text_may_spell_a_special_token(world):
     source = StructuredOutputsParams(choice=["a </s> <think> b"]).source
     assert re.fullmatch(

@@ -97,7 +97,10 @@ class Translator:
         if isinstance(content := body.content(), str):
             tokens = self._tokenizer.encode(content, add_special_tokens=body.add_special_tokens is not False)
         else:
-            tokens = self._prompt(content, SamplingParams()).tokens
+            messages, variables = self._for_template(content)
+            offer, options = content.offer, content.options
+            text, tokens = self._chat.render(messages, offer, variables, as_list=offer.forced, **options)
+            tokens = self._tokenizer.encode(text) if content.add_special_tokens else tokens
         names = self._tokenizer.wrapped.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         answer = {"count": len(tokens), "max_model_len": self._intake.longest_cached}
         return json.dumps(answer | {"tokens": tokens, "token_strs": names}).encode()
@@ -124,14 +127,17 @@ class Translator:
         return params
 
     def _prompt(self, given: Conversation, params: SamplingParams) -> ChatPrompt:
+        (messages, variables), special = self._for_template(given), given.add_special_tokens
+        return self._chat.prompt(messages, params, given.offer, variables, add_special_tokens=special, **given.options)
+
+    def _for_template(self, given: Conversation) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Its messages and variables."""
         size = sum(len(str(value)) for message in given.messages for key, value in message.items() if key != "role")
         if size > (most := self._tokenizer.limit.characters):
             raise ContextLengthError(f"The messages have {size} characters, and the limit is {most}.", "messages")
         roles = {} if "developer" in self._chat.template_words else {"developer": "system"}
         messages = [message | {"role": roles.get(message["role"], message["role"])} for message in given.messages]
-        variables = {**given.hints, **given.variables, **self._effort_variables(given)}
-        special = given.add_special_tokens
-        return self._chat.prompt(messages, params, given.offer, variables, add_special_tokens=special, **given.options)
+        return messages, {**given.hints, **given.variables, **self._effort_variables(given)}
 
     def _effort_variables(self, given: Conversation) -> dict[str, Any]:
         effort, words = given.effort, self._chat.template_words

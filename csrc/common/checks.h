@@ -94,6 +94,10 @@ class Checker {
     return tensor ? data(name, *tensor, {size}, type_, 0) : nullptr;
   }
 
+  float* floats(const char* name, const Tensor& tensor, Shape shape) const {
+    return static_cast<float*>(data(name, tensor, shape, ScalarType::Float, 0));
+  }
+
   const int32_t* indices(const char* name, const Tensor& tensor, Shape shape, size_t strided = 0) const {
     return static_cast<const int32_t*>(data(name, tensor, shape, ScalarType::Int, strided));
   }

@@ -17,9 +17,6 @@ void route(const Tensor& logits, const OptionalTensor& bias, const OptionalTenso
            bool normalise, double multiplier, int64_t first, int64_t held, int64_t tile_rows, const Tensor& choices,
            const Tensor& weights, const Tensor& places, const Tensor& sources, const Tensor& tiles) {
   const Checker check("route", logits);
-  const auto floats = [&](const char* name, const Tensor& tensor, Shape shape) {
-    return static_cast<float*>(check.data(name, tensor, shape, ScalarType::Float, 0));
-  };
   const auto ints = [&](const char* name, const Tensor& tensor, Shape shape) {
     return static_cast<int32_t*>(check.data(name, tensor, shape, ScalarType::Int, 0));
   };
@@ -28,13 +25,13 @@ void route(const Tensor& logits, const OptionalTensor& bias, const OptionalTenso
   a.logits = check.rows("logits", logits, {kAny, kAny});
   a.rows = logits.size(0), a.experts = logits.size(1);
   check.require(a.experts <= kMaxExperts, "there may be at most ", kMaxExperts, " experts, not ", a.experts);
-  if (bias) a.bias = floats("bias", *bias, {a.experts});
-  if (scales) a.scales = floats("scales", *scales, {a.experts});
+  if (bias) a.bias = check.floats("bias", *bias, {a.experts});
+  if (scales) a.scales = check.floats("scales", *scales, {a.experts});
   a.choices = ints("choices", choices, {a.rows, kAny});
   a.top = choices.size(1);
   check.require(a.top >= 1 && a.top <= std::min(kMaxTop, a.experts), "a row must choose from 1 to ",
                 std::min(kMaxTop, a.experts), " experts, not ", a.top);
-  a.weights = floats("weights", weights, {a.rows, a.top});
+  a.weights = check.floats("weights", weights, {a.rows, a.top});
   a.places = ints("places", places, {a.rows, a.top});
   a.sources = ints("sources", sources, {choices.numel()});
   check.require(first >= 0 && held >= 0 && first <= a.experts - held, "there are no ", held, " experts from number ",

@@ -15,7 +15,8 @@
 namespace pinion::cpu {
 
 using Call = std::variant<AttentionArgs, RopeCacheArgs, CopyArgs, NormArgs, ActivationArgs, LinearArgs, LookupArgs, CollectiveArgs,
-                          SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs, RouteArgs, GroupedArgs, ExpertSumArgs>;
+                          SampleArgs, PenaltyArgs, ScoreArgs, LowRankArgs, RouteArgs, GroupedArgs, ExpertSumArgs,
+                          ConvolutionArgs, DeltaRuleArgs>;
 static_assert(std::is_trivially_copyable_v<Call>, "recordings are kept as bytes");
 
 inline void execute(const AttentionArgs& a) { check_indices(a), selected_kernels().attention(a); }
@@ -30,6 +31,8 @@ inline void execute(const SampleArgs& a) { selected_kernels().sample(a); }
 inline void execute(const PenaltyArgs& a) { check_indices(a), selected_kernels().penalise(a); }
 inline void execute(const ScoreArgs& a) { selected_kernels().score(a); }
 inline void execute(const LowRankArgs& a) { selected_kernels().low_rank(a); }
+inline void execute(const ConvolutionArgs& a) { check_indices(a.moves), selected_kernels().convolution(a); }
+inline void execute(const DeltaRuleArgs& a) { check_indices(a.moves), selected_kernels().delta_rule(a); }
 
 inline thread_local std::optional<std::vector<Call>> recording;
 

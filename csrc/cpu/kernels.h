@@ -7,6 +7,7 @@
 #include "cpu/linear.h"
 #include "cpu/low_rank.h"
 #include "cpu/norm.h"
+#include "cpu/recurrent.h"
 #include "cpu/rope_cache.h"
 #include "cpu/sampling.h"
 #include "cpu/sum.h"
@@ -25,6 +26,8 @@ const Kernels kernels = {
     penalise,
     [](const ScoreArgs& a) { with_type(a.dtype, [&](auto type) { score<decltype(type)>(a); }); },
     [](const LowRankArgs& a) { with_type(a.dtype, [&](auto type) { low_rank<decltype(type)>(a); }); },
+    [](const ConvolutionArgs& a) { with_type(a.dtype, [&](auto type) { causal_convolution<decltype(type)>(a); }); },
+    [](const DeltaRuleArgs& a) { with_type(a.dtype, [&](auto type) { delta_rule<decltype(type)>(a); }); },
 };
 
 }  // namespace pinion::cpu::PINION_ISA

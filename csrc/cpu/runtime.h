@@ -3,6 +3,7 @@
 
 #include "common/arguments.h"
 #include "common/low_rank.h"
+#include "common/recurrent.h"
 
 namespace pinion::cpu {
 
@@ -78,6 +79,8 @@ struct Kernels {
   void (*penalise)(const PenaltyArgs&);
   void (*score)(const ScoreArgs&);
   void (*low_rank)(const LowRankArgs&);
+  void (*convolution)(const ConvolutionArgs&);
+  void (*delta_rule)(const DeltaRuleArgs&);
 };
 
 // Extensions of an instruction set bring only the products that they speed up.
@@ -136,6 +139,7 @@ void check_indices(const RopeCacheArgs&);
 void check_indices(const CopyArgs&);
 void check_indices(const PenaltyArgs&);
 void check_indices(const LookupArgs&);
+void check_indices(const StateMoves&);
 
 void copy_blocks(const CopyArgs&);
 void collective(const CollectiveArgs&, const Kernels&);

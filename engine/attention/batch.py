@@ -38,6 +38,8 @@ class Batch:
     """Each sequence's first position in the caches of the model's tail. None if the tail has none."""
     prefixes: Tensor | None = field(default=None, metadata=_axes("lines", "records"))
     """How to read once the blocks that the decodes share. None if they share too little."""
+    states: Tensor | None = field(default=None, metadata=_axes("ends", "sequences"))
+    """The slots that recurrent states come from, and those that they go to. None if the model has none."""
     trimmed: bool = False
     """These are the rows that a trim left, so the trunk's caches hold them already."""
     embedded: Tensor = field(init=False)

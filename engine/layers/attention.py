@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache, LayerCache
+from engine.attention.states import RecurrentState
 from engine.distributed.sharding import share_heads
 from engine.errors import ConfigError, ModelError
 from engine.layers import linear
@@ -23,6 +24,9 @@ class AttentionBlock(Protocol):
     @property
     def caches(self) -> Sequence[Cache]:
         """Those that it writes."""
+
+    @property
+    def states(self) -> Sequence[RecurrentState]: ...
 
     @property
     def matrices(self) -> Sequence[Matrix]: ...
@@ -51,6 +55,8 @@ class HeadNorms(NamedTuple):
 
 
 class Attention:
+    states = ()
+
     def __init__(
         self,
         projections: Projections,
@@ -62,8 +68,12 @@ class Attention:
         rope: Tensor | None = None,
         norms: HeadNorms = HeadNorms(),  # noqa: B008
         kv_from: "Attention | None" = None,
+        gated: bool = False,
     ) -> None:
-        """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's."""
+        """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's.
+
+        If `gated`, each query is followed by a gate for its head's result, which the query's norm must drop.
+        """
         weights = projections.out
         backend, group = weights.runtime.backend, weights.runtime.group
         check_spec(spec, weights)
@@ -71,14 +81,16 @@ class Attention:
 
         heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
         query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
-        parts = [Projection(projections.query, spec.heads * spec.head_size, query)]
+        width = 2 if gated else 1
+        projected = range(query.start * width, query.stop * width)
+        parts = [Projection(projections.query, spec.heads * spec.head_size * width, projected)]
         if kv_from is None:
             parts += [Projection(part, spec.kv_heads * spec.head_size, kv) for part in projections[1:3]]
         self._qkv = linear.split_by_output(parts, size, bias=bias, transient=True)
-        self._query, self._kv = self._qkv.outputs(slice(len(query))), self._qkv.outputs(slice(len(query), None))
+        self._query, self._kv = self._qkv.outputs(slice(len(projected))), self._qkv.outputs(slice(len(projected), None))
         self._out = linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
         self.matrices = [self._qkv, self._out]
-        self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
+        self._gated, self._head_counts = gated, [len(heads.query) * width, len(heads.kv), len(heads.kv)]
         self.owns_cache = kv_from is None
         own = LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window, len(heads.query) // len(heads.kv))
         self.cache: LayerCache = kv_from.cache if kv_from else own
@@ -86,11 +98,15 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self.owns_cache and not batch.trimmed:
-            query = self._project_and_write(x, batch)
+            projected = self._heads(self._qkv(x))
+            query = self._rotate_and_write(projected, batch)
         else:
-            query = self._rotated(_normed(self._norms.query, self._heads(self._query(x))), batch)
+            projected = self._heads(self._query(x))
+            query = self._rotated(_normed(self._norms.query, projected), batch)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         self._backend.attend(query, self.cache, batch, self._spec, out)
+        if self._gated:
+            out.mul_(projected[:, 1 : self._head_counts[0] : 2].sigmoid())
         return self._out(out.flatten(1))
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:
@@ -98,8 +114,8 @@ class Attention:
         key, value = self._rotated(_normed(self._norms.key, key), batch), _normed(self._norms.value, value)
         ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group])
 
-    def _project_and_write(self, x: Tensor, batch: Batch) -> Tensor:
-        query, key, value = map(_normed, self._norms, self._heads(self._qkv(x)).split_with_sizes(self._head_counts, 1))
+    def _rotate_and_write(self, projected: Tensor, batch: Batch) -> Tensor:
+        query, key, value = map(_normed, self._norms, projected.split_with_sizes(self._head_counts, 1))
         place = (self.cache.keys, self.cache.values, batch.slots[self.cache.group])
         if self._rope is None:
             ops.write_kv(key, value, *place)

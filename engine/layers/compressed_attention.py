@@ -96,6 +96,8 @@ class Indexer:
 class CompressedAttention:
     """All heads share one vector for each token, so the ranks split the heads and each holds the whole caches."""
 
+    states = ()
+
     def __init__(self, config: Any, weights: Weights, index: int, rotary: Rotary, earlier: Compressor | None) -> None:
         """`earlier` is the compressor of the last layer that has one."""
         size, rank, heads = config.head_dim, config.q_lora_rank, config.num_attention_heads

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache
+from engine.attention.states import RecurrentState
 from engine.layers.attention import AttentionBlock
 from engine.layers.embedding import Embedding
 from engine.layers.mlp import FeedForward
@@ -59,6 +60,10 @@ class Decoder(ABC):
         return [cache for layer in self.layers for cache in layer.attention.caches]
 
     @property
+    def states(self) -> list[RecurrentState]:
+        return [state for layer in self.layers for state in layer.attention.states]
+
+    @property
     def tail_caches(self) -> list[Cache]:
         """The windows of the layers after the split, in order."""
         return [cache for layer in self.layers[self.split + 1 :] for cache in layer.attention.caches]
@@ -71,7 +76,8 @@ class Decoder(ABC):
 
     @cached_property
     def split(self) -> int:
-        whole = (not all(cache.may_start_late for cache in layer.attention.caches) for layer in self.layers)
+        blocks = [layer.attention for layer in self.layers]
+        whole = (block.states or not all(cache.may_start_late for cache in block.caches) for block in blocks)
         return max((index for index, holds_all in enumerate(whole) if holds_all), default=0)
 
     def whole(self, batch: Batch) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache
+from engine.attention.states import RecurrentState
 
 
 class Model(Protocol):
@@ -17,6 +18,9 @@ class Model(Protocol):
 
     @property
     def caches(self) -> Sequence[Cache]: ...
+
+    @property
+    def states(self) -> Sequence[RecurrentState]: ...
 
     @property
     def step_bytes(self) -> int:

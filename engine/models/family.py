@@ -73,6 +73,7 @@ class Native(Family, Decoder):
     sizes: ClassVar[tuple[str, ...]] = ()
     """Its own settings that must be 1 or more."""
     not_negative: ClassVar[tuple[str, ...]] = ()
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     may_vary: ClassVar[frozenset[str]] = frozenset()
     """The settings that may differ from layer to layer."""
 
@@ -88,7 +89,7 @@ class Native(Family, Decoder):
         """transformers checks few ranges. Out of range, these end in a kernel's exception or in NaN."""
         config = whole.get_text_config()
         for kind in getattr(config, "layer_types", None) or ():
-            check.choice("each of layer_types", kind, ("full_attention", "sliding_attention"))
+            check.choice("each of layer_types", kind, cls.layer_types)
         if varying := sorted((getattr(config, "per_layer_attributes", None) or set()) - cls.may_vary):
             raise ModelError(f"config.json's per_layer_config varies {', '.join(varying)}, which is not supported.")
         for name in (*_SIZES, *cls.sizes):

@@ -10,6 +10,7 @@ from engine.models.granite_moe import GraniteMoe
 from engine.models.llama import Llama, Ministral, Mistral, Qwen2, Qwen3
 from engine.models.mixtral import Mixtral
 from engine.models.opt import OPT
+from engine.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from engine.models.qwen3_moe import Qwen3Moe
 
 ARCHITECTURES: dict[str, type[Native]] = {
@@ -31,5 +32,10 @@ ARCHITECTURES: dict[str, type[Native]] = {
     "opt": OPT,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
 }

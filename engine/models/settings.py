@@ -84,7 +84,9 @@ def read_settings(
     whole = read_whole_config(folder, overrides=overrides)
     config, native = whole.get_text_config(), ARCHITECTURES.get(whole.model_type)
     if native and native.config_class and model_impl == "transformers":
-        raise ConfigError(f"model_impl cannot be transformers, which lacks {whole.model_type}. Leave it out.")
+        raise ConfigError(
+            f"{option('model_impl')} cannot be transformers, which lacks {whole.model_type}. Leave it out."
+        )
     family = native if native and model_impl == "auto" else FromTransformers
     check_causal(whole, config)
     family.check(whole)

@@ -16,7 +16,7 @@ from torch import Tensor
 from engine.attention.batch import INPUTS, Batch
 from engine.attention.prefixes import Plan
 from engine.config import BLOCK_SIZE
-from engine.scheduling.plan import NO_ADAPTER, Chunk
+from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk
 
 _line = partial(array, "i")
 
@@ -48,6 +48,7 @@ class StepInputs:
         self._rows, self._sequences = rows, rows if self._decodes == rows else len(chunks)
         extents = {
             "rows": rows,
+            "ends": 2,
             "groups": len(chunks[0].tables),
             "sequences": self._sequences,
             "bounds": self._sequences + 1,
@@ -57,6 +58,7 @@ class StepInputs:
         if prefixes:
             extents |= {"lines": len(prefixes.lines), "records": prefixes.size(self._sequences)}
         optional = {"adapters": is_adapted(chunks), "floors": chunks[0].floor is not None, "prefixes": bool(prefixes)}
+        optional["states"] = chunks[0].states is not None
         self._places, end = {}, 0
         for name, axes in INPUTS.items():
             if optional.get(name, True):
@@ -72,7 +74,7 @@ class StepInputs:
 
         It is plain Python, since a step leaves the CPU's caches cold, and numpy would then take many times as long.
         """
-        fed, starts, tables, _, adapters, floors = zip(*chunks, strict=True)
+        fed, starts, tables, _, adapters, floors, states = zip(*chunks, strict=True)
         counts, tokens = list(map(len, fed)), list(chain.from_iterable(fed))
         spans = list(map(range, starts, map(add, starts, counts)))
         spare_rows, spare_sequences = self._rows - len(tokens), self._sequences - len(chunks)
@@ -94,6 +96,8 @@ class StepInputs:
             ]
         if "floors" in self._places:
             lines["floors"] = [_line(floors)]
+        if "states" in self._places:
+            lines["states"] = map(_line, zip(*states, *[(NO_STATE, NO_STATE)] * spare_sequences, strict=True))
         if self._prefixes:
             lines["prefixes"] = map(_line, self._prefixes.lines)
         buffer = self._buffer

@@ -1,4 +1,4 @@
-"""Made-up steps, to measure memory with and to capture graphs from. They touch only block 0."""
+"""Made-up steps, to measure memory with and to capture graphs from. They touch only the first block and state."""
 
 from array import array
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from engine.common.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.distributed.sharding import share
 from engine.runner.graphs import COARSE_ROWS, DECODE_ROWS
 from engine.scheduling.block_manager import blocks_for
-from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Masks, Plan
+from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk, Draw, Limits, Masks, Plan
 
 
 def _chunks(rows: int, sequences: int, limits: Limits, adapter: int, floor: int = 0) -> list[Chunk]:
@@ -20,8 +20,9 @@ def _chunks(rows: int, sequences: int, limits: Limits, adapter: int, floor: int 
     counts = sorted(len(share(rows, index, sequences)) for index in range(sequences))
     groups = len(limits.windows)
     floors = [0] * (sequences - 1) + [min(floor, counts[-1] - 1)] if limits.replay else [None] * sequences
+    states = (NO_STATE, 0) if limits.num_states else None
     return [
-        Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter, first)
+        Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter, first, states)
         for count, first in zip(counts, floors, strict=True)
     ]
 

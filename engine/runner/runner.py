@@ -13,6 +13,7 @@ from torch import Tensor
 from engine.attention.kv_cache import Cache, KVCache
 from engine.attention.prefixes import PrefixPlanner
 from engine.attention.selection import create_backend
+from engine.attention.states import StatePool
 from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
@@ -37,6 +38,8 @@ from engine.scheduling.plan import Draw, Limits, Masks, Plan, Replay, StepResult
 _BATCHED_TOKENS = {"cpu": 192, "cuda": 8192}
 # On a CPU more rows of logits at once are no faster, and beside a small model their memory counts.
 _CPU_LOGIT_ROWS = 32
+# Slots for the prefix cache's recurrent states, beside those of a full batch.
+_LEAST_SNAPSHOTS = 32
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +83,7 @@ class Runner:
         for cache in tail:
             cache.in_tail = True
         self.cache = KVCache(self.model.caches, dtype, device)
+        self._states = StatePool(self.model.states, device)
         replaying = self.group.replayable and self.model.cpu_replays and not (on_gpu or config.enforce_eager)
         replays = Replays(blocks_for(length)) if replaying else None
         planner = None
@@ -117,11 +121,13 @@ class Runner:
             steps_in_flight=2 if on_gpu else 1,
             adapters=adapters.room if adapters else None,
             replay=replay,
+            num_states=int(bool(self.model.states)),
         )
-        blocks = config.num_kv_blocks or self._affordable_blocks(config, meter, placement.sharers)
+        blocks, states = self._pool_sizes(config, meter, placement.sharers)
         step_bytes = self.model.step_bytes * placement.sharers
-        self.limits = self.limits._replace(num_blocks=blocks, step_bytes=step_bytes)
+        self.limits = self.limits._replace(num_blocks=blocks, num_states=states, step_bytes=step_bytes)
         self.cache.allocate(blocks)
+        self._states.allocate(states)
         self._capture_graphs()
         if self.group.rank == 0:
             size, tokens = blocks * self.cache.block_bytes / 2**30, blocks * BLOCK_SIZE // len(self.cache.windows)
@@ -132,6 +138,10 @@ class Runner:
                 tokens,
                 size,
             )
+            if states:
+                logger.info(
+                    "It has room for %d recurrent states (%.2f GiB).", states, states * self._states.slot_bytes / 2**30
+                )
 
     @torch.inference_mode()
     def submit(self, plan: Plan) -> None:
@@ -233,7 +243,12 @@ class Runner:
                 for chunks in rehearsal.graph_steps(self.limits, self._forward.planner):
                     self._forward(chunks, None)
 
-    def _affordable_blocks(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> int:
+    def _pool_sizes(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> tuple[int, int]:
+        """The KV cache's blocks, and the slots for recurrent states, which take at most half of the memory."""
+        seats = self.limits.max_num_seqs
+        states = seats + max(seats // 4, _LEAST_SNAPSHOTS) if self.limits.num_states else 0
+        if config.num_kv_blocks:
+            return config.num_kv_blocks, min(states, config.num_kv_blocks)
         if meter is None:
             self.group.minimum(0)
             spare = int((config.gpu_memory_utilization or memory.HOST_FRACTION) * memory.free_host_memory())
@@ -244,6 +259,9 @@ class Runner:
             self.collect()
             self._capture_graphs()
             spare = meter.spare(config.gpu_memory_utilization or memory.GPU_FRACTION, self.group)
+        if states:
+            states = self.group.minimum(max(1, min(states, spare // sharers // 2 // self._states.slot_bytes)))
+            spare -= states * self._states.slot_bytes * sharers
         useful = self.limits.max_num_seqs * len(self.limits.windows) * blocks_for(self.limits.max_model_len)
         blocks = self.group.minimum(min(spare // sharers // self.cache.block_bytes, useful, 2**31 // BLOCK_SIZE - 1))
         if meter is not None:
@@ -254,7 +272,7 @@ class Runner:
                 f"The model leaves no memory for a KV cache on {self._device}. Raise gpu_memory_utilization or "
                 "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs."
             )
-        return blocks
+        return blocks, states
 
 
 def _replay(tail: Sequence[Cache], groups: frozenset[int], *, bounded: bool) -> Replay | None:

@@ -8,6 +8,7 @@ from engine.config import BLOCK_SIZE
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.plan import Replay
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.states import StateSlots
 
 
 def blocks_for(tokens: int) -> int:
@@ -29,9 +30,16 @@ class BlockManager:
     """Every group of layers draws on one pool, so what a sliding group gives back can serve any other."""
 
     def __init__(
-        self, num_blocks: int, windows: tuple[int, ...], replay: Replay | None, *, prefix_caching: bool
+        self,
+        num_blocks: int,
+        windows: tuple[int, ...],
+        replay: Replay | None,
+        *,
+        prefix_caching: bool,
+        num_states: int = 0,
     ) -> None:
         self.pool = BlockPool(num_blocks)
+        self.states = StateSlots(num_states) if num_states else None
         self._windows = windows
         self._replay = replay or Replay(frozenset(), 0, 0)
         self._slides = any(windows)
@@ -44,7 +52,9 @@ class BlockManager:
         """Give a sequence its tables, starting with the longest cached prefix."""
         borrows = self._prefix_caching and sequence.may_borrow
         floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._replay.lead)
-        count, found = self._longest_prefix(sequence, floor) if borrows else (0, [[] for _ in self._windows])
+        counts, found = self._prefixes(sequence, floor) if borrows else ([], [[] for _ in self._windows])
+        kept = (n for n in reversed(counts) if not self.states or self.states.has_snapshot(sequence.digests[n - 1]))
+        count = next(kept, 0)
         sequence.borrowed |= count > 0
         sequence.computed = count * BLOCK_SIZE
         sequence.published = count
@@ -56,6 +66,8 @@ class BlockManager:
                 sequence.released[group] = count
         sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
         self._share(sequence)
+        if self.states and self._prefix_caching:
+            self.states.attach(sequence, max(counts, default=0) * BLOCK_SIZE)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         child.computed, child.published, child.borrowed = parent.computed, parent.published, parent.borrowed
@@ -63,9 +75,13 @@ class BlockManager:
         child.released, child.digests = parent.released[:], parent.digests[:]
         child.floor = parent.floor
         self._share(child)
+        if self.states:
+            self.states.fork(parent, child)
 
     def extend(self, sequence: Sequence, count: int) -> bool:
         """Make the next `count` positions writable. False means that there is no room."""
+        if self.states and not self.states.has_room(sequence):
+            return False
         if self._slides:
             self._slide(sequence)
         last = sequence.computed // BLOCK_SIZE
@@ -83,6 +99,8 @@ class BlockManager:
                 self._sources[source] += 1
             for table in sequence.tables:
                 table.extend(self.pool.allocate() for _ in range(growth))
+        if self.states:
+            self.states.make_writable(sequence)
         return True
 
     def publish(self, sequence: Sequence) -> None:
@@ -106,6 +124,8 @@ class BlockManager:
         for digest in sequence.digests:
             for group in range(len(self._windows)):
                 self.pool.withdraw((group, digest))
+            if self.states:
+                self.states.pool.withdraw(digest)
 
     def free(self, sequence: Sequence) -> None:
         # Last block first, so that eviction shortens a cached prefix from its end.
@@ -113,6 +133,8 @@ class BlockManager:
             for block in reversed(table[released:]):
                 self.pool.release(block)
         sequence.tables, sequence.released, sequence.computed = [], [], 0
+        if self.states:
+            self.states.free(sequence)
 
     def take_copies(self) -> list[tuple[int, int]]:
         copies, self._copies = self._copies, []
@@ -133,15 +155,15 @@ class BlockManager:
                 self.pool.release(sequence.tables[group][index])
             sequence.released[group] = max(behind, sequence.released[group])
 
-    def _longest_prefix(self, sequence: Sequence, floor: int) -> tuple[int, list[list[int | None]]]:
-        """The most leading blocks after which every group finds all that its window can see.
+    def _prefixes(self, sequence: Sequence, floor: int) -> tuple[list[int], list[list[int | None]]]:
+        """Each number of leading blocks after which every group finds all that its window can see.
 
         The tail's groups see nothing before `floor`.
         """
         limit = sequence.first_kept // BLOCK_SIZE
         digests = self._digests(sequence, limit)[:limit]
         found = [[self.pool.find((group, digest)) for digest in digests] for group in range(len(self._windows))]
-        best = 0
+        counts = []
         last_miss = [-1] * len(self._windows)
         for index, blocks in enumerate(zip(*found, strict=True)):
             last_miss = [index if block is None else miss for block, miss in zip(blocks, last_miss, strict=True)]
@@ -149,8 +171,8 @@ class BlockManager:
             excused = self._replay.groups if position <= floor else ()
             misses = enumerate(zip(last_miss, self._windows, strict=True))
             if all(miss < _behind(window, position) or group in excused for group, (miss, window) in misses):
-                best = index + 1
-        return best, found
+                counts.append(index + 1)
+        return counts, found
 
     @staticmethod
     def _digests(sequence: Sequence, count: int) -> list[bytes]:

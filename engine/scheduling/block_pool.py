@@ -58,5 +58,8 @@ class BlockPool:
                 del self._evictable[block]
                 self._empty.append(block)
 
+    def is_published(self, block: int) -> bool:
+        return block in self._keys
+
     def find(self, key: Hashable) -> int | None:
         return self._by_key.get(key)

@@ -14,6 +14,7 @@ from engine.scheduling.adapters import Adapter, AdapterRoom
 NO_TOKEN = -1
 """What is drawn from logits that hold NaN or an infinity."""
 NO_ADAPTER = -1
+NO_STATE = -1
 
 
 class Replay(NamedTuple):
@@ -43,6 +44,8 @@ class Limits(NamedTuple):
     """The weights that every step reads from one device's memory."""
     adapters: AdapterRoom | None = None
     replay: Replay | None = None
+    num_states: int = 0
+    """Slots for sequences' recurrent states, if the model has any."""
 
 
 class Chunk(NamedTuple):
@@ -58,6 +61,8 @@ class Chunk(NamedTuple):
     """The slot of its adapter."""
     floor: int | None = None
     """With a `Replay`, the sequence's first position to go through the tail."""
+    states: tuple[int, int] | None = None
+    """The slot that its recurrent state comes from, or NO_STATE at its start, and the slot that it goes to."""
 
     @property
     def tail_rows(self) -> int:

@@ -40,7 +40,13 @@ class Scheduler:
 
     def __init__(self, limits: Limits, *, prefix_caching: bool, counters: Counters | None = None) -> None:
         self.limits = limits
-        self.blocks = BlockManager(limits.num_blocks, limits.windows, limits.replay, prefix_caching=prefix_caching)
+        self.blocks = BlockManager(
+            limits.num_blocks,
+            limits.windows,
+            limits.replay,
+            prefix_caching=prefix_caching,
+            num_states=limits.num_states,
+        )
         self.counters = counters or Counters()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -105,7 +111,7 @@ class Scheduler:
                 budget -= 1
                 continue
             long = count > self.limits.max_num_batched_tokens
-            count = min(count, budget - self._left_to_others(sequence, budget // 2) if long else budget)
+            count = sequence.next_chunk(budget - self._left_to_others(sequence, budget // 2) if long else budget)
             while sequence in self.running and not self.blocks.extend(sequence, count):
                 self._preempt(next(reversed(self.running)))
             if sequence in self.running:
@@ -150,7 +156,7 @@ class Scheduler:
             if seats < 0 or not budget or sequence.in_flight:
                 break
             self.blocks.attach(sequence)
-            count = min(sequence.length - sequence.computed, budget)
+            count = sequence.next_chunk(budget)
             if not (self._has_room(sequence) and self.blocks.extend(sequence, count)):
                 self.blocks.free(sequence)
                 break
@@ -209,12 +215,15 @@ class Scheduler:
         step = Step()
         plan = step.plan
         plan.copies, plan.loads = self.blocks.take_copies(), self._adapters.take_loads()
-        rows = 0
+        rows, states = 0, self.blocks.states
         for sequence, count in sorted(chosen, key=lambda pair: (pair[1], pair[0].adapter_slot)):
             end = sequence.computed
             tokens = sequence.tokens[end - count : end] or [~sequence.last_draw]
             kept = max(0, end - sequence.first_kept) if sequence.unscored else int(end == sequence.length)
-            plan.chunks.append(Chunk(tokens, end - count, sequence.tables, kept, sequence.adapter_slot, sequence.floor))
+            move = states.take_move(sequence) if states else None
+            plan.chunks.append(
+                Chunk(tokens, end - count, sequence.tables, kept, sequence.adapter_slot, sequence.floor, move)
+            )
             if kept and sequence.unscored:
                 targets = sequence.tokens[end - kept + 1 : end + 1]
                 plan.scorings.append(Scoring(rows, targets, sequence.params.prompt_logprobs or 0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
-from engine.scheduling.plan import NO_ADAPTER, Draw
+from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Draw
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +63,10 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list, init=False)
     published: int = field(default=0, init=False)
     """How many leading blocks were offered to the prefix cache."""
+    state: int = field(default=NO_STATE, init=False)
+    """In a recurrent model, the slot of its state at `computed`."""
+    snapshots: list[int] = field(default_factory=list, init=False)
+    """The positions ahead, in order, at which a chunk must end so that its state can be kept."""
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.tokens)
@@ -81,6 +85,10 @@ class Sequence:
         successor.unscored = min(successor.unscored, self.prompt_length - scored)
         successor.may_borrow, successor.cached_tokens = False, 0
         return successor
+
+    def next_chunk(self, budget: int) -> int:
+        """How many tokens it can take in one step."""
+        return min(budget, (self.snapshots[0] if self.snapshots else self.length) - self.computed)
 
     @property
     def in_flight(self) -> bool:

@@ -16,7 +16,7 @@ def everything(model):
     modules = model.named_modules()
     kinds = torch.nn.Linear, torch.nn.Embedding, Conv1D
     # PEFT takes the projections of a plain layer in Qwen3-MoE for those of its experts.
-    left = r"embed_positions|\.mlp\." if model.config.model_type == "qwen3_moe" else "embed_positions"
+    left = r"embed_positions|\.mlp\." if model.config.model_type in ("qwen3_moe", "qwen3_next") else "embed_positions"
     return [path for path, module in modules if isinstance(module, kinds) and not re.search(left, path)]
 
 

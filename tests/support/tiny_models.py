@@ -119,6 +119,31 @@ MIXTURES = {
 }
 FAMILIES |= MIXTURES
 
+_LINEAR = "linear_attention"
+# Two ranks share three key heads unevenly, and both hold the lone one of Qwen3-Next.
+DELTA_NET = {
+    **_LLAMA,
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "layer_types": [_LINEAR, _LINEAR, _FULL],
+}
+SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 40,
+}
+FAMILIES["qwen3.5"] = tf.Qwen3_5TextConfig(**DELTA_NET)
+FAMILIES["qwen3-next"] = tf.Qwen3NextConfig(
+    **DELTA_NET | {"linear_num_key_heads": 1, "layer_types": [_LINEAR, _FULL, _LINEAR]},
+    **SHARED_EXPERT,
+    mlp_only_layers=[1],
+    norm_topk_prob=False,
+)
+
 
 def build_model(config, seed=0):
     """transformers starts norms, biases and scalars at constants, which would hide a mistake in loading them."""
@@ -130,6 +155,9 @@ def build_model(config, seed=0):
         for tensor in model.state_dict().values():
             if tensor.ndim == 1 and tensor.is_floating_point():
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):  # It starts with states that forget within a token or two.
+                tensor.sub_(4)
     return model
 
 

@@ -33,10 +33,6 @@ class WideChecker : public Checker {
     return found;
   }
 
-  float* floats(const char* name, const Tensor& tensor, Shape shape) const {
-    return static_cast<float*>(data(name, tensor, shape, ScalarType::Float, 0));
-  }
-
   Entries entries(const char* name, const Tensor& tensor, int size) const {
     const void* pointer = data(name, tensor, {kAny, kAny, size}, first_.scalar_type(), 2);
     const int64_t count = tensor.size(1);

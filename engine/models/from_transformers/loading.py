@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.checkpoints.quantisation import ROUTER
 from engine.checkpoints.tensors import FileCheckpoint
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 from engine.layers import linear
 from engine.layers.embedding import Embedding, embedding_and_head
 from engine.layers.formats.loading import Projection
@@ -177,8 +177,8 @@ class Loader:
         own_experts = re.search("Expert(?!Norm)", kind) and not is_experts(module) and parameter.ndim > 1
         if own_experts and self._checkpoint.scheme(layer):
             raise ConfigError(
-                f"quantization cannot apply to {layer}: {kind} goes around transformers' interface for experts. "
-                "Leave it out, and use ordinary weights."
+                f"{option('quantization')} cannot apply to {layer}: {kind} goes around transformers' interface for "
+                "experts. Leave it out, and use ordinary weights."
             )
 
     def _tensor(self, like: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ _EXACT, _ROUNDED = 1e-3, 0.05
 
 class TransformersModel:
     cpu_replays = False
+    states = ()
     _body: nn.Module
     _body_output: Any
 

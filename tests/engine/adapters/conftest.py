@@ -11,7 +11,7 @@ def adapters(checkpoint, tmp_path_factory):
     @functools.cache
     def make(family):
         folder, model = checkpoint(family)
-        up = "" if family == "qwen3-moe" else "|up_proj"  # PEFT would take it for that of the experts.
+        up = "" if family in ("qwen3-moe", "qwen3-next") else "|up_proj"  # PEFT would take it for that of the experts.
         some = {
             "target_modules": rf".*\.(c_attn|k_proj|v_proj{up}|fc2|c_fc)|lm_head",
             "r": 3,

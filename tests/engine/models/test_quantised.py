@@ -48,7 +48,7 @@ def matrices(llm):
 def rounded(model, width):
     model = copy.deepcopy(model)
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
-    seen = {weight for name, weight in model.named_parameters() if ".router." in name}
+    seen = {weight for name, weight in model.named_parameters() if ".router." in name or "expert_gate" in name}
     for module in model.modules():
         transposed = isinstance(module, transformers.Conv1D)
         if (transposed or isinstance(module, torch.nn.Linear) or module in tables) and module.weight not in seen:
@@ -57,7 +57,8 @@ def rounded(model, width):
                 weight = module.weight.data.T if transposed else module.weight.data
                 codes = round_weights(F.pad(weight, (0, -weight.shape[1] % 32)), "int8" if module in tables else width)
                 weight.copy_(codes.dense()[:, : weight.shape[1]])
-    for weight in (experts.data.flatten(0, 1) for experts in model.parameters() if experts.ndim == 3):
+    stacks = (each for name, each in model.named_parameters() if each.ndim == 3 and "conv1d" not in name)
+    for weight in (experts.data.flatten(0, 1) for experts in stacks):
         weight.copy_(round_weights(F.pad(weight, (0, -weight.shape[1] % 32)), width).dense()[:, : weight.shape[1]])
     return model
 

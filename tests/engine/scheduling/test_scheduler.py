@@ -38,7 +38,7 @@ class World:
         self.limits, self.scheduler = limits, Scheduler(limits, prefix_caching=prefix_caching)
         self.slots, self.previous, self.in_flight = {}, [], deque()
         self.live, self.scored, self.counted = set(), Counter(), {}
-        self.adapters, self.loads = {-1: None}, 0
+        self.adapters, self.loads, self.states = {-1: None}, 0, {}
 
     def add(self, sequences):
         self.live.update(sequences)
@@ -99,6 +99,8 @@ class World:
                         self.slots[slot] += ("skipped" if position < chunk.floor else chunk.floor,)
             if chunk.floor and chunk.kept:
                 assert chunk.floor + self.limits.replay.lead <= len(histories[-1]) - chunk.kept
+        if self.limits.num_states:
+            self.move_states(plan.chunks, histories)
         # Whoever shares a block that is being written must find there just what it would have written itself.
         for sequence in self.scheduler.running:
             ran = next((c for c in plan.chunks if c.tables is sequence.tables), None)
@@ -114,6 +116,16 @@ class World:
             if draw.params.penalised:
                 self.count(draw, rows[row], token)
         return tokens
+
+    def move_states(self, chunks, histories):
+        """All of a step's sequences run at once, so none may write a slot that another reads or writes."""
+        users = Counter(slot for chunk in chunks for slot in set(chunk.states))
+        for chunk, history in zip(chunks, histories, strict=True):
+            (source, target), adapter = chunk.states, self.adapters[chunk.adapter]
+            assert users[target] == 1
+            assert 0 <= target < self.limits.num_states
+            assert self.states[source] == (adapter, history[: chunk.start]) if chunk.start else source == -1
+            self.states[target] = adapter, history
 
     def count(self, draw, history, token):
         assert 0 <= draw.slot < self.limits.max_num_seqs
@@ -141,11 +153,13 @@ class World:
         )
         assert held == self.scheduler.blocks.pool.references
         assert all(0 <= block < self.limits.num_blocks for block in held)
+        if states := self.scheduler.blocks.states:
+            assert Counter(sequence.state for sequence in self.scheduler.running) == states.pool.references
 
 
-def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, replay=None):
+def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, replay=None, states=0):
     room = AdapterRoom(slots, 1, "float32", {})
-    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, replay=replay)
+    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, replay=replay, num_states=states)
 
 
 EXACT, BOUNDED = Replay(frozenset({2}), lead=24, unsettled=16), Replay(frozenset({2}), lead=8, unsettled=16)
@@ -156,7 +170,7 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     events=st.lists(st.one_of(arrivals, arrivals, st.integers(0, 20)), min_size=4, max_size=16),
     cache=st.sampled_from(
@@ -167,15 +181,16 @@ arrivals = st.tuples(
     in_flight=st.integers(1, 2),
     prefix_caching=st.booleans(),
     adapters=st.sampled_from([[None], [None, *ADAPTERS], ADAPTERS[:3]]),
+    states=st.sampled_from([0, 0, 0, 1, 3, 20]),
 )
 def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
-    events, cache, tokens, spare, in_flight, prefix_caching, adapters
+    events, cache, tokens, spare, in_flight, prefix_caching, adapters, states
 ):
     windows, replay = cache
     longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
     blocks = peak_blocks(windows, longest, tokens) + spare
     world = World(
-        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay),
+        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay, states=states),
         prefix_caching=prefix_caching,
     )
     requests, aborted = [], set()

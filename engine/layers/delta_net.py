@@ -1,0 +1,120 @@
+"""Gated DeltaNet: linear attention with a recurrent state, split over ranks by head."""
+
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.attention.batch import Batch
+from engine.attention.states import RecurrentState
+from engine.distributed.sharding import check_ranks, share_heads
+from engine.layers import linear
+from engine.layers.formats.loading import Projection
+from engine.layers.norm import RMSNorm
+from engine.layers.weights import Weights
+from engine.native.recurrent import TAPS, Decay, Sequences, causal_convolution, delta_rule
+
+MIXED = "mixed"
+"""In `Batch.memo`, the result of a layer at which the model is split."""
+
+
+class GatedDeltaNet:
+    caches = ()
+
+    def __init__(self, config: Any, weights: Weights, *, by_key_head: bool) -> None:
+        """With `by_key_head`, the projections are stored as in Qwen3-Next: all of one key head's, then the next's."""
+        self._backend, group = weights.runtime.backend, weights.runtime.group
+        heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+        key_size, size = config.linear_key_head_dim, config.linear_value_head_dim
+        check_ranks(heads, group.size)
+        ours, our_keys = share_heads(heads, key_heads, group.rank, group.size)
+        keys, values = key_heads * key_size, heads * size
+        # This rank's queries, keys and values, among all of them.
+        spans = [_span(our_keys, key_size), _span(our_keys, key_size, keys), _span(ours, size, 2 * keys)]
+        channels = sum(map(len, spans))
+        self._inputs = (_ByKeyHead if by_key_head else _Separate)(config, weights, ours, our_keys, spans)
+        self._out = linear.split_by_input(
+            weights / "out_proj", values, config.hidden_size, _span(ours, size), bias=False
+        )
+        self.matrices = [*self._inputs.matrices, self._out]
+
+        wide, taps = replace(weights, dtype=torch.float32), config.linear_conv_kernel_dim
+        kernel = wide.empty(2 * keys + values, 1, taps)
+        weights.checkpoint.read(weights.prefix + "conv1d.weight", tuple(kernel.shape), (), kernel)
+        self._kernel = F.pad(kernel[list(chain(*spans)), 0], (TAPS - taps, 0)).T.contiguous()
+        self._decay = Decay(wide.read("A_log", heads, rows=ours).exp(), wide.read("dt_bias", heads, rows=ours))
+        self._norm, self._shape = RMSNorm(weights / "norm", size, config.rms_norm_eps), (len(ours), size)
+        self._state = RecurrentState([(TAPS - 1, channels), (len(ours), key_size, size)])
+        self.states = [self._state]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.trimmed:
+            mixed: Tensor = batch.memo[MIXED]
+            return mixed.clone()
+        qkv, gates, strengths, decays = self._inputs(x)
+        out = x.new_empty((len(x), *self._shape))
+        self._backend.by_sequence(self._recur, batch, qkv, strengths, decays, out)
+        return self._out(self._norm(out).flatten(1).mul_(F.silu(gates)))
+
+    def write_kv(self, x: Tensor, batch: Batch) -> None:
+        """A row's result cannot be worked out later, as the state has moved on by then."""
+        batch.memo[MIXED] = self(x, batch)
+
+    def _recur(self, batch: Batch, qkv: Tensor, strengths: Tensor, decays: Tensor, out: Tensor) -> None:
+        assert batch.states is not None
+        (recent, memory), sequences = (
+            self._state.tensors,
+            Sequences(batch.query_start, batch.states, batch.max_query_len),
+        )
+        mixed = causal_convolution(qkv, self._kernel, recent, sequences)
+        delta_rule(mixed, strengths, decays, self._decay, memory, sequences, out)
+
+
+class _Separate:
+    def __init__(self, config: Any, weights: Weights, ours: range, our_keys: range, spans: list[range]) -> None:
+        heads, size = config.linear_num_value_heads, config.linear_value_head_dim
+        channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + heads * size
+        qkv = [Projection(weights / "in_proj_qkv", channels, span) for span in spans]
+        rest = [Projection(weights / "in_proj_z", heads * size, _span(ours, size))]
+        rest += [Projection(weights / name, heads, ours) for name in ("in_proj_b", "in_proj_a")]
+        self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False) for parts in (qkv, rest)]
+        self._sizes = [len(part.share) for part in rest]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return [self.matrices[0](x), *self.matrices[1](x).split_with_sizes(self._sizes, 1)]
+
+
+class _ByKeyHead:
+    def __init__(self, config: Any, weights: Weights, ours: range, our_keys: range, spans: list[range]) -> None:
+        key_heads, key_size, size = (
+            config.linear_num_key_heads,
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+        )
+        each = config.linear_num_value_heads // key_heads
+        widths = {"in_proj_qkvz": 2 * (key_size + each * size), "in_proj_ba": 2 * each}
+        parts = [
+            Projection(weights / name, key_heads * width, _span(our_keys, width)) for name, width in widths.items()
+        ]
+        self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False)]
+        # The product's columns, sorted by what they are. A rank may need only some of a key head's value heads.
+        lengths = [len(part.share) for part in parts]
+        qkvz, ba = (columns.view(len(our_keys), -1) for columns in torch.arange(sum(lengths)).split_with_sizes(lengths))
+        query, key, *by_head = (
+            *qkvz.split_with_sizes([key_size, key_size, each * size, each * size], 1),
+            *ba.chunk(2, 1),
+        )
+        first = ours.start - our_keys.start * each
+        by_head = [columns.reshape(len(our_keys) * each, -1)[first : first + len(ours)] for columns in by_head]
+        self._order = torch.cat([columns.flatten() for columns in (query, key, *by_head)]).to(weights.device)
+        self._sizes = [sum(map(len, spans)), len(ours) * size, len(ours), len(ours)]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return list(self.matrices[0](x).index_select(1, self._order).split_with_sizes(self._sizes, 1))
+
+
+def _span(heads: range, size: int, offset: int = 0) -> range:
+    return range(offset + heads.start * size, offset + heads.stop * size)

@@ -19,6 +19,8 @@ _DEEPEST = 64
 _QUOTES = ('"', "'", GEMMA_QUOTE)
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# Where Python's .5 and 5. lack a digit.
+_BARE_POINT = re.compile(r"(?<![0-9])(?=\.[0-9])|(?<=[0-9]\.)(?![0-9])")
 _WORD, _KEY, _TAG_KEY = re.compile(r"[\w.+-]*"), re.compile(r"[^:,{}<\n]*"), re.compile(r"[^>\n]*")
 _UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _HEX = tuple("0123456789abcdefABCDEF")
@@ -72,7 +74,8 @@ def value(scanner: Scanner, shape: Shape, out: Out, depth: int = 0) -> Reading[N
         out("}" if opening == "{" else "]")
     elif not (yield from scanner.sees(*_QUOTES)):
         word = yield from scanner.run(_WORD)
-        if not (scalar := word if _NUMBER.fullmatch(word) else _WORDS.get(word.lower())):
+        number = _BARE_POINT.sub("0", word)
+        if not (scalar := number if _NUMBER.fullmatch(number) else _WORDS.get(word.lower())):
             raise MalformedError
         out(_quoted(word) if scalar != "null" and shape.types - {"null"} == {"string"} else scalar)
     elif "string" in shape.types:

@@ -290,6 +290,9 @@ class ChatParser(ReplyParser):
                 return
             if (yield from expect(scan, ",", "}")) == "}":
                 return
+            if (yield from self._more("}")):  # Python allows a comma before it.
+                scan.at += 1
+                return
 
     def _tagged_call(self) -> Reading[None]:
         scan = self._scan

@@ -297,3 +297,8 @@ def test_any_way_of_cutting_a_reply_gives_the_same_result_and_loses_no_text(repl
         assert all(word in f"{content} {reasoning} {calls}" for word in re.findall(r"w\dw", first.text))
     if not (calls or "<think>" in text or "<|channel|>" in text or "<|start|>" in text):
         assert content == first.text
+
+
+def test_pythons_last_comma_and_bare_decimal_point_are_read():
+    call = "<tool_call>{'name': 'f', 'arguments': {'x': [.5, -.5, 5.], 's': .5},\n}</tool_call>"
+    assert read(call) == ("", "", [("f", {"x": [0.5, -0.5, 5.0], "s": ".5"})])

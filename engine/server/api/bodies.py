@@ -31,6 +31,8 @@ SHAPING: Lacking = {
     **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "text", "output_config", "output_format"), ()),
     **dict.fromkeys(("thinking", "enable_thinking", "thinking_token_budget", "reasoning_effort", "do_sample"), ()),
     **dict.fromkeys(("audio", "moderation", "web_search_options", "lora_path", "previous_response_id"), ()),
+    **dict.fromkeys(("stop_regex", "sampling_params", "custom_logit_processor", "thinking_budget", "think"), ()),
+    **dict.fromkeys(("truncation_side", "repetition_detection", "logprob_token_ids", "top_n_sigma"), ()),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "verbosity": ("medium",),

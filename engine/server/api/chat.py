@@ -37,6 +37,8 @@ class ToolCall(Object):
 
 class Message(Object):
     lacking: ClassVar = {"function_call": (), "audio": (), "refusal": ("",), "images": ([],)}
+    # At other servers these make the message the start of the reply.
+    lacking |= {"prefix": (False,), "partial": (False,)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Few[TextPart] | None = None
     name: str | None = None

@@ -38,6 +38,7 @@ class JsonSchema(Object):
 
 
 class ResponseFormat(Object):
+    lacking: ClassVar = {"schema": (), "format": (), "grammar": ()}
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

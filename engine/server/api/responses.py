@@ -68,6 +68,7 @@ class ResponsesTool(Object):
 
 
 class InputItem(Object):
+    lacking: ClassVar = {"tool_calls": ([],)}
     type: Literal[
         "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
     ] = "message"

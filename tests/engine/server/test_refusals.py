@@ -66,6 +66,7 @@ def error_of(response, status):
         ("maxTokens", 1, "Did you mean max_tokens"),
         ("guided_json", {"type": "object"}, "not supported"),
         ("tools", [tool("f")], "not supported"),
+        ("stop_regex", "a+", "not supported"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -230,3 +231,10 @@ def test_a_path_cannot_forge_a_line_of_the_log(tiny):
     tiny.get("/a%0Aforged")
     tiny.wait_until_idle()
     assert "/a%0Aforged 404" in tiny.log
+
+
+def test_a_nested_field_that_shapes_the_reply_at_other_servers_is_refused(tiny):
+    with pytest.raises(openai.BadRequestError, match=r"response_format\.schema is not supported"):
+        tiny.chat(response_format={"type": "json_object", "schema": {"type": "object"}})
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.prefix is not supported"):
+        tiny.chat(messages=[{"role": "assistant", "content": "a", "prefix": True}])

@@ -46,7 +46,7 @@ class _LogFile(logging.Handler):
     def _new_path(self) -> Path:
         from build_tools.support.cache import Cache  # `dist_tests --current-env` may lack its libraries.
 
-        folder = Cache.from_environment().folder("logs")
+        folder = Cache.from_environment().folder("logs").resolve()  # A rebuild links it to one that lasts.
         folder.mkdir(parents=True, exist_ok=True)
         for old in sorted(folder.glob("*.log"), reverse=True)[_LOGS_KEPT - 1 :]:
             old.unlink(missing_ok=True)

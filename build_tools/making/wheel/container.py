@@ -22,6 +22,7 @@ from build_tools.making.wheel.release import has_own_tools
 from build_tools.making.wheel.sdist import pack_sdist
 from build_tools.native import remote_cache
 from build_tools.support import machine
+from build_tools.support.console import VERBOSE_VARIABLE
 from build_tools.support.containers.images import choose_image
 from build_tools.support.containers.runtime import connect
 from build_tools.support.errors import ToolError, UsageError
@@ -64,6 +65,7 @@ def build_in_container(inputs: BuildInputs, out_dir: Path) -> Path:
         _mount(wheelhouse(store, project.locks.tool, "build", pins["python"]), "/wheelhouse"),
         "--env=ENGINE_BUILD_CACHE=/cache",
         f"--env=ENGINE_OFFLINE={int(not is_shared)}",
+        f"--env={VERBOSE_VARIABLE}=1",  # A log would go with the container.
         "--env=PIP_FIND_LINKS=/wheelhouse",
         "--env=PIP_NO_INDEX=1",
         # pyproject.toml passes them on too, unless it is older than some of them.

@@ -1,5 +1,7 @@
 """What the backend builds when pip, uv or build asks."""
 
+import importlib.util
+import logging
 import os
 from pathlib import Path
 
@@ -8,12 +10,15 @@ from build_tools.making.wheel.assemble import assemble_wheel
 from build_tools.making.wheel.build import start_build
 from build_tools.making.wheel.editable import editable_wheel
 from build_tools.making.wheel.expectation import Expectation
+from build_tools.making.wheel.gate import gate
 from build_tools.making.wheel.generated import generate_in_place
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt, unpack_prebuilt
 from build_tools.support.errors import UsageError
 from build_tools.support.files import move
 from build_tools.support.timing import Timings
+
+log = logging.getLogger(__name__)
 
 
 def wheel_for_pip(project: Project, out: Path) -> Path:
@@ -22,7 +27,13 @@ def wheel_for_pip(project: Project, out: Path) -> Path:
     inputs = start_build(project, BuildOptions.for_pip(project))
     expectation = Expectation.of(inputs)
     with inputs.store.cache.scratch() as scratch:
-        expectation.require(wheel := assemble_wheel(inputs, scratch, Timings()))
+        wheel = assemble_wheel(inputs, scratch, Timings())
+        # An installed pinion-build brings it. The backend's own requirements are only what decides the bytes.
+        if importlib.util.find_spec("auditwheel"):
+            gate(wheel, inputs, expectation)
+        else:
+            expectation.require(wheel)
+            log.info("The wheel matches the project. It is not audited, since auditwheel is not installed.")
         move(wheel, out / wheel.name)
     return out / wheel.name
 

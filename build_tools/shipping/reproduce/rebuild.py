@@ -41,8 +41,8 @@ else:
 def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
     """Build the wheel and sdist that a record names, in folders beside the tree, with its own tools if any."""
     home, cache, out = (tree.with_name(name) for name in ("home", "cache", "out"))
-    for folder in (home, cache):
-        folder.mkdir()
+    for folder in (home, cache / "new"):
+        folder.mkdir(parents=True)
     conditions = changed_conditions(home)
     if has_own_tools(tree):
         environment = locked_environment(Locks(tree), "build", python=another_python(conditions))
@@ -59,6 +59,8 @@ def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
     shared = Cache.from_environment()
     run(command, cwd=tree, env=variables | {"ENGINE_BUILD_CACHE": str(shared.root)})
     (cache / "downloads").symlink_to(shared.folder("downloads"))
+    shared.folder("logs").mkdir(parents=True, exist_ok=True)
+    (cache / "new/logs").symlink_to(shared.folder("logs"))
     variables |= conditions.variables
     variables |= {"ENGINE_BUILD_CACHE": str(cache), "ENGINE_COMPILE_CACHE": str(cache / "new"), "ENGINE_OFFLINE": "1"}
 

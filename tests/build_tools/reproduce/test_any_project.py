@@ -1,5 +1,6 @@
 """A project that has a pyproject.toml, its sources and none of our files."""
 
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -44,6 +45,8 @@ def test_its_wheel_is_rebuilt_after_it_moved_on_and_another_release_of_the_tool_
     assert f"record tool: 0.1 -> {release.decode()}" in result.stdout
     assert "libops.so: the same content" in result.stdout  # which this test has compressed anew
     assert f"made by pinion-build 0.1, and this is {release.decode()}" in result.stderr.partition("error:")[2]
+    logs = re.findall(r"(?m)^Log: (.+)$", result.stderr)
+    assert {Path(log).is_file() for log in logs} == {True}
 
 
 def test_its_commits_are_bisected(built, tmp_path):

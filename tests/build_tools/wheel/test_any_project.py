@@ -69,6 +69,14 @@ def test_an_editable_install_leads_to_the_package_and_nothing_else(tmp_path, mon
     assert not project.git("status", "--porcelain")
 
 
+def test_a_frontend_gets_no_wheel_that_fails_its_audit(plain, tmp_path, monkeypatch):
+    plain.edit("pyproject.toml", "sources =", 'link-flags = ["-Wl,-rpath,elsewhere"]\nsources =')
+    monkeypatch.chdir(plain.root)
+    with pytest.raises(SystemExit, match=r"failed its audit:\s+warning \[rpath\]"):
+        backend.build_wheel(str(tmp_path))
+    assert not list(tmp_path.glob("*.whl"))
+
+
 def test_a_version_is_as_written_or_from_git(plain):
     plain.git("init", "--quiet", "--template=")
     plain.commit()

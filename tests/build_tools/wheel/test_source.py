@@ -30,8 +30,18 @@ def test_a_clean_tag_is_a_release(project):
     assert project.build(release=True).name.startswith("pinion_engine-1.2.3-")
 
 
+def test_a_tag_of_two_parts_is_a_release_too(project):
+    project.git("tag", "v1.0")
+    assert (source(project).version, source(project).caveats) == ("1.0", ())
+    project.commit()
+    assert_no_release(project, "1.1.dev1+g{commit}", "comes after the last")
+    project.git("tag", "v1.1")  # One that follows its series does not hide the release itself.
+    project.git("tag", "v1.1.0")
+    assert source(project).version == "1.1.0"
+
+
 def test_only_release_tags_count(project):
-    for tag in ("nightly", "1.0.0", "v2.0", "v2.0.0.dev1", "v2.0.0+local", "v2.0.0.1", "kernels-v3.0.0"):
+    for tag in ("nightly", "1.0.0", "v2", "v2.0.0.dev1", "v2.0.0+local", "v2.0.0.1", "kernels-v3.0.0"):
         project.git("tag", tag)
     assert_no_release(project, "0.0.0.dev{date}+g{commit}", "no vX.Y.Z tag")
 
@@ -39,7 +49,7 @@ def test_only_release_tags_count(project):
 def test_commits_after_a_tag_lead_toward_the_next_version(project):
     project.git("tag", "v1.2.3")
     project.commit()
-    project.git("tag", "v9.9")
+    project.git("tag", "v9")
     assert_no_release(project, "1.2.4.dev1+g{commit}", "comes after the last")
 
 

@@ -117,10 +117,14 @@ class Driver:
         self._tell(running)
 
     def _tell(self, requests: list[Request]) -> None:
+        streams, ended = [], []
         for request in requests:
-            self._streams[request].hear(request)
-        wake({self._streams[request]: None for request in requests})
-        if ended := [request for request in requests if request.finished]:
+            streams.append(stream := self._streams[request])
+            stream.hear(request, finished := request.finished)
+            if finished:
+                ended.append(request)
+        wake(streams)
+        if ended:
             for request in ended:
                 del self._streams[request]
             with self._turn:

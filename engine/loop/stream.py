@@ -62,9 +62,9 @@ class Stream:
         *,
         live: bool = False,
         loop: asyncio.AbstractEventLoop | None = None,
-        observer: Callable[[Request], None] | None = None,
+        observer: Callable[[Request, bool], None] | None = None,
     ) -> None:
-        """`loop` is that of a reader who awaits. `observer` sees each step of a request, on the engine's thread."""
+        """`loop` is that of a reader who awaits. `observer` gets what `hear` does."""
         self.requests, self.loop, self._live, self._observer = requests, loop, live, observer
         self._owners = [(request, index) for request in requests for index in range(request.params.n)]
         self._first = {request: choice for choice, (request, index) in enumerate(self._owners) if not index}
@@ -76,13 +76,14 @@ class Stream:
         self._reasoning: dict[int, tuple[int, int]] = {}
         self._awake = asyncio.Event()
 
-    def hear(self, request: Request) -> None:
+    def hear(self, request: Request, finished: bool) -> None:
         """Between steps, on their thread: this request has advanced or ended."""
         if self._observer:
-            self._observer(request)
-        tell = self._live or request.finished
+            self._observer(request, finished)
+        if not ((tell := self._live or finished) or request.syntax):
+            return
         for choice, each in enumerate(request.completions, self._first[request]):
-            if request.new_message:
+            if request.syntax:
                 seen, count = self._reasoning.get(choice, (0, 0))
                 reasons = len(each.events) > seen and isinstance(each.events[seen], Reasoning)
                 self._reasoning[choice] = len(each.events), len(each.tokens) if reasons else count
@@ -163,7 +164,7 @@ def wake(streams: Iterable[Stream]) -> None:
     """From any thread, with one call into each event loop."""
     flags: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
     for stream in streams:
-        if stream.loop and (stream.has_news() or stream.failure):
+        if stream.loop and (stream._news or stream.failure):
             flags.setdefault(stream.loop, []).append(stream._awake)
     for loop, its_flags in flags.items():
         with suppress(RuntimeError):  # The readers' loop has closed.

@@ -48,12 +48,12 @@ class Metrics:
             sources = [scheduler, self.first_token, self.next_token, self.duration, self.generated]
             registry.register(_VllmNames(sources, vllm_model_name))
 
-    def observer(self, arrived: float) -> Callable[[Request], None]:
+    def observer(self, arrived: float) -> Callable[[Request, bool], None]:
         """For the stream of an HTTP call that came at this time."""
         latest: dict[Request, float] = {}
 
-        def observe(request: Request) -> None:
-            now, finished = time.monotonic(), request.finished
+        def observe(request: Request, finished: bool) -> None:
+            now = time.monotonic()
             if not (finished and any(each.finish_reason == "abort" for each in request.completions)):
                 (self.next_token if request in latest else self.first_token).observe(now - latest.get(request, arrived))
                 latest[request] = now

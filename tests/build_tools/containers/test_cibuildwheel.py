@@ -2,7 +2,8 @@ import re
 from pathlib import Path
 
 import pytest
-from checkout import PINS
+from checkout import PINS, ROOT
+from plain_project import plain_project
 from tiny_project import BUILD_VARIABLES, TinyProject
 
 from build_tools.making.wheel.container import pinned_image
@@ -33,3 +34,14 @@ def test_container_without_a_network_compiles_the_same_bytes_as_the_host(tmp_pat
     result = project.run("build_wheel", "--container", *options, CIBW_ENVIRONMENT="ENGINE_TOOLCHAIN=system")
     assert Path(result.stdout.strip()).read_bytes() == on_host.read_bytes()
     assert "csrc/cuda/fill.cu" in result.stderr.partition("Compiled:")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("container_base")
+def test_a_plain_project_gets_the_same_bytes_in_a_container(tmp_path, monkeypatch):
+    for name in BUILD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    project = plain_project(tmp_path / "project", "src/")
+    project.edit("pyproject.toml", "requires = []", 'requires = ["pinion-build @ git+file:///out/of/reach"]')
+    result = project.run("build_wheel", "--container", "--out", tmp_path / "out", PYTHONPATH=ROOT)
+    assert Path(result.stdout.strip()).read_bytes() == project.build().read_bytes()

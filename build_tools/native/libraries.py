@@ -9,14 +9,13 @@ from build_tools.descriptions.target import Architecture, format_architectures
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
 from build_tools.native import torch_stubs
-from build_tools.native.diagnosis import explain_failure
 from build_tools.native.plan import FORWARDERS_SOURCE, SYMBOLS_SUFFIX, TORCH_INCLUDE, TORCH_STUB_SOURCE, Plan
 from build_tools.native.remote_cache import key_suffix
-from build_tools.native.runner import CompileError, run_steps
+from build_tools.native.runner import run_plan
 from build_tools.native.system import note_outside_files, outside_files_changed
 from build_tools.native.toolchain import Toolchain
 from build_tools.native.torch_stubs import cuda_forwarders, stand_in
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, fingerprint, move, read_text, walk
 from build_tools.support.process import run
 from build_tools.support.timing import Timings
@@ -50,7 +49,7 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
                 check_architectures(toolchain, folder)
                 _write_sources(plan, torch_headers(store, locked.torch.version, locked.torch.headers_sha256), folder)
             with timings.phase("compile"):
-                timings.compiled = _compile(plan, folder, store)
+                timings.compiled = run_plan(plan, folder, store.cache.folder("ccache"))
             level = logging.INFO if len(timings.compiled) <= _FEW_FILES else logging.DEBUG
             log.log(level, "Compiled: %s", ", ".join(timings.compiled) or "nothing, as every object was in the cache")
             for name in (*names, *(name + SYMBOLS_SUFFIX for name in names)):
@@ -63,14 +62,6 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
         store.cache.discard(found)
     entry = store.cache.entry("libraries", key, fill)
     return [entry / name for name in names]
-
-
-def _compile(plan: Plan, folder: Path, store: Store) -> list[str]:
-    try:
-        return run_steps(plan.steps, plan.toolchain, folder, store.cache.folder("ccache"))
-    except CompileError as error:
-        left_out_cuda = any(each.cuda and not plan.uses_nvcc(each) for each in plan.libraries)
-        raise ToolError(explain_failure(str(error), plan.files, left_out_cuda=left_out_cuda)) from None
 
 
 def _write_sources(plan: Plan, include: Path, folder: Path) -> None:

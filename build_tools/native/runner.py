@@ -6,19 +6,19 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ninja
 
-from build_tools.native.plan import WORKING_FOLDER, Step
+from build_tools.native.diagnosis import explain_failure
+from build_tools.native.plan import WORKING_FOLDER, Plan, Step
 from build_tools.native.remote_cache import VARIABLE
 from build_tools.native.toolchain import Toolchain
 from build_tools.support.console import progress
 from build_tools.support.errors import ToolError
 from build_tools.support.machine import job_count
-from build_tools.support.process import end_with_parent
+from build_tools.support.process import run_watched
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,9 @@ _NEARLY_FULL = 32 << 20
 _FINISHED = re.compile(r"\[\d+/\d+\] ")  # how ninja starts the line of a step that has ended
 
 
-class CompileError(ToolError):
-    """Its message is all that the compilers said."""
-
-
-def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_dir: Path) -> list[str]:
-    """Run the steps in `folder`, and return the sources that a compiler really ran on."""
-    jobs = job_count(_MEMORY_PER_JOB)
+def run_plan(plan: Plan, folder: Path, ccache_dir: Path) -> list[str]:
+    """Run its steps in `folder`, and return the sources that a compiler really ran on."""
+    steps, toolchain, jobs = plan.steps, plan.toolchain, job_count(_MEMORY_PER_JOB)
     sources = [step.source for step in steps if step.source]
     log.info("Compiling %d files with %s, %d at a time", len(sources), toolchain.record["compiler"], jobs)
     (folder / "build.ninja").write_text(_ninja_file(steps, toolchain, jobs), encoding="utf-8")
@@ -47,12 +43,7 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
         **ccache_variables(ccache_dir, folder / "tmp"),
         "CCACHE_STATSLOG": str(folder / "ccache.log"),
     }
-    status, output = _run_ninja(folder, jobs, variables, len(steps))
-    if status and shutil.disk_usage(folder).free < _NEARLY_FULL:
-        # Not every tool in the chain says so when that is why it failed.
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-    if status:
-        raise CompileError(output)
+    _run_ninja(plan, folder, jobs, variables)
     statistics = folder / "ccache.log"
     if fetched := _counted(statistics, "remote_storage_hit"):
         log.info("%d of them came from the remote cache.", len(fetched))
@@ -61,34 +52,25 @@ def run_steps(steps: Sequence[Step], toolchain: Toolchain, folder: Path, ccache_
     return sorted(set(sources) - _counted(statistics, "direct_cache_hit", "preprocessed_cache_hit"))
 
 
-def _run_ninja(folder: Path, jobs: int, variables: Mapping[str, str], steps: int) -> tuple[int, str]:
+def _run_ninja(plan: Plan, folder: Path, jobs: int, variables: Mapping[str, str]) -> None:
     """Show what the compilers say. ninja's own lines, and the command of a step that failed, go to the log."""
-    previous, said = "", []
-    with (
-        progress("Compiling", steps) as advance,
-        subprocess.Popen(
-            [ninja_program(), f"-j{jobs}"],
-            cwd=folder,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            # If this process is killed, ninja stops its compilers.
-            preexec_fn=end_with_parent,
-        ) as process,
-    ):
-        try:
-            for line in process.stdout or ():
-                advance(is_finished := bool(_FINISHED.match(line)))
-                is_detail = is_finished or line.startswith(("FAILED: ", "ninja: build stopped"))
-                is_command, previous = previous.startswith("FAILED: "), line
-                log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line.rstrip())
-                said.append(line)
-        except BaseException:
-            process.terminate()
-            raise
-    return process.returncode, "".join(said)
+    said, command = [""], [ninja_program(), f"-j{jobs}"]
+
+    def show(line: str) -> None:
+        advance(is_finished := bool(_FINISHED.match(line)))
+        is_detail = is_finished or line.startswith(("FAILED: ", "ninja: build stopped"))
+        is_command = said[-1].startswith("FAILED: ")
+        log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line.rstrip())
+        said.append(line)
+
+    try:
+        with progress("Compiling", len(plan.steps)) as advance:
+            run_watched(command, show, cwd=folder, env=variables)
+    except ToolError:
+        if shutil.disk_usage(folder).free < _NEARLY_FULL:  # Not every tool in the chain says so.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
+        left_out_cuda = any(each.cuda and not plan.uses_nvcc(each) for each in plan.libraries)
+        raise ToolError(explain_failure("".join(said), plan.files, left_out_cuda=left_out_cuda)) from None
 
 
 def ccache_variables(ccache_dir: Path, temporary: Path) -> dict[str, str]:

@@ -2,11 +2,14 @@
 
 import os
 import shutil
-import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.process import run
+
+_PRINT_VERSION = "import sys; print(*sys.version_info[:2], sep='.')"
 
 
 def find_python(version: str) -> Path:
@@ -14,15 +17,8 @@ def find_python(version: str) -> Path:
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     name = f"python{version}"
     for candidate in (sys.executable, shutil.which(name), *sorted(pyenv.glob(f"versions/*/bin/{name}"), reverse=True)):
-        if candidate and _version_of(candidate) == version:
-            return Path(candidate)
+        # pyenv puts a shim for every version on PATH, and those that are not active only print an error.
+        with suppress(ToolError):
+            if candidate and run([candidate, "-I", "-c", _PRINT_VERSION]).strip() == version:
+                return Path(candidate)
     raise UsageError(f"Python {version} is not on PATH or in pyenv. Install it, as with `uv python install {version}`.")
-
-
-def _version_of(python: str | Path) -> str:
-    # pyenv puts a shim for every version on PATH, and those that are not active only print an error.
-    command = [python, "-I", "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    except OSError:
-        return ""

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_tools.support.disk import raise_if_said_full
 from build_tools.support.errors import ToolError
@@ -61,14 +62,14 @@ def run_watched(
     """Like `run`, for a long command: `watch` gets each line of either stream as it is written."""
     words, lines = [str(word) for word in command], []
     with subprocess.Popen(
-        words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=end_with_parent
+        words, cwd=cwd, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, preexec_fn=end_with_parent
     ) as process:
         try:
             for line in process.stdout or ():
                 lines.append(line.decode(errors="replace"))
                 watch(lines[-1])
         except BaseException:
-            process.kill()
+            process.terminate()  # which lets it stop its own children
             raise
     if process.returncode:
         raise _failure(words, process.returncode, "".join(lines), cure, cwd)

@@ -53,7 +53,7 @@ def _parser(argv: Sequence[str], is_standalone: bool) -> argparse.ArgumentParser
 
 def _run(args: argparse.Namespace) -> int:
     try:
-        status: int = args.run(args)
+        status: int = args.run(args) or 0
         sys.stdout.flush()
     except OSError as error:
         try:
@@ -76,14 +76,13 @@ def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> i
             if unknown:  # Left to argparse, this would show the usage of the whole program, and not the verb's.
                 args.refuse(f"unrecognized arguments: {' '.join(unknown)}. --help describes those that it takes")
             with reporting(argv[0], verbose=getattr(args, "verbose", False)):
-                status = _run(args)
+                return _run(args)
     except ToolError as error:
         print(f"error: {commands.without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    return status
 
 
 def standalone() -> int:

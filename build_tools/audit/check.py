@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -15,7 +15,7 @@ from build_tools.audit.manifest import check_record, read_manifest
 from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, megabytes, several, some
 from build_tools.audit.scan import PATH, Library, Memo, Scan, scan
 from build_tools.descriptions.host import Host
-from build_tools.descriptions.record import NcclRecord, Record
+from build_tools.descriptions.record import NcclRecord
 from build_tools.support.errors import UsageError
 
 SIZE_LIMIT = 100 * MEGABYTE  # the public index's
@@ -40,11 +40,12 @@ def check_wheel(
             raise UsageError(f"{error}. A wheel's name states its tags, so give the file its original name.") from None
         record = declared.build_record(archive)
         nccl = declared.nccl_member(archive, record)
+        usual_limit = SIZE_LIMIT_WITH_FULL_NCCL if record and record.nccl_mode == "full" else SIZE_LIMIT
         largest = sorted(archive.members, key=lambda member: -member.compress_size)[:5]
         report = Report(
             wheel=path.name,
             size=archive.size,
-            size_limit=_default_size_limit(record) if size_limit is None else size_limit,
+            size_limit=usual_limit if size_limit is None else size_limit,
             largest_members=[MemberSize(each.filename, each.compress_size, each.file_size) for each in largest],
             declared_tags=sorted({tag.platform for tag in tags}),
             declared_architectures=declared.architectures(archive, record),
@@ -63,7 +64,10 @@ def check_wheel(
             report.error("damage", f"{name}: {each.damage}.", [name])
     if report.size > report.size_limit:
         # An index's limit has no bearing on whether a wheel loads.
-        _report_size(report.warn if against and size_limit is None else report.error, report)
+        add = report.warn if against and size_limit is None else report.error
+        sizes = f"It has {megabytes(report.size)}, and the limit is {megabytes(report.size_limit)}."
+        names = [member.filename for member in largest]
+        add("size", f"{sizes} Its largest members are {', '.join(names[:3])}.", names)
     check_record(manifest, scans, report)
     check_linking(libraries, report)
     check_search_paths(libraries, report)
@@ -72,16 +76,6 @@ def check_wheel(
     if nccl and record and record.nccl:
         _check_nccl(nccl, scans.get(nccl), record.nccl, report)
     return report
-
-
-def _report_size(add: Callable[[str, str, list[str]], None], report: Report) -> None:
-    largest = [member.name for member in report.largest_members]
-    sizes = f"It has {megabytes(report.size)}, and the limit is {megabytes(report.size_limit)}."
-    add("size", f"{sizes} Its largest members are {', '.join(largest[:3])}.", largest)
-
-
-def _default_size_limit(record: Record | None) -> int:
-    return SIZE_LIMIT_WITH_FULL_NCCL if record and record.nccl_mode == "full" else SIZE_LIMIT
 
 
 def _check_build_paths(scans: Mapping[str, Scan], private_paths: Sequence[Path], report: Report) -> None:

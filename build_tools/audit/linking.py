@@ -59,15 +59,13 @@ def _check_tags(
         needs.setdefault(needed, set()).update(versions)
     symbols_used = {symbol for library in libraries.values() for symbol in library.restricted_symbols}
     report.real_tag = manylinux.real_tag(machine, needs, symbols_used)
+    own_tags = {
+        name: manylinux.real_tag(machine, system_needs[name], library.restricted_symbols)
+        for name, library in libraries.items()
+    }
     for tag in report.declared_tags:
         if not manylinux.is_true(tag, report.real_tag):
-            causes = [
-                name
-                for name, library in libraries.items()
-                if not manylinux.is_true(
-                    tag, manylinux.real_tag(machine, system_needs[name], library.restricted_symbols)
-                )
-            ]
+            causes = [name for name, own in own_tags.items() if not manylinux.is_true(tag, own)]
             message = f"It is tagged {tag}, but its binaries need {report.real_tag}, because of {several(causes)}."
             report.error("tag", message, causes)
 

@@ -131,8 +131,7 @@ def megabytes(size: int) -> str:
 
 def some(items: Iterable[str]) -> str:
     """The first, and a count of the others."""
-    first, *others = items
-    return f"{first} and {len(others)} more" if others else first
+    return several(items, shown=1)
 
 
 def several(items: Iterable[str], shown: int = 3) -> str:

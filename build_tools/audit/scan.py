@@ -1,19 +1,21 @@
 """One pass over a wheel's member, which collects everything that the checks need from its content."""
 
 import hashlib
-import json
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 from zipfile import ZipInfo
 
+import msgspec
+
 from build_tools.audit import elf, fatbin, manylinux
 from build_tools.audit.archive import Archive, DamagedMemberError
 from build_tools.support.disk import writing_in
+from build_tools.support.files import sha256
 
 # Given a key and a way to compute its value, returns that value, perhaps as it was kept from before.
 Memo = Callable[[str, Callable[[], bytes]], bytes]
@@ -62,10 +64,9 @@ def scan(archive: Archive, member: ZipInfo, algorithm: str, memo: Memo | None) -
         if memo is None or member.file_size < MEMO_FROM_BYTES:
             return _scan(archive, member, algorithm)
         key = _memo_key(archive, member, algorithm)
-        fields = json.loads(memo(key, lambda: json.dumps(asdict(_scan(archive, member, algorithm))).encode()))
+        return msgspec.json.decode(memo(key, lambda: msgspec.json.encode(_scan(archive, member, algorithm))), type=Scan)
     except DamagedMemberError as error:
         return Scan(damage=str(error))
-    return Scan(**fields | {"library": fields["library"] and Library(**fields["library"])})
 
 
 def _scan(archive: Archive, member: ZipInfo, algorithm: str) -> Scan:
@@ -143,8 +144,6 @@ def _read_library(file: BinaryIO, banner_cuda_major: int | None) -> Library | No
 def _memo_key(archive: Archive, member: ZipInfo, algorithm: str) -> str:
     """A hash of all that decides a scan: the stored bytes themselves, never what the wheel claims of them."""
     inputs = (algorithm, member.filename, member.compress_type, member.file_size, member.CRC)
-    key = hashlib.sha256(repr((inputs, sorted(manylinux.restricted_symbols()))).encode())
+    settings = repr((inputs, sorted(manylinux.restricted_symbols()))).encode()
     scanner = (Path(source).read_bytes() for source in (__file__, elf.__file__, fatbin.__file__))
-    for chunk in chain(scanner, archive.packed_chunks(member)):
-        key.update(chunk)
-    return key.hexdigest()
+    return sha256(chain([settings], scanner, archive.packed_chunks(member)))

@@ -35,26 +35,23 @@ def run_benchmarks(project: Project, options: BuildOptions, parts: Sequence[str]
 
 
 def _build(project: Project, options: BuildOptions, figures: Path) -> None:
-    command = [sys.executable, "-m", "benchmarks.build", "--json", str(figures)]
-    _check(subprocess.run(command, cwd=project.root, env=os.environ | options.variables()))
+    _run([sys.executable, "-m", "benchmarks.build", "--json", figures], project.root, os.environ | options.variables())
 
 
 def _extension(project: Project, options: BuildOptions, figures: Path) -> None:
-    command = [sys.executable, "-m", "benchmarks.extension", "--json", str(figures)]
-    _check(subprocess.run(command, cwd=project.root))
+    _run([sys.executable, "-m", "benchmarks.extension", "--json", figures], project.root)
 
 
 def _cpu(project: Project, options: BuildOptions, figures: Path) -> None:
     settings = project.root / "benchmarks" / "cpu" / "llama.cmake"
     os.environ["CMAKE_ARGS"] = shlex.join([*_LLAMA_CPP_FLAGS, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={settings}"])
     with _installed(project, "bench", options) as (environment, folder):
-        command = [str(environment.python), "-m", "benchmarks.cpu", "--json", str(figures)]
-        _check(subprocess.run(command, cwd=folder, env=environment.variables()))
+        _run([environment.python, "-m", "benchmarks.cpu", "--json", figures], folder, environment.variables())
 
 
 def _chart(project: Project, reports: Path) -> None:
     python, chart = locked_environment(project.locks, "bench").python, project.root / "docs" / "performance.svg"
-    _check(subprocess.run([str(python), "-m", "benchmarks.chart", str(reports), str(chart)], cwd=project.root))
+    _run([python, "-m", "benchmarks.chart", reports, chart], project.root)
     print(chart)
 
 
@@ -63,9 +60,7 @@ def _gpu(project: Project, options: BuildOptions, figures: Path) -> None:
     with _installed(project, "runtime", options) as (environment, folder):
         for model in sorted((project.root / "benchmarks" / "models").iterdir()):
             command = ["engine", "bench", str(model), "--load-format", "dummy", "--json"]
-            result = subprocess.run(command, cwd=folder, env=environment.variables(), stdout=subprocess.PIPE, text=True)
-            _check(result)
-            results[model.name] = json.loads(result.stdout)
+            results[model.name] = json.loads(_run(command, folder, environment.variables(), stdout=subprocess.PIPE))
     write_text(figures, to_json(results))
     print(to_json(results), end="")
 
@@ -81,9 +76,10 @@ def _installed(project: Project, lock: str, options: BuildOptions) -> Iterator[t
         yield environment, folder
 
 
-def _check(result: "subprocess.CompletedProcess[str] | subprocess.CompletedProcess[bytes]") -> None:
-    if result.returncode:
+def _run(command: Sequence[str | Path], cwd: Path, env: dict[str, str] | None = None, stdout: int | None = None) -> str:
+    if (result := subprocess.run(command, cwd=cwd, env=env, stdout=stdout, text=True)).returncode:
         raise ToolError(f"a benchmark ended with status {result.returncode}. Its output above says why.")
+    return result.stdout
 
 
 PARTS: dict[str, Callable[[Project, BuildOptions, Path], None]] = {

@@ -15,7 +15,6 @@ from build_tools.making.wheel.generated import generate_in_place
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support import machine
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.timing import Timings
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ def run_tests(project: Project, paths_first: Sequence[str], pytest_options: Sequ
     )
     inputs = start_build(project, asked)
     base = locked_environment(project.locks, "test")
-    generate_in_place(inputs, Timings())
+    generate_in_place(inputs)
     with inputs.store.cache.scratch() as scratch:
         environment = overlay(base, scratch / "environment")
         install_editable(project, environment, "--no-deps", "--offline")

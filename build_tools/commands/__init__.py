@@ -1,6 +1,6 @@
 """One module a verb of `python -m build_tools`, and what they share in those that start with `_`.
 
-A module's docstring is its help. It defines `add_arguments(parser)` and `run(args)`, which returns the exit status.
+A module's docstring is its help. It defines `add_arguments(parser)` and `run(args)`, which may return an exit status.
 """
 
 import re

@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mirror", metavar="URL", help="a Debian mirror (default: debootstrap's own)")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     """Print the two tags."""
     with connect() as runtime:
         bootstrap(runtime, checkout(), args.mirror)
     print(BASE_IMAGE, BUILDER_IMAGE, sep="\n")
-    return 0

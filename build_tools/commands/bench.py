@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_content_options(parser, cross=False)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     reports = ROOT / "reports" / "bench"
     if set(args.parts) == {"extension"} and (given := given_content_options(args)):
         raise UsageError(f"the extension benchmark builds no wheel of Pinion. Leave out {given[0]}.")
@@ -32,4 +32,3 @@ def run(args: argparse.Namespace) -> int:
         bench_against(
             checkout(), build_options(args, defaults=BuildOptions("pinned", "none", ())), args.against, reports
         )
-    return 0

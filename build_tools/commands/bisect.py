@@ -70,9 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs="+", metavar="COMMAND", help=help_).required = False
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     print(_first_commit(args) if args.commits else _first_release(args))
-    return 0
 
 
 def _first_release(args: argparse.Namespace) -> str:

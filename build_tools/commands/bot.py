@@ -12,6 +12,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The bot has no options: a command line would show its tokens to other processes."""
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     print(handler.handle(settings.read_event()))
-    return 0

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timings", type=output_file, metavar="FILE", help="write each phase's time there, as JSON")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     timings = Timings()
     with timings.phase("inputs"):
         inputs = start_build(checkout(), build_options(args, offline=args.offline, release=args.release))
@@ -47,4 +47,3 @@ def run(args: argparse.Namespace) -> int:
     if args.timings:
         peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         write_text(args.timings, to_json({"format_version": 1, **asdict(timings), "peak_memory": peak_memory}))
-    return 0

@@ -20,12 +20,10 @@ _DAY_S = 24 * 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_show)
-    actions = parser.add_subparsers(metavar="ACTION")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
     actions.add_parser("show", help="list the entries with their sizes (the default)")
 
     fill = actions.add_parser("fill", help="download all that `build_wheel --offline` needs, and print the folder")
-    fill.set_defaults(action=_fill)
     add_content_options(fill)
     fill.add_argument(
         "--python",
@@ -35,13 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     prune = actions.add_parser("prune", help="remove the entries that have not been used lately")
-    prune.set_defaults(action=_prune)
     prune.add_argument("--days", type=days, default="30", help="how long unused; 0 removes everything (default: 30)")
 
 
-def run(args: argparse.Namespace) -> int:
-    args.action(args, Cache.from_environment())
-    return 0
+def run(args: argparse.Namespace) -> None:
+    cache = Cache.from_environment()
+    if args.action == "fill":
+        _fill(args, cache)
+    elif args.action == "prune":
+        _print(cache.prune(args.days.total_seconds()), f"removed from {cache.root}")
+    else:
+        _print(list(cache.items()), f"in {cache.root}")
 
 
 def _fill(args: argparse.Namespace, cache: Cache) -> None:
@@ -52,14 +54,6 @@ def _fill(args: argparse.Namespace, cache: Cache) -> None:
         wheelhouse(store, project.locks, "tools", args.python)
     log.info("Copy downloads/ and wheelhouses/ of this folder into ENGINE_BUILD_CACHE on the other machine.")
     print(cache.root)
-
-
-def _show(_: argparse.Namespace, cache: Cache) -> None:
-    _print(list(cache.items()), f"in {cache.root}")
-
-
-def _prune(args: argparse.Namespace, cache: Cache) -> None:
-    _print(cache.prune(args.days.total_seconds()), f"removed from {cache.root}")
 
 
 def _print(items: list[Item], summary: str) -> None:

@@ -35,13 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.prebuilt and (given := given_content_options(args)):
         raise UsageError(f"--prebuilt takes the wheel's libraries as they are. Leave out {given[0]}.")
     wheel = args.prebuilt and find_prebuilt(checkout(), args.prebuilt)
     source = wheel or build_options(args, defaults=BuildOptions.for_this_machine(checkout()))
     print(develop(checkout(), source, args.python))
-    return 0
 
 
 def _wheel_or_index(text: str) -> str | Path:

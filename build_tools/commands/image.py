@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     """Print the image's tag."""
     tag = args.tag or f"pinion-{args.target}"
     abi = python_tag(checkout().pins["python"])
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
         )
         stages.generate(runtime, tag, args.model)
     print(tag)
-    return 0
 
 
 def _image_name(text: str) -> str:

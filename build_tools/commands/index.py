@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.folder.suffix == ".whl" or not (args.wheels or (args.folder / "simple").is_dir()):
         raise UsageError(f"{args.folder} is not an index. Name the index's folder first, and then the wheels to add.")
     update_index(args.folder, args.wheels, args.max_age)
     print(args.folder / "simple")
-    return 0

@@ -10,6 +10,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fix", action="store_true", help="let ruff mend and format what it can")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     lint(checkout(), args.fix)
-    return 0

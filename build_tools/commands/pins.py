@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from dataclasses import astuple
 
 from build_tools.commands._checkout import ROOT
 from build_tools.descriptions.derived import require_no_drift
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", default=[], metavar="ID", help="an advisory that --audit accepts")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.ignore and not args.audit:
         args.refuse("--ignore goes with --audit")
     if args.check:
@@ -36,7 +37,6 @@ def run(args: argparse.Namespace) -> int:
         _audit(set(args.ignore))
     else:
         _regenerate(args.bump)
-    return 0
 
 
 # Each imports for itself, so that --check runs without the resolvers' libraries.
@@ -60,16 +60,9 @@ def _outdated() -> None:
     from build_tools.support.isolation import print_table
 
     require_no_drift(pins := read_pins(ROOT))
-    moves = outdated(pins, Store())
     rows = [
-        (
-            each.name,
-            each.current,
-            "-" if each.fits == each.current else each.fits,
-            each.newest or "(no pin)",
-            each.held_by,
-        )
-        for each in moves
+        (name, current, "-" if fits == current else fits, newest or "(no pin)", held_by)
+        for name, current, fits, newest, held_by in map(astuple, outdated(pins, Store()))
     ]
     if rows:
         print_table(("Package", "Now", "Could move to", "Newest", "Held back by"), rows)

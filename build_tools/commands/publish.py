@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_signer_options(parser, required=False)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     identity = None if args.key else args.identity or buildkite.pipeline_url()
     if not (args.key or identity):
         raise UsageError("a release needs two attestations. Say whose count, with a --key for each or with --identity.")
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
     )
     for wheel in wheels:
         print(f"{sha256_file(wheel)}  {wheel.name}")
-    return 0
 
 
 def _tag(text: str) -> str:

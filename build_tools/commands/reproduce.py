@@ -19,18 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_content_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     """Print the hashes that both builds have, or the differences."""
     evidence = ROOT / "reports" / "reproduce"
     if args.wheel is None:
         if args.source is not None:
             args.refuse("--source goes with a wheel of build_extension")
-        verdict = build_twice(checkout(), build_options(args), evidence)
+        hashes = build_twice(checkout(), build_options(args), evidence)
     elif given := given_content_options(args):
         raise UsageError(f"A wheel is rebuilt with the options in its record. Leave out {' and '.join(given)}.")
     else:
-        verdict = rebuild_wheel(args.wheel, checkout, args.source, evidence)
-    verdict.require_same(evidence)
-    for name, sha256 in verdict.hashes.items():
+        hashes = rebuild_wheel(args.wheel, checkout, args.source, evidence)
+    for name, sha256 in hashes.items():
         print(f"reproduced {sha256}  {name}")
-    return 0

@@ -26,14 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", metavar="SPEC", help="for a wheel of build_extension: where its source is now")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.source is not None and not args.rebuild:
         args.refuse("--source goes with --rebuild")
     attestation = verify(args.wheel, args.key, args.identity)
     if args.commit or args.identity:
         require_trusted_commit(attestation, args.commit, Path.cwd())
     if args.rebuild:
-        _rebuild(args.wheel, args.source)
+        from build_tools.shipping.reproduce.verify import rebuild_wheel
+
+        rebuild_wheel(args.wheel, _project_here, args.source, Path("reports/reproduce").absolute())
     found = attestation.provenance
     facts = {
         "verified": f"{found.sha256}  {args.wheel.name}",
@@ -44,14 +46,6 @@ def run(args: argparse.Namespace) -> int:
         "rebuilt": args.rebuild and "the same bytes",
     }
     print(*(printable(f"{name:<8} {fact}") for name, fact in facts.items() if fact), sep="\n")
-    return 0
-
-
-def _rebuild(wheel: Path, source: str | None) -> None:
-    from build_tools.shipping.reproduce.verify import rebuild_wheel
-
-    evidence = Path("reports/reproduce").absolute()
-    rebuild_wheel(wheel, _project_here, source, evidence).require_same(evidence)
 
 
 def _project_here() -> Project:

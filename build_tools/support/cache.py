@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -151,19 +151,21 @@ class Cache:
         return removed
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(f"{path}.lock")
+def exclusive(lock: Path, user: str, otherwise: str) -> AbstractContextManager[object]:
+    """Take a folder's lock file at once, or say that another such `user` has it, and what to do `otherwise`."""
     try:
-        lock.acquire(timeout=1)
+        return FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"another {user} is using {lock.parent}. Wait for it, or {otherwise}.") from None
+
+
+def _locked(path: Path) -> AbstractContextManager[object]:
+    lock = FileLock(f"{path}.lock")  # which makes the folders above it
+    try:
+        return lock.acquire(timeout=1)
     except Timeout:
         log.info("Waiting for another build to finish %s", path)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 def _remove(path: Path) -> None:

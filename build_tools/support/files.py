@@ -33,11 +33,15 @@ def chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def sha256_file(path: Path) -> str:
+def sha256(content: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    for chunk in chunks(path):
+    for chunk in content:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def sha256_file(path: Path) -> str:
+    return sha256(chunks(path))
 
 
 def stamp(path: str | os.PathLike[str], follow_links: bool = True) -> str:

@@ -6,10 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from build_tools.automation.ci.table import ARTIFACTS, Step
-from build_tools.support.errors import UsageError
+from build_tools.support.cache import exclusive
 from build_tools.support.isolation import Job, Result, Status, Suite
 
 REPORTS = Path("reports/ci")
@@ -28,11 +26,7 @@ def run_steps(root: Path, steps: Sequence[Step], conditions: Collection[str], ma
     """Run the steps in the working tree, print a table of the results, and return the exit status."""
     conditions = {*conditions, "container"} if machine.container else conditions
     results: dict[str, Result] = {}
-    (root / ARTIFACTS).mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(root / ARTIFACTS / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UsageError(f"another run is using {root / ARTIFACTS}. Wait for it, or use another checkout.") from None
+    lock = exclusive(root / ARTIFACTS / ".lock", "run", "use another checkout")
     with lock, Suite("ci", root / REPORTS, echo=True) as suite:
         for step in steps:
             if obstacle := _obstacle(step, machine, results):

@@ -22,7 +22,6 @@ from build_tools.support import machine
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
 from build_tools.support.process import run
-from build_tools.support.timing import Timings
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def develop(project: Project, source: BuildOptions | Path, python: Path | None) 
         if source.processor != machine.processor():
             raise UsageError(f"libraries for {source.processor} cannot be loaded here. Unset ENGINE_ARCH.")
         inputs = start_build(project, source)
-        generate_in_place(inputs, Timings())
+        generate_in_place(inputs)
         database = write_compile_commands(inputs.plan, inputs.locked, inputs.store, project.root, project.root / _LINKS)
         write_text(project.root / _LINKS / ".gitignore", "*\n")
         log.info("Wrote %s", database)

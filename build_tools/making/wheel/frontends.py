@@ -42,5 +42,5 @@ def editable_for_pip(project: Project, out: Path) -> Path:
     if wheel := os.environ.get(PREBUILT_VARIABLE):
         unpack_prebuilt(project, find_prebuilt(project, wheel))
     else:
-        generate_in_place(start_build(project, BuildOptions.for_pip(project, editable=True)), Timings())
+        generate_in_place(start_build(project, BuildOptions.for_pip(project, editable=True)))
     return editable_wheel(project, out)

@@ -53,9 +53,9 @@ def generate(inputs: BuildInputs, timings: Timings) -> Generated:
     return Generated(compile_libraries(inputs.plan, inputs.locked, inputs.store, timings), nccl, record)
 
 
-def generate_in_place(inputs: BuildInputs, timings: Timings) -> None:
+def generate_in_place(inputs: BuildInputs) -> None:
     """Fill the checkout's own lib/ folder, as an editable install needs. A debugger finds the symbols there too."""
-    generated = generate(inputs, timings)
+    generated = generate(inputs, Timings())
     files = {
         path.name + suffix: Path(f"{path}{suffix}") for path in generated.kernels for suffix in ("", SYMBOLS_SUFFIX)
     }

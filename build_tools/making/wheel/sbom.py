@@ -55,24 +55,12 @@ def _contents(record: Record) -> Iterator[Component]:
         name, version = runtime.split()
         yield _package(name, version, third_party.CUDA_RUNTIME.expression, "Linked statically")
     if headers := record.toolchain.get("cccl"):
-        yield Component(
-            name="cccl",
-            version=headers,
-            bom_ref="cccl",
-            description="The inline code of libcu++, Thrust and CUB",
-            licenses=[LicenseExpression(third_party.CCCL.expression)],
-        )
+        yield _component("cccl", headers, third_party.CCCL.expression, "The inline code of libcu++, Thrust and CUB")
     # What the machine's own toolchain linked in has no version that the record could vouch for.
     if record.reproducible:
         torch = record.pins["torch"]
         yield _package("torch", torch, third_party.TORCH.expression, "The inline code of torch's headers")
-        yield Component(
-            name="libstdc++",
-            version=_gcc_version(record),
-            bom_ref="libstdc++",
-            description="Linked statically",
-            licenses=[LicenseExpression(third_party.LIBSTDCXX.expression)],
-        )
+        yield _component("libstdc++", _gcc_version(record), third_party.LIBSTDCXX.expression, "Linked statically")
 
 
 def _tools(record: Record) -> Iterator[Component]:
@@ -89,8 +77,13 @@ def _gcc_version(record: Record) -> str:
 
 
 def _package(name: str, version: str, licence: str | None, description: str | None = None) -> Component:
-    purl = PackageURL("pypi", name=name, version=version)
-    licences = [LicenseExpression(licence)] if licence else []
+    return _component(name, version, licence, description, PackageURL("pypi", name=name, version=version))
+
+
+def _component(
+    name: str, version: str, licence: str | None, description: str | None, purl: PackageURL | None = None
+) -> Component:
+    licences, reference = [LicenseExpression(licence)] if licence else [], str(purl or name)
     return Component(
-        name=name, version=version, purl=purl, bom_ref=str(purl), licenses=licences, description=description
+        name=name, version=version, purl=purl, bom_ref=reference, licenses=licences, description=description
     )

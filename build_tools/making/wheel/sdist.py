@@ -15,7 +15,7 @@ from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json, noted_
 from build_tools.making.wheel.inputs import require_pinned_writers
 from build_tools.making.wheel.metadata import read_metadata, sdist_metadata
 from build_tools.making.wheel.source import identify, require_release
-from build_tools.making.wheel.tree import Tree, read_whole_tree
+from build_tools.making.wheel.tree import Tree, read_tree
 from build_tools.support.files import atomic_write, explained_os_errors
 
 _GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
@@ -24,7 +24,7 @@ _GZIP = 16 + zlib_ng.MAX_WBITS  # with a header that holds no name and no date
 @explained_os_errors()
 def build_sdist(project: Project, out: Path, *, release: bool = False) -> Path:
     """All that the wheel is made from, and every other tracked file."""
-    tree = read_whole_tree(project, noted_files(project.root))
+    tree = read_tree(project, noted_files(project.root))
     require_no_drift(project.pins)
     require_pinned_writers(project.pins)
     source = identify(project, tree)

@@ -27,17 +27,11 @@ class Tree:
         return content_digest(self.contents(project.is_input))
 
 
-def read_tree(project: Project) -> Tree:
-    """What the wheel depends on: all of it that git does not ignore, or in a copy would not."""
-    return _read(project, None)
+def read_tree(project: Project, others: Sequence[str] | None = None) -> Tree:
+    """What the wheel depends on: all of it that git does not ignore, or in a copy would not.
 
-
-def read_whole_tree(project: Project, listed: Sequence[str]) -> Tree:
-    """With the other tracked files too. Outside a checkout, those are the `listed` ones that are still there."""
-    return _read(project, listed)
-
-
-def _read(project: Project, others: Sequence[str] | None) -> Tree:
+    With `others`, the other tracked files too. Outside a checkout, those are the listed ones that are still there.
+    """
     tree = _read_checkout(project, others is not None) if project.is_checkout else _read_copy(project, others or ())
     if own := [path for path in project.library_path.glob("*") if not matches(path.name, _GENERATED)]:
         raise UsageError(f"{own[0]} would be left out, as its folder is for what the build makes. {_MOVE}")

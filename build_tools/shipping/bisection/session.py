@@ -2,12 +2,11 @@
 
 import logging
 
-import filelock
-
 from build_tools.shipping.bisection.journal import Journal
 from build_tools.shipping.bisection.search import Candidate, Trial, UnconfirmedEndError
 from build_tools.shipping.bisection.trial import Experiment
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.cache import exclusive
+from build_tools.support.errors import ToolError
 from build_tools.support.isolation import exit_on_signals, gpu, print_table
 
 logger = logging.getLogger(__name__)
@@ -18,19 +17,10 @@ _GPU_SECONDS = 60
 def bisect(experiment: Experiment[Candidate], *, restart: bool = False) -> Candidate:
     """Print the table of trials and return the first bad release or commit."""
     folder = experiment.folder
-    lock = filelock.FileLock(folder / "lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UsageError(f"another bisection is using {folder}. Wait for it, or pass --reports DIR.") from None
-    try:
+    with exclusive(folder / "lock", "bisection", "pass --reports DIR"), exit_on_signals():
         if restart:
             (folder / "trials.json").unlink(missing_ok=True)
-        with exit_on_signals():
-            suspects = _search(experiment, Journal(folder / "trials.json", experiment.conditions(), experiment.parse))
-    finally:
-        lock.release()
+        suspects = _search(experiment, Journal(folder / "trials.json", experiment.conditions(), experiment.parse))
     if len(suspects) > 1:
         raise ToolError(
             f"the first bad {experiment.noun} is one of {', '.join(map(str, suspects))}. "

@@ -1,6 +1,5 @@
 """Where two wheels differ: what they say of themselves first, then their content, and last how they are packed."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ from build_tools.audit import elf, fatbin
 from build_tools.audit.archive import Archive, DamagedMemberError, open_wheel
 from build_tools.audit.report import several
 from build_tools.shipping.reproduce import claims
-from build_tools.support.files import sha256_file
+from build_tools.support.files import sha256, sha256_file
 
 # Causes come before their consequences. A listing is a file of .dist-info, which follows from all the rest.
 KINDS = (*claims.KINDS, "member", "section", "symbol", "architecture", "listing", "packing")
@@ -96,7 +95,7 @@ def _member(one: Archive, ours: ZipInfo, other: Archive, theirs: ZipInfo) -> Ite
     name = ours.filename
     if fields := [label for field, label in _ZIP_FIELDS.items() if getattr(ours, field) != getattr(theirs, field)]:
         yield Difference("packing", name, f"its zip entry has another {', '.join(fields)}")
-    if _digest(one.packed_chunks(ours)) == _digest(other.packed_chunks(theirs)):
+    if sha256(one.packed_chunks(ours)) == sha256(other.packed_chunks(theirs)):
         return
     if (where := _first_difference(one.chunks(ours), other.chunks(theirs))) is None:
         yield Difference("packing", name, "the same content, compressed differently")
@@ -161,10 +160,3 @@ def _excerpt(content: bytes, at: int) -> str:
     """The text around a byte, which usually gives the cause away: a time, a path, a user's name."""
     around = content[max(0, at - _EXCERPT_BYTES) : at + _EXCERPT_BYTES]
     return '"' + re.sub(rb"[^ -~]", b".", around).decode() + '"'
-
-
-def _digest(chunks: Iterable[bytes]) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.digest()

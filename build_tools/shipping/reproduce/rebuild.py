@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from build_tools.audit.archive import open_wheel
+from build_tools.audit.declared import record_text
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import locked_environment
 from build_tools.making.wheel.release import has_own_tools, module_command
@@ -38,8 +40,8 @@ else:
 """
 
 
-def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
-    """Build the wheel and sdist that a record names, in folders beside the tree, with its own tools if any."""
+def rebuild(tree: Path, wheel: Path) -> tuple[Path, Path]:
+    """Build the wheel and sdist that a wheel's record names, in folders beside the tree, with its own tools if any."""
     home, cache, out = (tree.with_name(name) for name in ("home", "cache", "out"))
     for folder in (home, cache / "new"):
         folder.mkdir(parents=True)
@@ -52,7 +54,8 @@ def rebuild(tree: Path, record: bytes) -> tuple[Path, Path]:
     else:
         command, variables = module_command("build_tools.rebuild"), dict(os.environ)
     variables.pop("SOURCE_DATE_EPOCH", None)  # The record carries the date.
-    tree.with_name("record.json").write_bytes(record)
+    with open_wheel(wheel) as archive:
+        tree.with_name("record.json").write_bytes((record_text(archive) or ("", b""))[1])
     command.append("../record.json")
 
     # Downloads need the user's index settings, which the other HOME lacks, so they come first.

@@ -1,13 +1,15 @@
-"""The two ways to prove a build: make it twice, or remake a wheel that someone else made."""
+"""The two ways to prove a build: make it twice, or remake a wheel that someone else made.
+
+Each returns the hashes that both builds have, by file name. Files that differ go to `evidence`, and fail the proof.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from build_tools.audit.archive import open_wheel
-from build_tools.audit.declared import record_of, record_text
+from build_tools.audit.declared import record_of
 from build_tools.audit.report import printable
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record, Source
@@ -34,34 +36,18 @@ logger = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 30
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """`hashes` holds the first build's, by file name. No `differences` means that the second has the same."""
-
-    hashes: dict[str, str]
-    differences: list[str]
-    advice: str = ""  # a likely cause of differences
-
-    def require_same(self, evidence: Path) -> None:
-        """Print the first differences, and fail."""
-        if self.differences:
-            print(*map(printable, self.differences[:_DIFFERENCES_SHOWN]), sep="\n")
-            places = f"The two builds differ in {len(self.differences)} places. Both are kept in {evidence}."
-            raise ToolError(f"{places}\n{self.advice}".strip())
-
-
-def build_twice(project: Project, options: BuildOptions, evidence: Path) -> Verdict:
-    """Build the checkout as usual, then its sdist under changed conditions. Files that differ go to `evidence`."""
+def build_twice(project: Project, options: BuildOptions, evidence: Path) -> dict[str, str]:
+    """Build the checkout as usual, then its sdist under changed conditions."""
     if options.toolchain != "pinned":
         raise UsageError("Only the pinned toolchain reproduces. Unset ENGINE_TOOLCHAIN.")
     with _workspace() as (first, tree):
         sdist = _unpack_sdist(project, first, tree)
         wheel = build_wheel(start_build(project, replace(options, remote_storage=None)), first)
-        return _judge(list(zip((wheel, sdist), rebuild(tree, _record(wheel)), strict=True)), evidence)
+        return _require_same(list(zip((wheel, sdist), rebuild(tree, wheel), strict=True)), evidence)
 
 
-def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | None, evidence: Path) -> Verdict:
-    """Build what the wheel's record names, with nothing compiled before. Files that differ go to `evidence`.
+def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | None, evidence: Path) -> dict[str, str]:
+    """Build what the wheel's record names, with nothing compiled before.
 
     Declared libraries come from the project's repository. An extension comes from where it did, or from `source`.
     """
@@ -81,8 +67,8 @@ def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | Non
         if record.extension:
             second = rebuild_extension(record.extension, source, tree, evidence / LOG_FILE)
         else:
-            second = rebuild(tree, _record(wheel))[0]
-        return replace(_judge([(wheel, second)], evidence), advice=advice)
+            second = rebuild(tree, wheel)[0]
+        return _require_same([(wheel, second)], evidence, advice)
 
 
 def _check_out(project: Project, source: Source, scratch: Path, tree: Path) -> None:
@@ -100,11 +86,6 @@ def _another_release(record: Record) -> str:
     return f"The wheel was made by {made_by}, and this is {tool_release()}. Only that release gives the same bytes."
 
 
-def _record(wheel: Path) -> bytes:
-    with open_wheel(wheel) as archive:
-        return (record_text(archive) or ("", b""))[1]
-
-
 @contextmanager
 def _workspace() -> Iterator[tuple[Path, Path]]:
     """A folder for the first build's files, and an empty one for the second build's source."""
@@ -120,12 +101,15 @@ def _unpack_sdist(project: Project, out: Path, tree: Path) -> Path:
     return sdist
 
 
-def _judge(pairs: list[tuple[Path, Path]], evidence: Path) -> Verdict:
-    verdict = Verdict({first.name: sha256_file(first) for first, _ in pairs}, [])
+def _require_same(pairs: list[tuple[Path, Path]], evidence: Path, advice: str = "") -> dict[str, str]:
+    """`advice` names a likely cause of differences."""
+    hashes, found = {first.name: sha256_file(first) for first, _ in pairs}, []
     for first, second in pairs:
-        if sha256_file(second) != verdict.hashes[first.name]:
-            is_wheel = second.suffix == ".whl"
-            verdict.differences.extend(differences(first, second) if is_wheel else [f"{first.name}: the sdists differ"])
+        if sha256_file(second) != hashes[first.name]:
+            found += differences(first, second) if second.suffix == ".whl" else [f"{first.name}: the sdists differ"]
             copy(first, evidence / "first" / first.name)
             copy(second, evidence / "second" / second.name)
-    return verdict
+    if found:
+        print(*map(printable, found[:_DIFFERENCES_SHOWN]), sep="\n")
+        raise ToolError(f"The two builds differ in {len(found)} places. Both are kept in {evidence}.\n{advice}".strip())
+    return hashes

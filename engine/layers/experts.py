@@ -28,6 +28,7 @@ class Router:
         bias: str | None = None,
         scales: Tensor | None = None,
         wide: bool = False,
+        biased_logits: bool = False,
     ) -> None:
         """`bias` names a vector that is added to the scores for the choice alone, and `scales` multiply the weights.
 
@@ -40,7 +41,7 @@ class Router:
             )
         in_float32 = replace(weights, dtype=torch.float32, adapters=None)
         self.routing, self._wide = routing, wide
-        self._matrix = linear.whole(in_float32 if wide else weights, size, routing.experts)
+        self._matrix = linear.whole(in_float32 if wide else weights, size, routing.experts, bias=biased_logits)
         self._bias = in_float32.read(bias, routing.experts) if bias else None
         self._scales = None if scales is None else scales.float()
         self.nbytes = self._matrix.nbytes
@@ -59,10 +60,12 @@ class Experts:
 
     def __call__(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
         """`onto` is this rank's part of another term of the sum."""
-        if self.matrices:
-            up, down = self.matrices
-            x = down.grouped(up.grouped(x, routes.groups, self._gate), routes.groups._replace(sources=None), None)
-        return self._group.all_reduce(sum_experts(x, routes, onto))
+        return self._group.all_reduce(sum_experts(self.results(x, routes) if self.matrices else x, routes, onto))
+
+    def results(self, x: Tensor, routes: Routes) -> Tensor:
+        """A row for each place."""
+        up, down = self.matrices
+        return down.grouped(up.grouped(x, routes.groups, self._gate), routes.groups._replace(sources=None), None)
 
 
 class Mixture:

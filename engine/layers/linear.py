@@ -11,8 +11,8 @@ from engine.layers.formats.matrix import Matrix
 from engine.layers.weights import Weights
 
 
-def whole(weights: Weights, inputs: int, outputs: int) -> Matrix:
-    return split_by_output([Projection(weights, outputs, range(outputs))], inputs, bias=False)
+def whole(weights: Weights, inputs: int, outputs: int, *, bias: bool = False) -> Matrix:
+    return split_by_output([Projection(weights, outputs, range(outputs))], inputs, bias=bias)
 
 
 def split_by_output(

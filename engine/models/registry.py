@@ -6,6 +6,7 @@ from engine.models.gemma2 import Gemma2
 from engine.models.gemma3 import Gemma3, Gemma3WithVision
 from engine.models.gemma4 import Gemma4, Gemma4Unified
 from engine.models.gpt2 import GPT2
+from engine.models.gpt_oss import GptOss
 from engine.models.granite_moe import GraniteMoe
 from engine.models.llama import Llama, Ministral, Mistral, Qwen2, Qwen3
 from engine.models.mixtral import Mixtral
@@ -24,6 +25,7 @@ ARCHITECTURES: dict[str, type[Native]] = {
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
     "gpt2": GPT2,
+    "gpt_oss": GptOss,
     "granitemoe": GraniteMoe,
     "llama": Llama,
     "ministral": Ministral,

@@ -58,6 +58,11 @@ class Routes(NamedTuple):
     """Of each choice, or -1 where another rank holds the expert."""
     groups: Groups
 
+    def expert_of_each_place(self) -> Tensor:
+        """A spare place gets the first. Other ranks' choices, whose place is -1, go to an entry that is dropped."""
+        experts = self.choices.new_zeros(1 + self.choices.numel())
+        return experts.scatter_(0, self.places.flatten().long() + 1, self.choices.flatten())[1:]
+
 
 class Gate(NamedTuple):
     """The activation of the first half of some outputs, times the second half."""

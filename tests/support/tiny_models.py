@@ -144,6 +144,15 @@ FAMILIES["qwen3-next"] = tf.Qwen3NextConfig(
     norm_topk_prob=False,
 )
 
+# Its experts are stored in a way of their own, so it stands apart from the families that every layout is tried on.
+GPT_OSS = tf.GptOssConfig(
+    **_EXPERTS | {"intermediate_size": 64},
+    head_dim=16,
+    sliding_window=WINDOW,
+    swiglu_limit=1.0,
+    rope_parameters={"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False},
+)
+
 
 def build_model(config, seed=0):
     """transformers starts norms, biases and scalars at constants, which would hide a mistake in loading them."""

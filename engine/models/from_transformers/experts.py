@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from engine.errors import ModelError
@@ -66,7 +65,7 @@ class GroupedExperts:
     def _results(self, x: Tensor, routes: Routes) -> Tensor:
         module, (up, down) = self._module, self._matrices
         normalises = getattr(module, "has_post_expert_norm", False)
-        experts = _expert_of_each_place(routes) if module.has_bias or normalises else None
+        experts = routes.expert_of_each_place() if module.has_bias or normalises else None
         y = up.grouped(x, routes.groups, self._gate)
         if module.has_bias:
             y += getattr(module, f"{self.names[0]}_bias")[experts]
@@ -76,9 +75,3 @@ class GroupedExperts:
         if module.has_bias:
             y += module.down_proj_bias[experts]
         return module._apply_post_expert_norm(y, experts) if normalises else y
-
-
-def _expert_of_each_place(routes: Routes) -> Tensor:
-    """A spare place gets the first. Other ranks' choices, whose place is -1, go to an entry that is dropped."""
-    experts = routes.choices.new_zeros(1 + routes.choices.numel(), dtype=torch.int64)
-    return experts.scatter_(0, routes.places.flatten().long() + 1, routes.choices.flatten().long())[1:]

@@ -10,7 +10,6 @@ import torch
 import transformers
 from any_model import save_any, tiny_config
 from oracle import GREEDY, OPTIONS, assert_greedy_match, mixed_batch, prompt, rounding_error, worst_error
-from quantised_models import edit_config
 from safetensors.torch import load_file, save_file
 from tiny_adapters import save_adapter
 from torchrun_job import run_on_two_ranks
@@ -19,7 +18,6 @@ from transformers.models.olmo2 import modeling_olmo2
 
 from engine import LLM, SamplingParams
 from engine.errors import ConfigError, ModelError
-from engine.layers.formats.quantised import FP4_SIZES
 from engine.layers.formats.rounding import round_weights
 from engine.models.settings import read_settings
 from engine.native import ops
@@ -58,7 +56,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_a_model_matches_transformers_and_on_a_gpu_runs_in_graphs(saved, load, device, warned, case):
     folder, model = saved(case)
-    llm = load(folder)
+    llm = load(folder, model_impl="transformers")
     assert_greedy_match(model, llm.generate(*mixed_batch()), TOLERANCE)
     (again,) = llm.generate(prompt(70), SamplingParams(**GREEDY, max_tokens=3))
     assert again.num_cached_tokens == 64
@@ -70,7 +68,7 @@ def test_a_model_matches_transformers_and_on_a_gpu_runs_in_graphs(saved, load, d
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_two_ranks_match_transformers(saved, device, tmp_path):
-    cases = [*CASES, "gpt_neox", "qwen2_moe", "gpt_bigcode"]
+    cases = [*CASES, "gpt_neox", "qwen2_moe", "gpt_bigcode", "granitemoe_swa", "ergo"]
     results = run_on_two_ranks(device, [saved(case)[0] for case in cases], tmp_path)[0]
     for folder, model in map(saved, cases):
         assert_greedy_match(model, results[folder][0], TOLERANCE)
@@ -101,30 +99,22 @@ def test_an_adapter_matches_peft_beside_the_base(saved, load, tmp_path, case):
     assert_greedy_match(model, results[1:], TOLERANCE)
 
 
+@pytest.mark.slow
+def test_two_ranks_take_an_adapter_on_rounded_weights_as_one_does(saved, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENGINE_SHARE_GPU", "1")
+    folder, model = saved("norms across heads, windows")
+    request, _ = save_adapter(model, tmp_path)
+    llms = (load(folder, enable_lora=True, quantization="fp8", tensor_parallel_size=ranks) for ranks in (1, 2))
+    one, two = (llm.generate(prompt(30), SCORED, lora_request=request)[0].outputs[0] for llm in llms)
+    assert two.cumulative_logprob == pytest.approx(one.cumulative_logprob, abs=TOLERANCE)
+
+
 def test_weights_are_rounded_as_they_load(load, tmp_path):
     model = save_any(tiny_config("olmoe", intermediate_size=32), tmp_path)
     for name, weight in model.model.layers.named_parameters():
         if "proj" in name:
             weight.data = round_weights(weight.data.flatten(0, -2), "fp8").dense().view(weight.shape)
     assert_greedy_match(model, load(tmp_path, quantization="fp8").generate(prompt(30), SCORED), TOLERANCE)
-
-
-def test_the_mxfp4_experts_of_gpt_oss_stay_narrow(load, tmp_path):
-    model = save_any(tiny_config("gpt_oss"), tmp_path)
-    wide, tensors = load(tmp_path).limits.step_bytes, load_file(tmp_path / "model.safetensors")
-    values, generator = torch.tensor([*FP4_SIZES, *(-size for size in FP4_SIZES)]), torch.Generator().manual_seed(0)
-    for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), generator=generator)
-        exponents = torch.randint(120, 123, codes.shape[:3], generator=generator)
-        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
-        tensors[f"{name}_scales"] = exponents.byte()
-        model.get_parameter(name).data = (values[codes] * 2.0 ** (exponents[..., None] - 127)).flatten(2).mT
-    save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
-    llm = load(tmp_path)
-    assert_greedy_match(model, llm.generate(prompt(30), SCORED), TOLERANCE)
-    assert llm.limits.step_bytes < wide / 2
 
 
 def test_experts_that_stay_with_torch_run_without_graphs_and_refuse_rounding(saved, load, device, caplog):

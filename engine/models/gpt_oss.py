@@ -1,0 +1,62 @@
+"""gpt-oss: attention with sinks, a window on alternate layers, and experts with biases and a gate of their own."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checkpoints.config_file import check
+from engine.distributed.sharding import share_heads
+from engine.layers.attention import Attention, Projections
+from engine.layers.expert_places import fused_experts
+from engine.layers.experts import Experts, Mixture, Router
+from engine.layers.mlp import FeedForward
+from engine.layers.weights import Weights
+from engine.models.llama import Llama, window_by_layer_type
+from engine.native.experts import Routes, Routing
+
+
+class GptOssExperts(Experts):
+    """An expert's gates and their partners alternate. Unless they are MXFP4, its matrices are stored inputs first."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+        stored = replace(weights, transposed=True)
+        super().__init__(fused_experts(stored / "gate_up_proj", stored / "down_proj", count), size, inner, "silu")
+        self._biases = weights.read("gate_up_proj_bias", count, 2 * inner), weights.read("down_proj_bias", count, size)
+        self._alpha, self._limit = getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
+
+    def results(self, x: Tensor, routes: Routes) -> Tensor:
+        (up, down), experts = self.matrices, routes.expert_of_each_place()
+        y = up.grouped(x, routes.groups, None).add_(self._biases[0][experts])
+        gates, partners = y[:, ::2].clamp(max=self._limit), y[:, 1::2].clamp(-self._limit, self._limit)
+        y = gates.mul(self._alpha).sigmoid_().mul_(gates).mul_(partners.add_(1))
+        return down.grouped(y, routes.groups._replace(sources=None), None).add_(self._biases[1][experts])
+
+
+class GptOss(Llama):
+    not_applied = ()
+    sizes = ("num_local_experts", "intermediate_size")
+
+    @classmethod
+    def check(cls, whole: Any) -> None:
+        super().check(whole)
+        check.number("swiglu_limit", whole.swiglu_limit, 0, math.inf, above=True)
+
+    def attention(self, weights: Weights, index: int) -> Attention:
+        spec, group, bias = self.spec(index), weights.runtime.group, self.config.attention_bias
+        ours = share_heads(spec.heads, spec.kv_heads, group.rank, group.size).query
+        spec = replace(spec, sinks=replace(weights, dtype=torch.float32).read("sinks", spec.heads, rows=ours))
+        size, rope = self.config.hidden_size, self.ropes[index]
+        return Attention(Projections.under(weights), size, spec, bias=bias, out_bias=bias, rope=rope)
+
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        config = self.config
+        routing = Routing(config.num_local_experts, config.num_experts_per_tok)
+        router = Router(layer / "mlp.router", config.hidden_size, routing, biased_logits=True)
+        return Mixture(router, GptOssExperts(config, layer / "mlp.experts"))
+
+    def window(self, index: int) -> int:
+        return window_by_layer_type(self.config, index)

@@ -81,8 +81,9 @@ def _symbols(binary: Binary, process: Process, situation: Situation) -> Iterator
         yield Problem("symbols", f"{lacks} Get or build the wheel for this torch.")
     # A library that is missing may well have had them.
     elif absent and not process.missing:
-        # Python loads a module at once. What some other program loads may take symbols from that program.
+        # Python and torch.ops load a library at once. What another program loads may take symbols from that program.
         is_module = any(name.startswith("PyInit_") for name in binary.defined)
+        is_module |= any(map(TORCH_LIBRARY.fullmatch, binary.needed))
         text = f"nothing that it loads defines {several(sorted(absent))}."
         yield Problem("symbols", text, fatal=is_module or bool(torchs), group="symbols are needed that nothing defines")
 

@@ -142,3 +142,10 @@ def test_several_wheels_are_all_reported_and_the_worst_status_wins(tmp_path, hos
 def test_a_program_that_is_no_python_is_refused(tmp_path, capsys):
     assert main(["check_wheel", str(make_wheel(tmp_path, {})), "--against", "true"]) == 2
     assert "does not answer as a Python" in capsys.readouterr().err
+
+
+def test_a_library_of_operators_with_an_undefined_symbol_will_not_load(tmp_path, host):
+    source = "namespace c10 { int old(); } int never_written(); int f() { return c10::old() + never_written(); }"
+    library = shared(tmp_path, "_C.so", source, host.site_packages / "torch/lib/libc10_cuda.so")
+    wheel = make_wheel(tmp_path, {"sample/_C.so": library.read_bytes()})
+    assert "never_written" in errors(check_wheel(wheel, against=host))["symbols"]

@@ -56,6 +56,9 @@ class Extension:
     torch: list[LockedFile]  # with all that it needs
     requirements: list[LockedFile]  # the project's others, which shadow those
     changes: list[str] = field(default_factory=list)  # what the tool did otherwise than the project says, for people
+    # What the wheel came to hold, which a project may narrow or go without. Older records have only what was asked for.
+    machine_code: list[str] | None = None
+    ptx: list[str] | None = None
 
     def __post_init__(self) -> None:
         if "gcc" not in self.compilers or not any(file.name == "torch" for file in self.torch):

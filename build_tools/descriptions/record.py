@@ -84,13 +84,15 @@ class Record:
         nvcc = versions.get("cuda-nvcc-impl") or versions.get("nvidia-cuda-nvcc") or extension.cuda
         choices, cccl = extension.choices, [version for name, version in versions.items() if "cuda-cccl" in name]
         toolchain = {"kind": "pinned", "host": extension.processor, "compiler": f"gcc {versions.get('gxx_impl')}"}
+        machine_code = choices.architectures if extension.machine_code is None else extension.machine_code
+        ptx = choices.ptx if extension.ptx is None else extension.ptx
         return cls(
             tool=tool,
             version=version,
             commit=extension.origin.commit or None,
             source_date_epoch=timestamp,
             processor=extension.processor,
-            cuda=Cuda(choices.architectures, nvcc, " ".join(choices.ptx)) if extension.cuda else None,
+            cuda=Cuda(machine_code, nvcc, " ".join(ptx)) if extension.cuda else None,
             reproducible=True,
             toolchain=toolchain | ({"cccl": cccl[0]} if cccl and extension.cuda else {}),
             pins={file.name: file.version for file in extension.requirements} | {"torch": extension.torch_version},

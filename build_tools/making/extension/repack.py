@@ -13,9 +13,11 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from build_tools.audit.check import check_wheel
+from build_tools.audit.fatbin import capabilities
 from build_tools.audit.report import Report, some
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.record import Record
+from build_tools.descriptions.target import Architecture
 from build_tools.fetch.store import Store
 from build_tools.making.extension import gpu_code, packages
 from build_tools.making.extension.loading import Loading
@@ -77,7 +79,12 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
     fields = "\n".join(f"Tag: {python}-{abi}-{platform}" for python, abi in pairs)
     described = files[f"{dist_info}/WHEEL"].replace(b"Root-Is-Purelib: true", b"Root-Is-Purelib: false")
     files[f"{dist_info}/WHEEL"] = re.sub(rb"(?m)^Tag: .*(\nTag: .*)*", fields.encode(), described, count=1)
-    record = Record.of_extension(replace(recipe, changes=changes), str(version), EPOCH, tool_release())
+    held = report.embedded_architectures.values()
+    machine_code = capabilities(Architecture.parse(gpu) for code in held for gpu in code.machine_code)
+    ptx = capabilities(Architecture.parse(gpu) for code in held for gpu in code.ptx)
+    record = Record.of_extension(
+        replace(recipe, changes=changes, machine_code=machine_code, ptx=ptx), str(version), EPOCH, tool_release()
+    )
     files[f"{dist_info}/{record.file_name}"] = record.to_json().encode()
     files[f"{dist_info}/sboms/pinion-build.cdx.json"] = sbom.render(record, name)
     files.pop(f"{dist_info}/RECORD", None)

@@ -166,6 +166,14 @@ def test_a_setup_py_may_run_a_cmake_that_it_does_not_declare(extension):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+def test_a_project_with_no_cuda_sources_builds_for_a_cuda_torch(extension):
+    wheel = extension.build(*PYTHON, architectures="9.0")
+    assert ".cu" in wheel.name
+    assert str(check_wheel(wheel).declared_architectures) == "none"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_a_real_project_builds_from_its_unmodified_sdist_and_the_same_in_another_home(extension, tmp_path):
     wheel = Path(finish(extension.start_build(*PYTHON, spec="torchdtw==0.4.2", architectures="9.0")).stdout.strip())
     report = check_wheel(wheel)

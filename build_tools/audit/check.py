@@ -1,6 +1,7 @@
 """Audit any wheel."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from build_tools.audit.manifest import check_record, read_manifest
 from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, megabytes, several, some
 from build_tools.audit.scan import PATH, Library, Memo, Scan, scan
 from build_tools.descriptions.host import Host
-from build_tools.descriptions.record import NcclRecord
+from build_tools.descriptions.record import NcclRecord, Record
 from build_tools.support.errors import UsageError
 
 SIZE_LIMIT = 100 * MEGABYTE  # the public index's
@@ -38,8 +39,10 @@ def check_wheel(
             tags = parse_wheel_filename(path.name)[3]
         except InvalidWheelFilename as error:
             raise UsageError(f"{error}. A wheel's name states its tags, so give the file its original name.") from None
-        record = declared.build_record(archive)
-        nccl = declared.nccl_member(archive, record)
+        stored = declared.record_text(archive)
+        record = Record.parse(stored[1], stored[0]) if stored else None
+        # The bundled NCCL lies beside the record.
+        nccl = f"{posixpath.dirname(stored[0])}/{record.nccl.file}" if stored and record and record.nccl else None
         usual_limit = SIZE_LIMIT_WITH_FULL_NCCL if record and record.nccl_mode == "full" else SIZE_LIMIT
         largest = sorted(archive.members, key=lambda member: -member.compress_size)[:5]
         report = Report(

@@ -3,7 +3,7 @@
 import re
 from email import message_from_string
 from email.message import Message
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from build_tools.audit.archive import Archive, DamagedMemberError, open_wheel
 from build_tools.audit.report import GpuCode
@@ -26,18 +26,12 @@ def record_text(archive: Archive) -> tuple[str, bytes] | None:
         raise UsageError(f"the wheel's build record is damaged: {error}. Build the wheel again.") from None
 
 
-def build_record(archive: Archive) -> Record | None:
-    """UsageError if it is unreadable or of a newer format."""
-    found = record_text(archive)
-    return found and Record.parse(found[1], found[0])
-
-
 def record_of(wheel: Path) -> Record:
-    """The record of a wheel that must have one."""
+    """The record of a wheel that must have one. UsageError if it is unreadable or of a newer format."""
     with open_wheel(wheel) as archive:
-        if (record := build_record(archive)) is None:
+        if (stored := record_text(archive)) is None:
             raise UsageError(f"{wheel} has no build record. Name a wheel of build_wheel or of build_extension.")
-    return record
+    return Record.parse(stored[1], stored[0])
 
 
 def metadata(archive: Archive, name: str = "METADATA") -> Message:
@@ -47,13 +41,6 @@ def metadata(archive: Archive, name: str = "METADATA") -> Message:
         return message_from_string(archive.read(member).decode(errors="replace") if member else "")
     except DamagedMemberError:
         return Message()
-
-
-def nccl_member(archive: Archive, record: Record | None) -> str | None:
-    """The bundled NCCL lies beside the record."""
-    if record and record.nccl and (found := record_text(archive)):
-        return f"{PurePosixPath(found[0]).parent}/{record.nccl.file}"
-    return None
 
 
 def architectures(archive: Archive, record: Record | None) -> GpuCode | None:

@@ -49,5 +49,6 @@ def run(args: argparse.Namespace) -> int:
         text = pipeline.render(steps, conditions, attest=changes.on_main or changes.occasion == "release")
         sys.stdout.buffer.write(f"{text}\n".encode())  # UTF-8 in any locale
         return 0
-    has_runtime = any(step.needs_container or "container" in step.options for step in steps) and runtime.available()
+    wants_runtime = any(step.needs_container or "container" in step.options for step in steps)
+    has_runtime = wants_runtime and runtime.why_unavailable() is None
     return local.run_steps(ROOT, steps, conditions, local.Machine(bool(machine.gpu_architectures()), has_runtime))

@@ -139,12 +139,8 @@ def choose_lock(locks: Locks, name: str, abi_tag: str) -> str:
 
 def _identify(python: str | Path) -> tuple[str, str]:
     """What tells one interpreter from another, and its wheel tag."""
-    if str(python) == sys.executable:
-        answer = f"{sys.base_prefix} {sys.version}\ncp3{sys.version_info.minor}"
-    else:
-        script = "import sys; print(f'{sys.base_prefix} {sys.version}\\ncp3{sys.version_info.minor}')"
-        answer = run([python, "-c", script], cure="Name a Python 3.10 or later.")
-    interpreter, _, tag = answer.strip().rpartition("\n")
+    script = "import sys; print(f'{sys.base_prefix} {sys.version}\\ncp3{sys.version_info.minor}')"
+    interpreter, _, tag = run([python, "-c", script], cure="Name a Python 3.10 or later.").strip().rpartition("\n")
     return interpreter, tag
 
 

@@ -153,11 +153,6 @@ def why_unavailable() -> str | None:
         return str(error)
 
 
-def available() -> bool:
-    """Whether there is a runtime."""
-    return why_unavailable() is None
-
-
 def lines(chunks: Iterable[bytes]) -> Iterator[str]:
     """Whole lines, without their endings, from a stream that is cut anywhere."""
     rest = ""

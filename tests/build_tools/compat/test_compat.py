@@ -58,8 +58,8 @@ def test_asking_for_the_newest_torch_fails_and_says_what_held_it_back(index, tmp
 )
 def test_an_impossible_pair_is_refused_before_any_work(index, tmp_path, capsys, option, message):
     wheel = write_wheel(tmp_path, "pinion-engine", "1", {})
-    python = "{}.{}".format(*sys.version_info)
-    assert main(["compat", f"--python={python}", option, f"--wheel={wheel}", f"--reports={tmp_path}"]) == 2
+    python = [] if option.startswith("--python") else ["--python={}.{}".format(*sys.version_info)]
+    assert main(["compat", *python, option, f"--wheel={wheel}", f"--reports={tmp_path}"]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -50,7 +50,7 @@ def test_engine_that_is_installed_but_broken_is_reported_in_its_own_words(tmp_pa
 def test_unknown_engine_is_refused(monkeypatch):
     monkeypatch.setenv(runtime.RUNTIME_VARIABLE, "lxc")
     with pytest.raises(UsageError, match="docker or podman"):
-        runtime.available()
+        runtime.why_unavailable()
 
 
 def test_lines_survive_being_cut_inside_a_character():

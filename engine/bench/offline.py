@@ -25,7 +25,7 @@ def run_once(llm: LLM, workload: Workload, seed: int) -> float:
     ]
     adapters = list(islice(cycle(workload.adapters), len(jobs))) or None
     if prefix := workload.prefix():
-        for adapter in workload.adapters or [None]:
+        for adapter in workload.adapters or (None,):
             once = SamplingParams(max_tokens=1)
             llm.generate({"prompt_token_ids": prefix}, once, use_tqdm=False, lora_request=adapter)
     start = time.perf_counter()

@@ -10,6 +10,7 @@ import torch
 import transformers
 from any_model import save_any, tiny_config
 from oracle import GREEDY, OPTIONS, assert_greedy_match, mixed_batch, prompt, rounding_error, worst_error
+from quantised_models import CASES as SCHEMES
 from safetensors.torch import load_file, save_file
 from tiny_adapters import save_adapter
 from torchrun_job import run_on_two_ranks
@@ -109,12 +110,22 @@ def test_two_ranks_take_an_adapter_on_rounded_weights_as_one_does(saved, load, t
     assert two.cumulative_logprob == pytest.approx(one.cumulative_logprob, abs=TOLERANCE)
 
 
-def test_weights_are_rounded_as_they_load(load, tmp_path):
-    model = save_any(tiny_config("olmoe", intermediate_size=32), tmp_path)
+@pytest.mark.parametrize(("kind", "inputs_first"), [("olmoe", False), ("llama4_text", True)])
+def test_weights_are_rounded_as_they_load(load, tmp_path, kind, inputs_first):
+    model = save_any(tiny_config(kind, intermediate_size=32), tmp_path)
     for name, weight in model.model.layers.named_parameters():
         if "proj" in name:
-            weight.data = round_weights(weight.data.flatten(0, -2), "fp8").dense().view(weight.shape)
+            rows = weight.data.mT if inputs_first and weight.ndim == 3 else weight.data
+            rows.copy_(round_weights(rows.flatten(0, -2), "fp8").dense().view(rows.shape))
     assert_greedy_match(model, load(tmp_path, quantization="fp8").generate(prompt(30), SCORED), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(name, marks=() if name == "awq" else pytest.mark.slow) for name in SCHEMES]
+)
+def test_a_quantised_checkpoint_matches_the_weights_that_it_stands_for(quantised, load, scheme):
+    folder, model = quantised(scheme)
+    assert_greedy_match(model, load(folder, model_impl="transformers").generate(prompt(30), SCORED), TOLERANCE)
 
 
 def test_experts_that_stay_with_torch_run_without_graphs_and_refuse_rounding(saved, load, device, caplog):

@@ -1,5 +1,6 @@
 """The family of every model that has no native one. transformers' modelling code takes seconds to import."""
 
+import logging
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from engine.checkpoints.config_file import check
 from engine.layers.model import Model
 from engine.layers.weights import Weights
 from engine.models.family import Family, ropes
+
+logger = logging.getLogger(__name__)
 
 
 class FromTransformers(Family):
@@ -18,6 +21,9 @@ class FromTransformers(Family):
         from engine.models.from_transformers.model import TransformersModel
         from engine.models.from_transformers.skeleton import refusing_failures
 
+        text = whole.get_text_config()
+        if weights.runtime.group.rank == 0 and max_length == cls.longest(text) < super().longest(text):
+            logger.info("The context ends at %d tokens, past which longrope would switch its frequencies.", max_length)
         with refusing_failures(whole):
             return TransformersModel(whole, weights, max_length)
 

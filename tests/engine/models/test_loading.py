@@ -215,7 +215,7 @@ def test_a_snapshot_copied_without_its_blobs_names_the_link(edited, file):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "adapter_config.json sets use_cache"),
+        (["adapter_config.json", "adapter_model.safetensors"], "adapter_config.json names no base model"),
         (["config.json", "adapter_model.safetensors"], "format for adapters"),
         (["tiny.Q4_0.gguf"], "tiny.Q4_0.gguf is in GGUF"),
         (["config.json", "model.onnx"], "model.onnx is in ONNX"),

@@ -2,7 +2,9 @@
 
 import hashlib
 from array import array
+from bisect import bisect_right
 from collections import Counter
+from itertools import accumulate
 
 from engine.config import BLOCK_SIZE
 from engine.scheduling.block_pool import BlockPool
@@ -163,22 +165,23 @@ class BlockManager:
         limit = sequence.first_kept // BLOCK_SIZE
         digests = self._digests(sequence, limit)[:limit]
         found = [[self.pool.find((group, digest)) for digest in digests] for group in range(len(self._windows))]
-        counts = []
-        last_miss = [-1] * len(self._windows)
-        for index, blocks in enumerate(zip(*found, strict=True)):
-            last_miss = [index if block is None else miss for block, miss in zip(blocks, last_miss, strict=True)]
-            position = (index + 1) * BLOCK_SIZE
-            excused = self._replay.groups if position <= floor else ()
-            misses = enumerate(zip(last_miss, self._windows, strict=True))
-            if all(miss < _behind(window, position) or group in excused for group, (miss, window) in misses):
-                counts.append(index + 1)
+        counts = list(range(1, limit + 1))
+        for group, (blocks, window) in enumerate(zip(found, self._windows, strict=True)):
+            excused = floor // BLOCK_SIZE if group in self._replay.groups else 0
+            if window:
+                misses = list(accumulate((index if block is None else -1 for index, block in enumerate(blocks)), max))
+                counts = [n for n in counts if n <= excused or misses[n - 1] < _behind(window, n * BLOCK_SIZE)]
+            elif None in blocks:
+                del counts[bisect_right(counts, max(excused, blocks.index(None))) :]
         return counts, found
 
     @staticmethod
     def _digests(sequence: Sequence, count: int) -> list[bytes]:
         """Each covers its block and all before it. A collision would serve one user's KV to another, hence sha256."""
         digests = sequence.digests
-        for index in range(len(digests), count):
-            block = array("i", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-            digests.append(hashlib.sha256((digests[-1] if digests else sequence.salt) + block.tobytes()).digest())
+        digest = digests[-1] if digests else sequence.salt
+        tokens = array("i", sequence.tokens[len(digests) * BLOCK_SIZE : count * BLOCK_SIZE])
+        data, size = tokens.tobytes(), tokens.itemsize * BLOCK_SIZE
+        for start in range(0, len(data), size):
+            digests.append(digest := hashlib.sha256(digest + data[start : start + size]).digest())
         return digests

@@ -25,9 +25,8 @@ def run_once(llm: LLM, workload: Workload, seed: int) -> float:
     ]
     adapters = list(islice(cycle(workload.adapters), len(jobs))) or None
     if prefix := workload.prefix():
-        for adapter in workload.adapters or (None,):
-            once = SamplingParams(max_tokens=1)
-            llm.generate({"prompt_token_ids": prefix}, once, use_tqdm=False, lora_request=adapter)
+        each = [{"prompt_token_ids": prefix}] * max(1, len(workload.adapters))
+        llm.generate(each, SamplingParams(max_tokens=1), use_tqdm=False, lora_request=list(workload.adapters) or None)
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
     seconds = time.perf_counter() - start

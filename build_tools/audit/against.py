@@ -51,8 +51,20 @@ def check_against(
 
     binaries = dict(_binaries(archive, libraries, host, report))
     loader = Loader(host, binaries.values(), installed.libraries(without=metadata.get("Name", "")))
-    python = loader.load(list(filter(None, [loader.open(host.python.resolve())])), Process())
     torch = installed.torch if _uses_torch(metadata, libraries) else None
+    check_binaries(binaries, libraries, loader, torch, host, report)
+
+
+def check_binaries(
+    binaries: Mapping[str, Binary],
+    libraries: Mapping[str, Library],
+    loader: Loader,
+    torch: Torch | None,
+    host: Host,
+    report: Report,
+) -> None:
+    """Those of one package, in a wheel or installed."""
+    python = loader.load(list(filter(None, [loader.open(host.python.resolve())])), Process())
     # What `import torch` loads, before any extension.
     entries = (
         [torch.folder / "lib" / name for name in ("libtorch_global_deps.so", "libtorch_python.so")] if torch else []

@@ -21,20 +21,20 @@ class Torch:
 
 class Installed:
     def __init__(self, import_path: Sequence[str]) -> None:
-        self._packages: dict[str, Distribution] = {}
+        self.packages: dict[str, Distribution] = {}
         for package in distributions(path=list(import_path)):
             if name := next(iter(package.metadata.get_all("Name") or ()), None):
-                self._packages.setdefault(canonicalize_name(name), package)
+                self.packages.setdefault(canonicalize_name(name), package)
         self.torch = next(filter(None, (_torch(Path(entry, "torch")) for entry in import_path)), None)
 
     def version(self, name: str) -> str | None:
-        package = self._packages.get(canonicalize_name(name))
+        package = self.packages.get(canonicalize_name(name))
         return package.version if package else None
 
     def libraries(self, without: str) -> dict[str, list[Path]]:
         """The shared libraries of all packages but one, by file name."""
         found: dict[str, list[Path]] = {}
-        for name, package in self._packages.items():
+        for name, package in self.packages.items():
             listed = "" if name == canonicalize_name(without) else package.read_text("RECORD") or ""
             for file in re.findall(r"(?m)^([^,\n]*\.so[.\d]*),", listed):
                 found.setdefault(Path(file).name, []).append(Path(str(package.locate_file(file))))

@@ -1,5 +1,6 @@
 """What the dynamic loader would do with a wheel's binaries in an environment, worked out from the files alone."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -82,6 +83,12 @@ class Loader:
         self._host, self._elsewhere, self._moved = host, elsewhere, moved or {}
         self._shipped = list(shipped)
         self._binaries: dict[Path, Binary | None] = {binary.path: binary for binary in self._shipped}
+
+    def shipping(self, shipped: Iterable[Binary]) -> "Loader":
+        """For another installed package, with no file read again."""
+        other = copy.copy(self)
+        other._shipped = list(shipped)
+        return other
 
     def open(self, path: Path) -> Binary | None:
         """The loader passes over a file that is not there, or is no library."""

@@ -87,7 +87,7 @@ def _scan(archive: Archive, member: ZipInfo, algorithm: str) -> Scan:
             spool.seek(0)
             result.paths, cuda_major = _search_text(iter(lambda: spool.read(1 << 20), b""))
             try:
-                result.library = _read_library(spool, cuda_major)
+                result.library = read_library(spool, cuda_major)
             except elf.DamagedLibraryError as error:
                 result.damage = str(error)
     elif member.filename.endswith(".json"):
@@ -115,7 +115,7 @@ def _search_text(chunks: Iterable[bytes]) -> tuple[list[str], int | None]:
     return sorted(path.decode() for path in paths), cuda_major
 
 
-def _read_library(file: BinaryIO, banner_cuda_major: int | None) -> Library | None:
+def read_library(file: BinaryIO, banner_cuda_major: int | None = None) -> Library | None:
     binary = elf.Elf(file)
     if binary.machine is None:
         return None

@@ -7,7 +7,9 @@ from typing import Annotated
 from msgspec import Meta
 
 from build_tools.descriptions.locks import LockedFile
-from build_tools.descriptions.target import Architecture
+from build_tools.descriptions.target import Architecture, named_architectures
+
+PYTHON_VERSION = r"3\.[1-9]\d|3\.(1[3-9]|[2-9]\d)t"
 
 # These become names in the cache, and words of commands.
 _Word = Annotated[str, Meta(pattern=r"^[\w-]*\Z", description="one word")]
@@ -43,6 +45,13 @@ class Choices:
     config_settings: dict[str, list[str]]
     patches: list[Patch] = field(default_factory=list)
     ignore_torch_limit: bool = False
+
+
+def machine_code_and_ptx(listed: str, where: str) -> tuple[list[str], list[str]]:
+    """The architectures of a list such as "8.0 9.0+PTX", as `Choices` holds them."""
+    with_ptx = " ".join(re.findall(r"(?i)[^\s,;]+\+ptx", listed)) or "none"
+    machine_code, ptx = (sorted(named_architectures(each, where)) for each in (listed, with_ptx))
+    return list(map(str, machine_code)), list(map(str, ptx))
 
 
 @dataclass(frozen=True)

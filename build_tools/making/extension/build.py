@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import build_tools
-from build_tools.descriptions.extension import Choices, Extension
-from build_tools.descriptions.locks import Locks
+from build_tools.descriptions.extension import Choices, Extension, Origin
+from build_tools.descriptions.locks import LockedFile, Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.target import Architecture
 from build_tools.fetch.store import Store
@@ -36,57 +36,75 @@ log = logging.getLogger(__name__)
 def build_extension(spec: str, torch: str, choices: Choices, requires: Sequence[str], out: Path) -> Path:
     """The wheel, in `out`. Raises CurableError where further options are known to cure a failure."""
     store = Store()
-    require_pinned_writers(read_pins(Locks.own().root))
-    machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
+    check_tools()
     check_variables(choices.variables, bool(choices.architectures))
     with claimed_log(out) as log_file, scratch_folder() as folder:
-        recipe, specs = plan(spec, torch, choices, requires, store, folder / SOURCE)
-
-        def fill(entry: Path) -> None:
-            attempts.build(recipe, specs, folder / SOURCE, store, entry, log_file)
-
-        tools = Path(build_tools.__file__).parent
-        ours = content_digest({str(path.relative_to(tools)): path.read_bytes() for path in tools.rglob("*.py")})
-        entry = store.cache.entry("libraries", f"extension-{fingerprint(asdict(recipe), ours, tool_release())}", fill)
-        log.info("%s", read_text(entry / NOTES_FILE))
-        (kept,) = entry.glob("*.whl")
+        origin = fetch_source(spec, store, folder / SOURCE)
+        apply_patches(choices.patches, folder / SOURCE)
+        chosen = packages.choose_torch(torch, choices.python, bool(choices.architectures), store)
+        recipe, specs = plan(origin, chosen, choices, requires, store, folder / SOURCE)
+        kept = cached_build(recipe, specs, folder / SOURCE, store, log_file)
         copy(kept, folder / kept.name)
         wheel, sha256 = deliver(folder / kept.name, out, store.cache)
     log.info("sha256: %s", sha256)
     return wheel
 
 
+def check_tools() -> None:
+    """What would otherwise show only after the downloads."""
+    require_pinned_writers(read_pins(Locks.own().root))
+    machine.requested_jobs()
+
+
 def plan(
-    spec: str, torch: str, choices: Choices, requires: Sequence[str], store: Store, source: Path
+    origin: Origin, torch: list[LockedFile], choices: Choices, requires: Sequence[str], store: Store, source: Path
 ) -> tuple[Extension, list[str]]:
-    """Fetch the source and choose all else, with no large download. Also returns the build requirements."""
-    origin = fetch_source(spec, store, source)
-    apply_patches(choices.patches, source)
+    """Choose all else for a patched source, with no large download. Also returns the build requirements."""
     specs = [*declared_requirements(project := source / origin.subdirectory), *requires]
     check_settings(project, choices.config_settings)
     specs += (added := undeclared_cmake(project, specs))
-    architectures = tuple(map(Architecture.parse, choices.architectures))
-    chosen = packages.choose_torch(torch, choices.python, bool(architectures), store)
-    cuda = packages.cuda_major_of(chosen) if architectures else None
-    if cuda == "12" and (unknown := [each for each in architectures if each.needs_cuda_13]):
-        raise UsageError(
-            f"torch {torch} is built for CUDA 12, which does not know {unknown[0]}. Choose a CUDA 13 torch."
-        )
-    changes = packages.overridden_limits(specs, chosen, choices)
+    cuda, compilers = choose_compilers(torch, choices)
+    changes = packages.overridden_limits(specs, torch, choices)
     recipe = Extension(
         origin=origin,
         choices=choices,
         processor=machine.processor(),
         cuda=cuda,
-        compilers={
-            name: files for name, files in toolchain_for(cuda, architectures).packages.items() if name != "ccache"
-        },
-        requirements=packages.choose_requirements(specs, chosen, choices.python, store),
+        compilers=compilers,
+        requirements=packages.choose_requirements(specs, torch, choices.python, store),
         python=packages.choose_python(choices.python, store),
-        torch=chosen,
+        torch=torch,
         changes=[*changes, *(f"Built with {name}, which the project does not declare" for name in added)],
     )
     return recipe, specs
+
+
+def choose_compilers(torch: Sequence[LockedFile], choices: Choices) -> tuple[str | None, dict[str, list[LockedFile]]]:
+    """torch's CUDA major version, and the pinned compilers for it."""
+    architectures = tuple(map(Architecture.parse, choices.architectures))
+    cuda = packages.cuda_major_of(torch) if architectures else None
+    if cuda == "12" and (unknown := [each for each in architectures if each.needs_cuda_13]):
+        raise UsageError(
+            f"torch {packages.printed_version(torch)} is built for CUDA 12, which does not know {unknown[0]}. "
+            "Choose a CUDA 13 torch."
+        )
+    pinned = toolchain_for(cuda, architectures).packages
+    return cuda, {name: files for name, files in pinned.items() if name != "ccache"}
+
+
+def cached_build(recipe: Extension, specs: Sequence[str] | None, source: Path, store: Store, log_file: Path) -> Path:
+    """The wheel, in the cache. Without `specs`, the backend can ask for no further requirements."""
+
+    def fill(entry: Path) -> None:
+        attempts.build(recipe, specs, source, store, entry, log_file)
+
+    tools = Path(build_tools.__file__).parent
+    ours = content_digest({str(path.relative_to(tools)): path.read_bytes() for path in tools.rglob("*.py")})
+    key = fingerprint(asdict(recipe), specs is None, ours, tool_release())
+    entry = store.cache.entry("libraries", f"extension-{key}", fill)
+    log.info("%s", read_text(entry / NOTES_FILE))
+    (wheel,) = entry.glob("*.whl")
+    return wheel
 
 
 def rebuild_extension(recipe: Extension, spec: str | None, out: Path, log_file: Path) -> Path:

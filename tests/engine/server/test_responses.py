@@ -90,6 +90,14 @@ def test_a_call_that_is_cut_off_is_incomplete_and_can_be_sent_back(tiny, stream)
     respond(tiny, stream, input=history, tools=[FUNCTION], max_output_tokens=1)
 
 
+def test_late_instructions_are_the_users_where_the_template_takes_them_only_first(tiny):
+    def prompt_tokens(role):
+        items = [*QUESTION, {"role": role, "content": "Be brief."}]
+        return respond(tiny, False, input=items, max_output_tokens=1).usage.input_tokens
+
+    assert prompt_tokens("developer") == prompt_tokens("user")
+
+
 def test_parse_gives_a_typed_result(tiny):
     response = tiny.client.responses.parse(model=NAME, input="Where?", text_format=Place, max_output_tokens=99)
     assert isinstance(response.output_parsed, Place)

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.common.checks import Checks
 from engine.common.vllm_options import ENGINE_OPTIONS, without_settled
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 
 BLOCK_SIZE = 16
 MAX_RANKS = 64
@@ -23,7 +23,7 @@ QUANTIZATIONS = ("fp8", "int8", "int4")
 ATTENTION_BACKENDS = ("native", "flash-attn", "xformers")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
-check = Checks(lambda message, _: ConfigError(message))
+check = Checks(lambda message, _: ConfigError(message), lambda name: option(name) if _is_compound(name) else name)
 
 
 @dataclass
@@ -83,7 +83,9 @@ class EngineConfig:
         for name in ("skip_tokenizer_init", "enable_prefix_caching", "trim_prefill", "enforce_eager"):
             check.flag(name, getattr(self, name))
         if check.flag("swa_bounded_replay", self.swa_bounded_replay) and not self.trim_prefill:
-            raise ConfigError("swa_bounded_replay is a form of the trim, which trim_prefill turns off. Give only one.")
+            raise ConfigError(
+                f"{option('swa_bounded_replay')} is a form of the trim, so leave {option('trim_prefill')} on."
+            )
         if self.seed is not None:
             self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.step_timeout is not None:
@@ -91,13 +93,14 @@ class EngineConfig:
         if self.gpu_memory_utilization is not None:
             check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
             if self.num_kv_blocks is not None:
-                raise ConfigError("gpu_memory_utilization and num_kv_blocks both size the KV cache. Give only one.")
+                both = f"{option('gpu_memory_utilization')} and {option('num_kv_blocks')}"
+                raise ConfigError(f"{both} both size the KV cache. Give only one.")
 
     def refuse_idle_lora_options(self) -> None:
         """Only once the model's files are there is it known whether it is an adapter, which needs no enable_lora."""
         for name in ("max_loras", "max_lora_rank", "max_cpu_loras"):
             if not self.enable_lora and getattr(self, name) != getattr(EngineConfig, name):
-                raise ConfigError(f"{name} has no use without enable_lora. Give both, or neither.")
+                raise ConfigError(f"{option(name)} has no use without {option('enable_lora')}. Give both, or neither.")
 
     def _check_adapters(self) -> None:
         self.enable_lora = self.enable_lora is not None and check.flag("enable_lora", self.enable_lora)
@@ -121,6 +124,11 @@ class EngineConfig:
             raise ConfigError("hf_token must be a string, or True for the one that `hf auth login` stored.")
         if not isinstance(self.hf_overrides, Mapping | None):
             check.refuse("hf_overrides", "a dictionary of settings for config.json", self.hf_overrides)
+
+
+def _is_compound(name: str) -> bool:
+    """A name such as "dtype" reads well as a word, also on a command line."""
+    return "_" in name and hasattr(EngineConfig, name)
 
 
 def own_options(owner: str, given: Mapping[str, Any]) -> dict[str, Any]:

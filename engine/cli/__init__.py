@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from engine.cli import bench, chat, doctor, generate, run_batch, serve
 from engine.cli.command_line import CommandParser, config_flags, with_dashes
-from engine.cli.engine_options import in_flags
 from engine.errors import EngineError, in_command, writing
 
 _COMMANDS = {
@@ -40,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 _drop_output()
                 raise
     except EngineError as error:
-        print(f"error: {in_flags(str(error), command)}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -1,20 +1,16 @@
 """The flags of every subcommand that loads a model."""
 
 import argparse
-import re
 from dataclasses import fields
 from typing import Any
 
 from engine import config
 from engine.cli.command_line import json_value, size
-from engine.common.vllm_options import ENGINE_OPTIONS, SERVER_OPTIONS, Settled
+from engine.common.vllm_options import ENGINE_OPTIONS, Settled
 from engine.config import EngineConfig, own_options
 
 _OPTIONS = [*(field.name for field in fields(EngineConfig)), *ENGINE_OPTIONS]
-_NAMES = "|".join([*_OPTIONS, *SERVER_OPTIONS])
 _SHORT = {"pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
-# A name that is no part of a path, and any value given with it.
-_OPTION = re.compile(rf'(?<!\S)({_NAMES})(?:="(\w[\w-]*)"|(?![\w/:-]|\.\w))')
 
 
 def add_model_argument(parser: argparse.ArgumentParser, description: str = "a hub id or a folder") -> None:
@@ -86,22 +82,3 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of EngineConfig that were given, the model among them."""
     return own_options("The engine", {name: getattr(args, name) for name in _OPTIONS if hasattr(args, name)})
-
-
-def in_flags(message: str, parser: argparse.ArgumentParser) -> str:
-    """Messages name the options of `LLM`. Spell them as this command's flags, and drop advice about those it lacks."""
-    usage = parser.format_usage()
-
-    def flag(name: str) -> str:
-        return "--" + name.replace("_", "-")
-
-    def spelled(option: re.Match[str]) -> str:
-        name, value = option.groups()
-        # With no value, a name such as "device" is just a word.
-        return f"{flag(name)} {value}" if value else flag(name) if "_" in name else name
-
-    def can_follow(sentence: str) -> bool:
-        return all(flag(name) in usage for name, value in _OPTION.findall(sentence) if value or "_" in name)
-
-    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", message)
-    return _OPTION.sub(spelled, " ".join([cause, *filter(can_follow, advice)]))

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 
 Settled = Mapping[str, tuple[object, ...]]
 
@@ -53,5 +53,5 @@ def without_settled(given: Mapping[str, Any], settled: Settled) -> dict[str, Any
     for name, values in settled.items():
         if (value := given.get(name)) is not None and value not in values:
             others = "".join(f", or give {each!r}" for each in values)
-            raise ConfigError(f"{name} cannot be {reprlib.repr(value)} in this engine. Leave it out{others}.")
+            raise ConfigError(f"{option(name)} cannot be {reprlib.repr(value)} in this engine. Leave it out{others}.")
     return {name: value for name, value in given.items() if name not in settled}

@@ -11,7 +11,7 @@ from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache, LayerCache
 from engine.attention.states import RecurrentState
 from engine.distributed.sharding import share_heads
-from engine.errors import ConfigError, ModelError
+from engine.errors import ConfigError, ModelError, option
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
 from engine.layers.formats.matrix import Matrix
@@ -137,7 +137,7 @@ def check_spec(spec: AttentionSpec, weights: Weights) -> None:
     if spec.heads % spec.kv_heads:
         raise ModelError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide.")
     if feature := backend.lacks(spec, weights.dtype):
-        cure = "" if backend.name == "native" else ' Use attention_backend="native".'
+        cure = "" if backend.name == "native" else f" Use {option('attention_backend', 'native')}."
         raise ConfigError(f"This model needs {feature}, which the {backend.name} backend lacks.{cure}")
 
 

@@ -17,7 +17,7 @@ from engine.attention.states import StatePool
 from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
-from engine.errors import ConfigError
+from engine.errors import ConfigError, option
 from engine.layers.adapters import Adapters
 from engine.layers.model import SplitModel
 from engine.layers.runtime import Runtime
@@ -269,8 +269,9 @@ class Runner:
             torch.cuda.empty_cache()
         if blocks < len(self.limits.windows):
             raise ConfigError(
-                f"The model leaves no memory for a KV cache on {self._device}. Raise gpu_memory_utilization or "
-                "tensor_parallel_size, or lower max_num_batched_tokens or max_num_seqs."
+                f"The model leaves no memory for a KV cache on {self._device}. Raise "
+                f"{option('gpu_memory_utilization')} or {option('tensor_parallel_size')}, or lower "
+                f"{option('max_num_batched_tokens')} or {option('max_num_seqs')}."
             )
         return blocks, states
 
@@ -280,8 +281,8 @@ def _replay(tail: Sequence[Cache], groups: frozenset[int], *, bounded: bool) -> 
     if not (reaches := [cache.window - 1 for cache in tail]):
         if bounded:
             raise ConfigError(
-                "swa_bounded_replay needs a model whose last layers keep only a window, such as DeepSeek-V4.1. "
-                "Leave it out."
+                f"{option('swa_bounded_replay')} needs a model whose last layers keep only a window, such as "
+                "DeepSeek-V4.1. Leave it out."
             )
         return None
     return Replay(groups, lead=max(reaches) if bounded else sum(reaches), unsettled=sum(reaches[:-1]))

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from engine.common.sampling_params import SamplingParams
@@ -17,6 +18,7 @@ from engine.text.tokenizer import Conversation, Tokenizer, check_messages, text_
 from engine.text.tools import Message, Offer
 
 _NO_TOOLS = Offer()
+_INSTRUCTING = {"system", "developer"}
 _REQUIRE = 'Use the tool_choice "required" or a name, or start the server with --tool-call-parser.'
 
 logger = logging.getLogger(__name__)
@@ -79,13 +81,12 @@ class Chat:
         # Some templates show past calls and their results, and know nothing of an offer.
         if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self.template_words):
             history = tools.in_plain_text(history, offer, as_list=as_list)
-        offered = offer.tools if self._knows_tools else ()
-        try:
-            return self._tokenizer.render_chat(history, self._template, variables, tools=offered, **options)
-        except RequestError:
-            if (filled := (_filled(history), [_described(tool) for tool in offered])) == (history, list(offered)):
-                raise
-        return self._tokenizer.render_chat(filled[0], self._template, variables, tools=filled[1], **options)
+        for (shown, offered), _ in groupby(_attempts(history, list(offer.tools) if self._knows_tools else [])):
+            try:
+                return self._tokenizer.render_chat(shown, self._template, variables, tools=offered, **options)
+            except RequestError as error:
+                refusal = error
+        raise refusal
 
     def prompt(
         self,
@@ -160,6 +161,14 @@ class Chat:
         return message
 
 
+def _attempts(history: list[Message], offered: list[tools.Tool]) -> Iterator[tuple[list[Message], list[tools.Tool]]]:
+    """What was sent, and then ever plainer forms of it, for a template that refuses. Some may be equal."""
+    yield history, offered
+    described = list(map(_described, offered))
+    yield _filled(history), described
+    yield _filled(_instructions_first(history)), described
+
+
 def _filled(history: list[Message]) -> list[Message]:
     """Some templates refuse an empty reply, such as one that was cut off while reasoning, or a user after a tool."""
     filled: list[Message] = []
@@ -169,6 +178,20 @@ def _filled(history: list[Message]) -> list[Message]:
         empty = message["role"] == "assistant" and not (message.get("content") or "tool_calls" in message)
         filled.append(message | {"content": " "} if empty else message)
     return filled
+
+
+def _instructions_first(history: list[Message]) -> list[Message]:
+    """Some templates take one system message, at the start. Later instructions then join the user's turn."""
+    moved: list[Message] = []
+    for previous, message in zip([{}, *history], history, strict=False):
+        role = message["role"]
+        if role in _INSTRUCTING:
+            role = "user" if moved and moved[-1]["role"] != "system" else "system"
+        if moved and moved[-1]["role"] == role and {previous["role"], message["role"]} & _INSTRUCTING:
+            moved[-1]["content"] = "\n\n".join(text_of(each.get("content")) for each in (moved[-1], message))
+        else:
+            moved.append(message | {"role": role})
+    return moved
 
 
 def _described(tool: tools.Tool) -> tools.Tool:

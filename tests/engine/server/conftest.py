@@ -10,6 +10,7 @@ collect_ignore_glob = [] if importlib.util.find_spec("fastapi") else ["test_*.py
 TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'system' and not loop.first %}{{ raise_exception('system must come first') }}{% endif %}"
+    "{% if 'taboo' in message.content %}{{ raise_exception('no taboos') }}{% endif %}"
     "{{ message.role }}{{ mark | default(':') }}{{ message.content }}\n{% endfor %}"
 )
 

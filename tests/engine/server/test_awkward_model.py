@@ -13,6 +13,7 @@ from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.loop.core import Engine
 from engine.server.api.chat import ChatBody
+from engine.server.api.responses import ResponsesBody
 from engine.server.api.translate import Translator
 from engine.server.config import ServerConfig
 
@@ -111,3 +112,16 @@ def test_reasoning_effort_is_applied_or_refused(engine, template, effort, variab
     with pytest.raises(RequestError, match=expected) as caught:
         translate(body)
     assert caught.value.parameter == "reasoning_effort"
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize(("kind", "field"), [(ChatBody, "messages"), (ResponsesBody, "input")])
+def test_late_instructions_join_the_users_turn_only_if_the_template_refuses_them(engine, template, kind, field, role):
+    roles = ["system", role, "user", "assistant", role, "user"]
+    body = json.dumps({"model": NAME, field: [{"role": each, "content": str(at)} for at, each in enumerate(roles)]})
+
+    def prompt(source):
+        return Translator(engine, ServerConfig([NAME], chat_template=source), 1).chat(kind, body).requests[0].prompt
+
+    assert prompt(template.read_text()) == "system:0\n\n1\nuser:2\nassistant:3\nuser:4\n\n5\n"
+    assert prompt(None).endswith("[assistant]3[system]4[user]5")

@@ -80,7 +80,7 @@ def test_a_bad_completion_is_a_400_that_names_the_parameter(tiny, parameter, val
     ("fields", "parameter", "words"),
     [
         ({"messages": []}, "messages", "at least 1"),
-        ({"messages": [USER, {"role": "system", "content": "late"}]}, "messages", "system must come first"),
+        ({"messages": [USER, {"role": "system", "content": "taboo"}]}, "messages", "no taboos"),
         ({"messages": [{"role": "user", "content": "a" * 32_768}]}, "messages", "32768"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
         ({"messages": [USER, {"role": "user"}]}, "messages[1].content", "required"),

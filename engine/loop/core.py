@@ -108,6 +108,9 @@ class Engine:
         for sequence, error in self.guides.gather():
             failed.append(request := self._completions[sequence].request)
             request.error = error
+            # Before its first token, a grammar that has compiled can fail only for want of a process.
+            if request.constraint and any(each.tokens for each in request.completions):
+                request.at_fault = request.constraint.parameter
             self._end(request, "error")
         return failed
 

@@ -115,7 +115,7 @@ class Intake:
         ]
         sequences[0].forks = sequences[1:]
         request.completions = [Completion(request, sequence) for sequence in sequences]
-        request.prompt_logprobs, request.error = [None], None
+        request.prompt_logprobs, request.error, request.at_fault = [None], None, None
 
     def _constraint(self, params: SamplingParams) -> Constraint | None:
         if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):

@@ -85,6 +85,8 @@ class Request:
     completions: list[Completion] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: str | None = None
+    at_fault: str | None = None
+    """The request's own parameter that caused the error, if one did."""
     new_message: bool = False
     """The output is a text of its own, as a chat reply is, and does not go on from the prompt's."""
     salt: bytes = b""

@@ -19,7 +19,7 @@ from engine.loop.driver import Driver
 from engine.loop.stream import Piece, Stream
 from engine.server import torchrun
 from engine.server.api.chat import ChatBody
-from engine.server.api.errors import ApiError, refusal
+from engine.server.api.errors import ApiError, raise_failure, refusal
 from engine.server.api.replies import Reply
 from engine.server.api.responses import ResponsesBody
 from engine.server.api.translate import Translator
@@ -124,8 +124,10 @@ class _Batch:
             if stream.unfinished:
                 continue
             line, custom_id, reply, pieces = self._open.pop(stream)
-            if error := next((request.error for request in reply.requests if request.error), None):
-                self._fail(line, custom_id, ApiError(500, error, code="generation_failed"))
+            try:
+                raise_failure(reply.requests)
+            except ApiError as error:
+                self._fail(line, custom_id, error)
                 continue
             body = json.loads(reply.whole(pieces, stream.usage()))
             body["system_fingerprint"] = self._fingerprint_of(body["model"])

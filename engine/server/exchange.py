@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from engine.loop.stream import Piece, Stream
 from engine.server.admission import Ticket
-from engine.server.api.errors import ApiError
+from engine.server.api.errors import ApiError, raise_failure
 from engine.server.api.replies import Reply
 from engine.server.gateway import Record, record_of
 from engine.server.service import Reader, Service
@@ -169,8 +169,7 @@ class Exchange(Response):
 
 async def _read(stream: Stream) -> list[Piece]:
     pieces = await stream.read()
-    if error := next(filter(None, (piece.request.error for piece in pieces)), None):
-        raise ApiError(500, error, code="generation_failed")
+    raise_failure(piece.request for piece in pieces)
     return pieces
 
 

@@ -1,11 +1,12 @@
 """An error, in OpenAI's shape and in Anthropic's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from engine.errors import ContextLengthError, RequestError
+from engine.loop.request import Request
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -51,3 +52,11 @@ class ApiError(Exception):
 def refusal(error: RequestError) -> ApiError:
     code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
     return ApiError(400, str(error), parameter=error.parameter, code=code)
+
+
+def raise_failure(requests: Iterable[Request]) -> None:
+    """Clients and proxies retry after a 500, which is futile where the request's own grammar failed."""
+    for request in requests:
+        if request.error:
+            status = 400 if request.at_fault else 500
+            raise ApiError(status, request.error, parameter=request.at_fault, code="generation_failed")

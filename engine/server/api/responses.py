@@ -291,7 +291,8 @@ class ResponsesReply(BlockReply):
 
     def failure(self, error: ApiError) -> bytes:
         """The openai client raises at the first of these, and Codex reads the second."""
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         raised = self._event("") | error.body()["error"] | error.body() | {"type": "error"}
         return event(raised) + event(self._event("failed", response=self._response))
 

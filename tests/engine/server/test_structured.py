@@ -111,3 +111,13 @@ def test_auto_gives_reasoning_text_and_parallel_calls(caller_model):
 
 def strict(tool):
     return tool | {"function": tool["function"] | {"strict": True}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_that_fails_in_mid_output_is_the_requests_own_fault(tiny, stream):
+    dead_end = {"structured_outputs": {"grammar": 'start: "a" /[bc]/ never\nnever: never "d"'}}
+    with pytest.raises(openai.APIError, match="could not be followed") as caught:
+        list(tiny.chat(extra_body=dead_end, stream=stream, max_tokens=9))
+    error = caught.value
+    assert (error.type, error.code, error.param) == ("invalid_request_error", "generation_failed", "structured_outputs")
+    assert stream or error.status_code == 400

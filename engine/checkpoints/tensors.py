@@ -44,6 +44,7 @@ _DUMMY_SIZE = 0.02
 # What older releases of transformers saved and now compute, and scales for a KV cache narrower than the model's type.
 _CHANGES_NOTHING = re.compile(
     r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias|position_ids)$"
+    r"|\._extra_state$"  # Transformer Engine's bookkeeping beside a layer.
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$"
     rf"|^(model\.)?({OTHER_SENSES}|mtp\w*)\."
 )

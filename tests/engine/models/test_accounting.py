@@ -77,7 +77,7 @@ def test_what_is_left_unused_gets_one_warning_that_names_it(edited, load, warned
 @pytest.mark.parametrize(
     ("family", "names"),
     [
-        ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq"]),
+        ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.mlp.up_proj._extra_state"]),
         ("gpt2", ["transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias"]),
         ("gemma4", [f"model.layers.6.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]),
     ],

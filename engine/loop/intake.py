@@ -20,6 +20,7 @@ from engine.scheduling.sequence import Sequence
 from engine.text.chat import ChatPrompt
 from engine.text.grammars import Grammars
 from engine.text.guides import Constraint
+from engine.text.reply_parsers import Syntax
 from engine.text.tokenizer import Tokenizer
 
 Prompt = str | list[int] | Mapping[str, Any]
@@ -54,6 +55,7 @@ class Intake:
         params: SamplingParams,
         *,
         new_message: bool = False,
+        syntax: Syntax | None = None,
         add_special_tokens: bool = True,
         adapter: Adapter | None = None,
     ) -> Request:
@@ -73,7 +75,8 @@ class Intake:
         if kept and kept < len(tokens):
             text, tokens = None, tokens[-kept:]
         self._check(params)
-        request = Request(str(next(self._ids)), text, tokens, params, self._tokenizer, new_message=new_message)
+        request = Request(str(next(self._ids)), text, tokens, params, self._tokenizer)
+        request.new_message, request.syntax = new_message, syntax
         request.adapter, request.constraint = adapter or self._adapter, self._constraint(params)
         request.salt = _salt(fields.get("cache_salt"))
         if request.adapter:
@@ -85,18 +88,10 @@ class Intake:
         self, chat: ChatPrompt, *, cache_salt: str | None = None, adapter: Adapter | None = None
     ) -> Request:
         prompt = {"prompt": chat.text, "prompt_token_ids": chat.tokens, "cache_salt": cache_salt}
-        request = self.prepare(prompt, chat.params, new_message=chat.new_message, adapter=adapter)
-        request.syntax = chat.syntax
+        request = self.prepare(prompt, chat.params, new_message=chat.new_message, syntax=chat.syntax, adapter=adapter)
         if chat.holds_calls and request.constraint:
             request.constraint.parameter = "tools"
-        self.rewind(request)
         return request
-
-    def keep_apart(self, request: Request, owner: str) -> None:
-        """Let it share the prefix cache only with this owner's requests, whatever salts the others choose."""
-        request.salt = hashlib.blake2b(request.salt + _salt(owner), person=b"owner", digest_size=32).digest()
-        for completion in request.completions:
-            completion.sequence.salt = request.salt
 
     def rewind(self, request: Request) -> None:
         """Put a request at its start."""
@@ -191,6 +186,13 @@ class Intake:
         if self._tokenizer is None:
             raise RequestError(f"{subject} needs the tokenizer. Use token ids, or drop skip_tokenizer_init.", parameter)
         return self._tokenizer
+
+
+def keep_apart(request: Request, owner: str) -> None:
+    """Let it share the prefix cache only with this owner's requests, whatever salts the others choose."""
+    request.salt = hashlib.blake2b(request.salt + _salt(owner), person=b"owner", digest_size=32).digest()
+    for completion in request.completions:
+        completion.sequence.salt = request.salt
 
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:

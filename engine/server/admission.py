@@ -30,6 +30,7 @@ class Admission:
         # Some connections are left over, so that probes are answered under any load.
         self._most_requests = connections - min(connections // 8, 64)
         self.closed_because: str | None = None
+        """Once it is set, new requests are refused."""
         self._tickets: set[Ticket] = set()
 
     @property
@@ -73,13 +74,9 @@ class Admission:
         self._free_bytes -= more
         ticket.body_bytes += more
 
-    def close(self, reason: str) -> None:
-        """Refuse new requests."""
-        self.closed_because = reason
-
     def evict(self, reason: str) -> None:
         """Refuse new requests, and fail the open ones."""
-        self.close(reason)
+        self.closed_because = reason
         for ticket in self._tickets:
             if not ticket.revoked.done():
                 ticket.revoked.set_result(ApiError(503, reason, code="unavailable"))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -11,13 +12,19 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.loop.intake import keep_apart
 from engine.loop.stream import Piece, Stream
 from engine.server.admission import Ticket
 from engine.server.api.errors import ApiError, raise_failure
 from engine.server.api.replies import Reply
-from engine.server.gateway import Record, record_of
-from engine.server.service import Reader, Service
+from engine.server.gateway import record_of
+from engine.server.service import Service
 
+Reader = Callable[[bytes], Reply | bytes]
+"""From a body to a reply that is still to be generated, or to a finished one's JSON."""
+
+_LARGE_BODY_BYTES = 256 * 1024
+_LARGE_REPLY_SCORES = 512
 _PART_BYTES = 64 * 1024
 # Bytes a second. A client that falls behind this by --client-timeout is dropped, so none can trickle for ever.
 _SLOWEST = 16 * 1024
@@ -64,16 +71,19 @@ class Exchange(Response):
         watching = asyncio.create_task(self._watch())
         try:
             service.admission.seat(ticket, 1)
-            reply = await service.read(self._reader, raw, self._threads)
+            threads = self._threads or (service.large_bodies if len(raw) > _LARGE_BODY_BYTES else service.small_bodies)
+            reply = await asyncio.wrap_future(threads.submit(self._reader, raw))
             if isinstance(reply, bytes):
                 await self._write_json(reply)
                 return
             service.admission.seat(ticket, reply.choices)
-            for request in reply.requests if self._record.key else ():
-                service.intake.keep_apart(request, self._record.key)
-            await service.compile(reply)
-            if service.config.log_prompts:
-                _log_prompts(self._record, reply)
+            for request in reply.requests:
+                if self._record.key:
+                    keep_apart(request, self._record.key)
+                if not request.compiled:  # Only a grammar that is new to the server waits here.
+                    await asyncio.wrap_future(service.grammars.submit(request.compile))
+                if service.config.log_prompts:
+                    logger.info("%s prompt: %r", self._record.id, request.prompt or request.prompt_token_ids)
             await self._generate(reply)
         finally:
             watching.cancel()
@@ -121,7 +131,7 @@ class Exchange(Response):
         pieces: list[Piece] = []
         while stream.unfinished:
             pieces += await _read(stream)
-        await self._write_json(await self._service.render(partial(reply.whole, usage=stream.usage()), pieces))
+        await self._write_json(await self._render(partial(reply.whole, usage=stream.usage()), pieces))
 
     async def _write_json(self, body: bytes) -> None:
         await self._start([*_JSON, (b"content-length", b"%d" % len(body))])
@@ -132,8 +142,15 @@ class Exchange(Response):
         self._streaming = reply
         await self._write(reply.opening())
         while stream.unfinished:
-            await self._write(await self._service.render(reply.events, await _read(stream)))
+            await self._write(await self._render(reply.events, await _read(stream)))
         await self._write(reply.closing(stream.usage()), last=True)
+
+    async def _render(self, write: Callable[[Sequence[Piece]], bytes], pieces: Sequence[Piece]) -> bytes:
+        """Log-probabilities are what makes a reply costly to write."""
+        scores = sum(len(each.logprobs) + each.is_first * len(each.request.prompt_logprobs) for each in pieces)
+        if scores > _LARGE_REPLY_SCORES:
+            return await asyncio.wrap_future(self._service.large_replies.submit(write, pieces))
+        return write(pieces)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -171,8 +188,3 @@ async def _read(stream: Stream) -> list[Piece]:
     pieces = await stream.read()
     raise_failure(piece.request for piece in pieces)
     return pieces
-
-
-def _log_prompts(record: Record, reply: Reply) -> None:
-    for request in reply.requests:
-        logger.info("%s prompt: %r", record.id, request.prompt or request.prompt_token_ids)

@@ -114,7 +114,7 @@ class _Front:
         patience = self._config.shutdown_timeout if self._deadline is None else 0
         self._deadline = time.monotonic() + patience
         admission = self._service.admission
-        admission.close("The server is shutting down. Try again.")
+        admission.closed_because = "The server is shutting down. Try again."
         logger.info("Shutting down. Waiting up to %g s for %d open request(s).", patience, admission.open_requests)
 
     def _fail(self) -> None:

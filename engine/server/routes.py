@@ -19,10 +19,10 @@ from engine.server.api.messages import CountBody, MessagesBody
 from engine.server.api.models import LoadAdapterBody, Models, UnloadAdapterBody
 from engine.server.api.responses import ResponsesBody
 from engine.server.config import UPDATING_VARIABLES
-from engine.server.exchange import Exchange
+from engine.server.exchange import Exchange, Reader
 from engine.server.gateway import Gateway, record_of
 from engine.server.keys import authorise
-from engine.server.service import Reader, Service
+from engine.server.service import Service
 
 _SCHEMAS = "#/components/schemas/{model}"
 

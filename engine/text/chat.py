@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from engine.text import response_forms as forms
 from engine.text import tools
 from engine.text.reply_grammars import ReplyGrammar
 from engine.text.reply_parsers import Syntax
-from engine.text.tokenizer import Conversation, Tokenizer, check_messages, text_of
+from engine.text.tokenizer import Conversation, Tokenizer, text_of
 from engine.text.tools import Message, Offer
 
 _NO_TOOLS = Offer()
+_MESSAGE_BODIES = {"content", "tool_calls"}
 _INSTRUCTING = {"system", "developer"}
 _REQUIRE = 'Use the tool_choice "required" or a name, or start the server with --tool-call-parser.'
 
@@ -74,7 +75,8 @@ class Chat:
         as_list: bool = False,
         **options: bool,
     ) -> tuple[str, list[int]]:
-        check_messages(messages)
+        if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+            raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
         history = [self._with_reasoning(tools.with_decoded_calls(dict(message))) for message in messages]
         history = tools.one_call_each(history) if self._one_call else history
         history = list(map(tools.with_short_ids, history)) if self._short_ids else history
@@ -159,6 +161,10 @@ class Chat:
             # Its template shows either as the analysis, and refuses both.
             message["content"] = "\n".join(filter(None, [message.pop("thinking", None), text_of(message["content"])]))
         return message
+
+
+def _is_message(given: object) -> bool:
+    return isinstance(given, Mapping) and isinstance(given.get("role"), str) and bool(given.keys() & _MESSAGE_BODIES)
 
 
 def _attempts(history: list[Message], offered: list[tools.Tool]) -> Iterator[tuple[list[Message], list[tools.Tool]]]:

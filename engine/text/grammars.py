@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,9 +76,7 @@ class Worker:
             yield index, body
 
     def has_news(self, seconds: float) -> bool:
-        poll = select.poll()
-        poll.register(self, select.POLLIN)
-        return bool(poll.poll(1000 * seconds))
+        return bool(readable([self.fileno()], seconds))
 
     def close(self) -> None:
         # A forked child may hold a copy of the channel.
@@ -235,6 +233,13 @@ class _Program:
             with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno(), file.fileno()])
         return ours
+
+
+def readable(descriptors: Iterable[int], seconds: float) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(1000 * seconds)]
 
 
 def _stop(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:

@@ -1,6 +1,5 @@
 """Which tokens may come next, under a grammar, `allowed_token_ids` and `bad_words`."""
 
-import select
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from engine.errors import EngineError, RequestError
 from engine.scheduling.plan import Limits, Masks
 from engine.scheduling.sequence import Sequence
 from engine.text.grammar_program import START, mask_bytes
-from engine.text.grammars import GrammarError, Grammars, Source, Worker
+from engine.text.grammars import GrammarError, Grammars, Source, Worker, readable
 
 Bits = NDArray[np.uint8]
 
@@ -163,7 +162,7 @@ class Guides:
 
     def rest(self) -> None:
         """For an engine that has nothing else to do."""
-        _poll((worker.fileno() for worker in self._started.values() if worker.owed), _IDLE_WAIT)
+        readable((worker.fileno() for worker in self._started.values() if worker.owed), _IDLE_WAIT)
 
     def lagging(self) -> list[Sequence]:
         """Those that should leave their seats to others."""
@@ -218,7 +217,7 @@ class Guides:
             if self.shared:  # Nobody waits for a grammar to compile.
                 left = max(guide.credit if guide.steps else 0 for guide in due.values()) - waited
             began = time.monotonic()
-            news = _poll(due, max(0, left))
+            news = readable(due, max(0, left))
             waited += time.monotonic() - began
             for descriptor in news:
                 if self._hear(due[descriptor]):
@@ -253,10 +252,3 @@ class Guides:
         # In an order that does not depend on which answer came first.
         if failed:
             self._failed = {guide: failed[guide] for guide in self._guides.values() if guide in failed}
-
-
-def _poll(descriptors: Iterable[int], seconds: float) -> list[int]:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(1000 * seconds)]

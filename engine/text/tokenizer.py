@@ -14,8 +14,6 @@ from engine.text.tokenizer_files import load_tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_MESSAGE_BODIES = {"content", "tool_calls"}
-
 
 class Tokenizer:
     def __init__(self, folder: Path, config: Any = None, context: int = 2**20) -> None:
@@ -76,7 +74,6 @@ class Tokenizer:
             check.refuse("chat_template_kwargs", "a dictionary", variables)
         if taken := sorted(variables.keys() & (self._reserved | ({"tools"} if tools else set()))):
             raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
-        check_messages(messages)
         variables = {**variables, "tools": list(tools)} if tools else variables
         plain = [{**message, "content": text_of(message.get("content"))} for message in messages]
         template = template and as_text(template)
@@ -93,15 +90,6 @@ class Tokenizer:
 def is_jinja(template: object) -> bool:
     """Jinja would take any other text too, such as a file's name, and make that the whole prompt."""
     return isinstance(template, str) and ("{{" in template or "{%" in template)
-
-
-def check_messages(messages: object) -> None:
-    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
-        raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
-
-
-def _is_message(given: object) -> bool:
-    return isinstance(given, Mapping) and isinstance(given.get("role"), str) and bool(given.keys() & _MESSAGE_BODIES)
 
 
 def text_of(content: object) -> str:

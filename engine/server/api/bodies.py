@@ -1,6 +1,6 @@
 """What the APIs' bodies share. Types are checked here, and the ranges of sampling options by SamplingParams."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -102,6 +102,18 @@ class Conversation:
     add_special_tokens: bool = False
     plainer: list[dict[str, Any]] | None = None
     """The same messages, for a template that refuses them as they are."""
+
+
+class Part(Object):
+    text: str
+
+
+class TextPart(Part):
+    type: Literal["text"]
+
+
+def text_in(content: str | Sequence[Part] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
 
 
 class DetokenizeBody(Object):

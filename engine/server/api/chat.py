@@ -9,19 +9,13 @@ from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import Piece, Usage
 from engine.server.api import logprobs
-from engine.server.api.bodies import Conversation, Effort
+from engine.server.api.bodies import Conversation, Effort, TextPart, text_in
 from engine.server.api.completions import ChoicesBody, ChoicesReply, TopCount
 from engine.server.api.fields import Entries, Few, Items, Object, refusal
 from engine.server.api.logprobs import Vocabulary
 from engine.server.config import MAX_MESSAGES
 from engine.text.events import Arguments, Call, Reasoning, Text, merged, settled
-from engine.text.tokenizer import text_of
 from engine.text.tools import MAX_TOOLS, Offer
-
-
-class TextPart(Object):
-    type: Literal["text"]
-    text: str
 
 
 class CalledFunction(Object):
@@ -87,9 +81,8 @@ class _Rendering(Object):
 
     def _conversation(self, messages: list[Message], *, add_special_tokens: bool) -> Conversation:
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
-        dumped = (message.model_dump(exclude_none=True) for message in messages)
         return Conversation(
-            [message | {"content": text_of(message.get("content"))} for message in dumped],
+            [each.model_dump(exclude_none=True) | {"content": text_in(each.content)} for each in messages],
             Offer.of(tools, self.tool_choice, parallel=self.parallel_tool_calls),
             self.chat_template_kwargs,
             self.reasoning_effort,

@@ -14,7 +14,7 @@ from engine.common.sampling_params import MAX_STOP_STRINGS
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
 from engine.server.api.blocks import Block, BlockReply, Json, function, instructed_by_user, joined, past_call
-from engine.server.api.bodies import SHAPING, Body, Conversation, Effort
+from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, TextPart, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, refusal
 from engine.server.api.replies import event
@@ -26,11 +26,6 @@ from engine.text.tools import MAX_TOOLS, Offer
 _SIGNATURE = "pinion:"
 
 
-class TextBlock(Object):
-    type: Literal["text"]
-    text: str
-
-
 class ContentBlock(Object):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
@@ -40,7 +35,7 @@ class ContentBlock(Object):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | Few[TextBlock] = ""
+    content: str | Few[TextPart] = ""
     is_error: bool = False
 
     @model_validator(mode="after")
@@ -71,7 +66,7 @@ class Turn(Object):
             if block.type == "tool_use":
                 yield past_call(block.id, block.name, block.input)
             elif block.type == "tool_result":
-                result = "Error: " * block.is_error + _text(block.content)
+                result = "Error: " * block.is_error + text_in(block.content)
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
             elif block.type != "text":
                 yield {"role": "assistant", "reasoning": block.thinking or _omitted(block.signature)}
@@ -118,7 +113,7 @@ class OutputConfig(Object):
 class CountBody(Body):
     lacking: ClassVar = SHAPING | {"mcp_servers": ([],), "container": (), "compaction": (), "thread": ()}
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | Few[TextBlock] = ""
+    system: str | Few[TextPart] = ""
     max_tokens: int | None = None
     stop_sequences: Annotated[Items[str], Field(max_length=MAX_STOP_STRINGS)] | None = None
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
@@ -143,7 +138,7 @@ class CountBody(Body):
         return self
 
     def conversation(self) -> Conversation:
-        first = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        first = [{"role": "system", "content": text_in(self.system)}] if self.system else []
         messages = joined([*first, *(part for turn in self.messages for part in turn.parts())])
         # A last message of the assistant's is the start of the reply.
         last = messages[-1]
@@ -179,10 +174,6 @@ class MessagesBody(CountBody):
 
     def reply(self, request: Request, _: object) -> "MessagesReply":
         return MessagesReply(self, request)
-
-
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
 def _omitted(signature: str) -> str:

@@ -16,7 +16,7 @@ from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
 from engine.server.api.blocks import Block, BlockReply, Json, function, instructed_by_user, joined, past_call
-from engine.server.api.bodies import SHAPING, Body, Conversation, Effort
+from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, Part, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, near_miss, refusal
 from engine.server.api.replies import event
@@ -35,9 +35,8 @@ _FREE_TEXT = {
 _RESEND = "This server stores nothing. Send the whole conversation as input, with the items of each earlier output"
 
 
-class InputPart(Object):
+class InputPart(Part):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
 
 
 class ResponsesTool(Object):
@@ -201,11 +200,11 @@ class ResponsesBody(Body):
 
     def _part(self, item: InputItem) -> Json:
         if item.type == "message":
-            return {"role": item.role, "content": _text(item.content)}
+            return {"role": item.role, "content": text_in(item.content)}
         if item.type == "reasoning":
-            return {"role": "assistant", "reasoning": _text(item.content or item.summary)}
+            return {"role": "assistant", "reasoning": text_in(item.content or item.summary)}
         if item.type.endswith("_output"):
-            return {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+            return {"role": "tool", "tool_call_id": item.call_id, "content": text_in(item.output)}
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         return past_call(item.call_id, self._shown_name(item.namespace, item.name) or item.name, arguments)
 
@@ -246,10 +245,6 @@ class ResponsesBody(Body):
         if not (shown := self._shown_name(choice.get("namespace"), name)):
             raise RequestError("tool_choice must have a name from tools.", "tool_choice")
         return [shown]
-
-
-def _text(content: str | list[InputPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
 
 
 def _function(name: str, offered: _Offered) -> Json:

@@ -35,7 +35,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Driver:
+class NvidiaDriver:
     cuda: tuple[int, int]
     """The newest CUDA that it runs."""
     gpus: tuple[Gpu, ...]
@@ -55,7 +55,7 @@ class Driver:
         return toolkit is not None and Version(toolkit).major > self.cuda[0]
 
 
-def find_driver() -> Driver | None:
+def find_driver() -> NvidiaDriver | None:
     """Ask the NVIDIA driver itself, which answers also where torch cannot use it."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
@@ -78,7 +78,7 @@ def find_driver() -> Driver | None:
         major, minor, clock, bus = (ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES)
         gpus.append(Gpu(name.value.decode(), (major, minor), 2 * 1000 * clock * bus // 8))
     version = ask("cuDriverGetVersion")
-    return Driver(
+    return NvidiaDriver(
         (version // 1000, version % 1000 // 10), tuple(gpus), failure.value.decode() if failure.value else None
     )
 
@@ -101,7 +101,7 @@ def torch_problem(record: BuildRecord) -> str | None:
     return None
 
 
-def missing_gpu(driver: Driver | None, torch_cuda: str | None) -> str | None:
+def missing_gpu(driver: NvidiaDriver | None, torch_cuda: str | None) -> str | None:
     """Why a CUDA build of torch has no GPU to use. Whoever installed one probably expects it to have."""
     if torch_cuda is None or (driver and driver.has_hardware):
         return None
@@ -113,7 +113,7 @@ def missing_gpu(driver: Driver | None, torch_cuda: str | None) -> str | None:
     )
 
 
-def launch_route(driver: Driver | None) -> str:
+def launch_route(driver: NvidiaDriver | None) -> str:
     """Whether a kernel may start while the one before it runs ("dependent"), or not ("plain").
 
     Older drivers have dependent launch outside graphs, but the steps that it shortens are all inside them.
@@ -128,14 +128,14 @@ def launch_route(driver: Driver | None) -> str:
     return route
 
 
-def has_code(record: BuildRecord, driver: Driver, gpu: Gpu) -> bool:
+def has_code(record: BuildRecord, driver: NvidiaDriver, gpu: Gpu) -> bool:
     """A driver older than the toolkit loads its machine code, but cannot compile its PTX."""
     if record.cuda_version and Version(record.cuda_version).release[:2] > driver.cuda:
         return record.kernels.has_machine_code(gpu.capability)
     return record.kernels.runs_on(gpu.capability)
 
 
-def cuda_problems(record: BuildRecord, driver: Driver | None, torch_cuda: str | None) -> list[str]:
+def cuda_problems(record: BuildRecord, driver: NvidiaDriver | None, torch_cuda: str | None) -> list[str]:
     """Why the engine cannot run on this machine's GPUs."""
     if driver and driver.failure:
         return [f"The NVIDIA driver does not start ({driver.failure}). See what nvidia-smi says, {_USE_CPU}."]

@@ -17,7 +17,7 @@ from engine.errors import InstallationError
 from engine.executor.launch import resolve_device
 from engine.installation import build_record
 from engine.installation.build_record import BuildRecord, GpuCode
-from engine.installation.machine import Driver, Gpu, cuda_problems
+from engine.installation.machine import Gpu, NvidiaDriver, cuda_problems
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ WHEEL = BuildRecord({}, "2.10", "13.0.88", GpuCode(("8.0", "10.0"), "10.0"), Non
     ],
 )
 def test_the_wheel_is_held_against_driver_gpu_and_torch(driver, gpu, torch_cuda, messages):
-    problems = cuda_problems(WHEEL, Driver(driver, (Gpu("Card", gpu),) * 2), torch_cuda)
+    problems = cuda_problems(WHEEL, NvidiaDriver(driver, (Gpu("Card", gpu),) * 2), torch_cuda)
     assert all(message in problem for message, problem in zip(messages, problems, strict=True))
 
 
@@ -140,7 +140,7 @@ def test_a_cuda_12_wheel_takes_any_driver_from_525_but_its_ptx_does_not(
     record, monkeypatch, capsys, driver, gpu, torch_cuda, message
 ):
     record(cuda={"version": "12.9.86", "architectures": ["8.0", "9.0"], "ptx": "9.0"})
-    monkeypatch.setattr("engine.installation.machine.find_driver", lambda: Driver(driver, (Gpu("Card", gpu),)))
+    monkeypatch.setattr("engine.installation.machine.find_driver", lambda: NvidiaDriver(driver, (Gpu("Card", gpu),)))
     monkeypatch.setattr("torch.version.cuda", torch_cuda)
     if message is None:
         assert resolve_device("auto") == "cuda"
@@ -189,7 +189,7 @@ def test_machine_code_runs_where_its_name_says(architecture, gpus):
 )
 def test_the_driver_and_the_variable_choose_the_launch_route(monkeypatch, capsys, driver, variable, route):
     # The GPU is too old, so that no kernel library is opened on a driver that is not there.
-    monkeypatch.setattr("engine.installation.machine.find_driver", lambda: Driver(driver, (Gpu("Card", (7, 5)),)))
+    monkeypatch.setattr("engine.installation.machine.find_driver", lambda: NvidiaDriver(driver, (Gpu("Card", (7, 5)),)))
     monkeypatch.setenv("ENGINE_CUDA_LAUNCH", variable)
     report = doctor(capsys)
     assert report["cuda_launch"] == route
@@ -200,12 +200,14 @@ def test_the_driver_and_the_variable_choose_the_launch_route(monkeypatch, capsys
 
 def test_a_driver_that_does_not_start_is_not_taken_for_a_machine_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(
-        "engine.installation.machine.find_driver", lambda: Driver((13, 0), (), "CUDA_ERROR_SYSTEM_NOT_READY")
+        "engine.installation.machine.find_driver", lambda: NvidiaDriver((13, 0), (), "CUDA_ERROR_SYSTEM_NOT_READY")
     )
     assert "does not start (CUDA_ERROR_SYSTEM_NOT_READY)" in doctor(capsys)["problems"][0]
 
 
-@pytest.mark.parametrize(("driver", "cause"), [(None, "libcuda.so.1"), (Driver((13, 0), ()), "NVIDIA_VISIBLE_DEVICES")])
+@pytest.mark.parametrize(
+    ("driver", "cause"), [(None, "libcuda.so.1"), (NvidiaDriver((13, 0), ()), "NVIDIA_VISIBLE_DEVICES")]
+)
 def test_a_cuda_torch_that_finds_no_gpu_says_so_unless_the_cpu_was_asked_for(
     monkeypatch, capsys, caplog, driver, cause
 ):

@@ -172,7 +172,9 @@ def _attempts(history: list[Message], offered: list[tools.Tool]) -> Iterator[tup
     yield history, offered
     described = list(map(_described, offered))
     yield _filled(history), described
-    yield _filled(_instructions_first(history)), described
+    if (moved := _instructions_first(history)) != history:
+        yield moved, offered
+        yield _filled(moved), described
 
 
 def _filled(history: list[Message]) -> list[Message]:

@@ -27,12 +27,6 @@ def joined(parts: Iterable[Json]) -> list[Json]:
     return list(map(_message, runs))
 
 
-def instructed_by_user(messages: list[Json]) -> list[Json]:
-    """For a template that takes instructions only at the start, where agents add some in mid-conversation."""
-    late = (each | {"role": "user"} if each["role"] in ("system", "developer") else each for each in messages[1:])
-    return joined([*messages[:1], *late])
-
-
 def _message(run: list[Json]) -> Json:
     content, reasoning = ("\n\n".join(each[key] for each in run if each.get(key)) for key in ("content", "reasoning"))
     calls = [call for each in run for call in each.get("tool_calls", ())]

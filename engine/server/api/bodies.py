@@ -100,8 +100,6 @@ class Conversation:
     """Variables that ask for no more than a model does by default, so that a template need not read them."""
     options: Mapping[str, bool] = field(default_factory=lambda: {"add_generation_prompt": True})
     add_special_tokens: bool = False
-    plainer: list[dict[str, Any]] | None = None
-    """The same messages, for a template that refuses them as they are."""
 
 
 class Part(Object):

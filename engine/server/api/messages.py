@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from engine.common.sampling_params import MAX_STOP_STRINGS
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
-from engine.server.api.blocks import Block, BlockReply, Json, function, instructed_by_user, joined, past_call
+from engine.server.api.blocks import Block, BlockReply, Json, function, joined, past_call
 from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, TextPart, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, refusal
@@ -157,8 +157,7 @@ class CountBody(Body):
         elif effort == "high":  # Anthropic's default.
             effort, hints = None, hints | {"reasoning_effort": effort}
         options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
-        plainer = instructed_by_user(messages)
-        return Conversation(messages, offer, self.chat_template_kwargs, effort, hints, options, plainer=plainer)
+        return Conversation(messages, offer, self.chat_template_kwargs, effort, hints, options)
 
     def params(self) -> dict[str, Any]:
         form = self.output_config.format or self.output_format

@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
-from engine.server.api.blocks import Block, BlockReply, Json, function, instructed_by_user, joined, past_call
+from engine.server.api.blocks import Block, BlockReply, Json, function, joined, past_call
 from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, Part, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, near_miss, refusal
@@ -180,8 +180,7 @@ class ResponsesBody(Body):
         effort = self.reasoning.effort
         hints = {"reasoning_effort": effort, "enable_thinking": True} if effort == "medium" else {}
         messages = joined([*first, *map(self._part, items)])
-        effort, plainer = None if hints else effort, instructed_by_user(messages)
-        return Conversation(messages, self._offer(), self.chat_template_kwargs, effort, hints, plainer=plainer)
+        return Conversation(messages, self._offer(), self.chat_template_kwargs, None if hints else effort, hints)
 
     def params(self) -> dict[str, Any]:
         if "message.output_text.logprobs" in self.include:

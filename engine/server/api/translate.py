@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from engine.common.sampling_params import SamplingParams, check
 from engine.errors import ConfigError, ContextLengthError, RequestError
@@ -128,14 +128,7 @@ class Translator:
 
     def _prompt(self, given: Conversation, params: SamplingParams) -> ChatPrompt:
         (messages, variables), special = self._for_template(given), given.add_special_tokens
-        try:
-            return self._chat.prompt(
-                messages, params, given.offer, variables, add_special_tokens=special, **given.options
-            )
-        except RequestError as error:
-            if given.plainer in (None, given.messages) or not isinstance(error.__context__, TemplateError):
-                raise
-        return self._prompt(replace(given, messages=given.plainer or [], plainer=None), params)
+        return self._chat.prompt(messages, params, given.offer, variables, add_special_tokens=special, **given.options)
 
     def _for_template(self, given: Conversation) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Its messages and variables."""

@@ -33,12 +33,14 @@ from build_tools.support.scratch import scratch_folder
 log = logging.getLogger(__name__)
 
 
-def build_extension(spec: str, torch: str, choices: Choices, requires: Sequence[str], out: Path) -> Path:
-    """The wheel, in `out`. Raises CurableError where further options are known to cure a failure."""
+def build_extension(
+    spec: str, torch: str, choices: Choices, requires: Sequence[str], out: Path, logs: Path | None = None
+) -> Path:
+    """The wheel, in `out` as is its log by default. Raises CurableError where further options cure a failure."""
     store = Store()
     check_tools()
     check_variables(choices.variables, bool(choices.architectures))
-    with claimed_log(out) as log_file, scratch_folder() as folder:
+    with claimed_log(logs or out) as log_file, scratch_folder() as folder:
         origin = fetch_source(spec, store, folder / SOURCE)
         apply_patches(choices.patches, folder / SOURCE)
         chosen = packages.choose_torch(torch, choices.python, bool(choices.architectures), store)

@@ -18,7 +18,9 @@ from build_tools.fetch.store import Store
 from build_tools.making.extension.build import plan
 from build_tools.making.extension.cuda_home import REAL_NVCC
 from build_tools.making.extension.outcomes import Amendments
+from build_tools.making.extension.packages import choose_torch
 from build_tools.making.extension.shim.files import SOURCE
+from build_tools.making.extension.source import fetch_source
 from build_tools.making.extension.workspace import prepare
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json, write_text
@@ -39,7 +41,8 @@ def measure(spec: str, torch: str, python: str, folder: Path) -> dict[str, float
 
     store, root = Store(), folder / "plain"
     root.mkdir()
-    recipe, _ = plan(spec, torch, Choices(python, [ARCHITECTURE], [], {}, {}), [], store, root / SOURCE)
+    origin, chosen = fetch_source(spec, store, root / SOURCE), choose_torch(torch, python, True, store)
+    recipe, _ = plan(origin, chosen, Choices(python, [ARCHITECTURE], [], {}, {}), [], store, root / SOURCE)
     workspace = prepare(recipe, store, root, Amendments())
     # The compilers themselves take the place of their shims.
     real = {name: next(root.glob(f"toolchain/gcc/bin/*-gnu-{name}")) for name in ("gcc", "g++")}

@@ -6,18 +6,21 @@ A module's docstring is its help. It defines `add_arguments(parser)` and `run(ar
 import re
 
 # The verbs that take --verbose, to show each download and each compiled file.
-BUILDING = ("build_extension", "build_wheel", "develop", "pins", "reproduce", "verify")
+BUILDING = ("build_extension", "build_matrix", "build_wheel", "develop", "install", "pins", "reproduce", "verify")
 # The verbs that the command `pinion-build` offers. They need no checkout, and only that distribution's dependencies.
 STANDALONE = (
     "attest",
     "bisect",
     "build_extension",
+    "build_matrix",
     "build_wheel",
     "cache",
+    "check_env",
     "check_wheel",
     "develop",
     "diff_wheels",
     "index",
+    "install",
     "pins",
     "reproduce",
     "verify",

@@ -1,0 +1,48 @@
+"""Say which installed torch extensions cannot load in an environment, or were built for another torch, and the cure.
+
+It reads their files, and runs none of them. It exits 1 if any is broken.
+"""
+
+import argparse
+import shlex
+
+from build_tools.audit.report import printable
+from build_tools.commands._extension import program
+from build_tools.commands._options import interpreter
+from build_tools.making.host import describe_host
+from build_tools.shipping.environment.check import Checker, Verdict
+from build_tools.shipping.environment.cure import Cure, cure_for
+from build_tools.support.files import to_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("python", type=interpreter, metavar="PYTHON", help="an interpreter, or an environment's folder")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    checker = Checker(describe_host(args.python))
+    python, torch = str(checker.host.python), checker.installed.torch
+    lines, entries, broken = [f"{python} has {torch or 'no torch'}."], [], 0
+    for verdict in checker.extensions():
+        cure = _cure(verdict, checker)
+        command = shlex.join([*program(), "install", *cure.arguments, "--into", python]) if cure.arguments else None
+        broken += bool(verdict.problems)
+        lines.append(f"{verdict.name} {verdict.version}: {'BROKEN' if verdict.problems else 'ok'}")
+        lines += (f"  {line}" for line in (*verdict.problems, *verdict.notes, command or cure.advice) if line)
+        entries.append(
+            {"name": verdict.name, "version": verdict.version, "passed": not verdict.problems}
+            | {"problems": verdict.problems, "notes": verdict.notes, "command": command, "advice": cure.advice or None}
+        )
+    if args.json:
+        about = {"format_version": 1, "python": python, "torch": torch and torch.version, "passed": not broken}
+        print(to_json(about | {"extensions": entries}), end="")
+    else:
+        print(*map(printable, lines), f"{broken} of {len(entries)} extensions are broken.", sep="\n")
+    return int(broken > 0)
+
+
+def _cure(verdict: Verdict, checker: Checker) -> Cure:
+    if not verdict.needs_other_build:
+        return Cure()
+    return cure_for(checker.installed.packages[verdict.name]) if checker.installed.torch else Cure([], "Install torch.")

@@ -1,0 +1,1 @@
+"""Building every package of a wheels.toml for every torch and Python that it names."""

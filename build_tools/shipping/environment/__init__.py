@@ -1,0 +1,1 @@
+"""For the person with an environment: which of its extensions are broken, and installing the right one."""

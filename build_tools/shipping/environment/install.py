@@ -1,0 +1,238 @@
+"""Installing extensions into an environment, beside the torch that it has."""
+
+import base64
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from build_tools.audit import declared
+from build_tools.audit.archive import open_wheel
+from build_tools.audit.check import check_wheel
+from build_tools.audit.installed import Installed, Torch
+from build_tools.audit.report import printable, some
+from build_tools.descriptions.host import Host
+from build_tools.descriptions.locks import Locks
+from build_tools.fetch.environments import run_uv
+from build_tools.fetch.http import redacted
+from build_tools.fetch.store import Store
+from build_tools.shipping.environment.check import Checker
+from build_tools.shipping.environment.cure import REQUEST_FILE, Request
+from build_tools.shipping.environment.dependencies import is_met, resolve
+from build_tools.shipping.environment.offers import Index
+from build_tools.shipping.environment.packages import applicable, files_of
+from build_tools.shipping.environment.torch_build import channel_of
+from build_tools.shipping.environment.transaction import Transaction
+from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.files import expanded, to_json
+
+log = logging.getLogger(__name__)
+
+_UNCHANGED = "Nothing was changed."
+_EXTRAS = re.compile(r"\[([\w.,\s-]*)\]")
+# The audit's other errors, such as a size or a tag that is too bold, do not keep a wheel from working here.
+_DAMAGE = ("damage", "archive")
+
+
+@dataclass(frozen=True)
+class Builder:
+    """How to build a SPEC for this environment, and the options of `install` that say so."""
+
+    build: Callable[[str], Path]
+    options: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Wheel:
+    path: Path
+    extras: Sequence[str]
+    request: Request | None  # unless it has no source to go back to
+
+    @property
+    def name(self) -> str:
+        return parse_wheel_filename(self.path.name)[0]
+
+    def requirements(self, host: Host) -> list[Requirement]:
+        with open_wheel(self.path) as archive:
+            return applicable(declared.metadata(archive).get_all("Requires-Dist"), host, self.extras)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{','.join(self.extras)}] @ {self.path.as_uri()}"
+
+
+def torch_of(host: Host) -> Torch:
+    if not (torch := Installed(host.import_path).torch):
+        raise UsageError(
+            f"{host.python} has no torch. Install the one that you want first; `install` never chooses it."
+        )
+    return torch
+
+
+def install(specs: Sequence[str], host: Host, source: str | Builder) -> list[str]:
+    """From the index at an address, or built now. Returns what was installed, as NAME==VERSION."""
+    transaction, torch = Transaction(host), torch_of(host)
+    is_managed = any(Path(entry, "EXTERNALLY-MANAGED").is_file() for entry in host.import_path)
+    if is_managed and not (transaction.prefix / "pyvenv.cfg").is_file():
+        raise UsageError(f"{host.python} belongs to the system's package manager. Name a virtual environment.")
+    for spec in specs:
+        if re.match(r"(?i)torch(?![\w./-])|(.*/)?torch-\d[^/]*\.whl$", spec):
+            raise UsageError("`install` never changes torch. Leave it out, or install it with pip or uv.")
+
+    index = None
+    if isinstance(source, Builder):
+        given = [_built(spec, source) for spec in specs]
+    else:
+        wanted = list(map(_requirement, specs))
+        index = Index(source, host, channel_of(torch), Store())
+        given = [_taken(each, index) for each in wanted]
+    wheels: dict[str, _Wheel] = {}
+    for wheel in given:
+        if wheel.name == "torch" or wheels.setdefault(wheel.name, wheel) != wheel:
+            raise UsageError(f"{wheel.name} is named twice, or is torch itself. Leave one out. {_UNCHANGED}")
+
+    with transaction.opened():
+        installed = Installed(host.import_path)
+        others = _dependencies(wheels, index, host, installed, torch)
+        for wheel in wheels.values():
+            _audit(wheel.path, host)
+        staged = _stage(wheels, others, transaction, host)
+        old = _replaced_files(staged, installed, transaction, torch)
+        _require_loading(staged, host)
+        transaction.commit(old)
+        return [f"{name}=={version}" for name, version in sorted(staged.versions.items())]
+
+
+def _requirement(spec: str) -> Requirement:
+    try:
+        if not ((wanted := Requirement(spec)).url or wanted.marker or spec.endswith((".whl", ".tar.gz", ".zip"))):
+            return wanted
+    except InvalidRequirement:
+        pass
+    raise UsageError(f"with --index, name a package as NAME or NAME==VERSION. To build {redacted(spec)}, leave it out.")
+
+
+def _taken(wanted: Requirement, index: Index) -> _Wheel:
+    # The index may hold the wheel for another torch under another version.
+    request = Request([re.sub(r"\+[\w.]+", "", str(wanted)), "--index", index.address])
+    return _Wheel(index.wheel(wanted), sorted(wanted.extras), request)
+
+
+def _built(spec: str, builder: Builder) -> _Wheel:
+    extras = None if expanded(spec).exists() else _EXTRAS.search(spec)
+    bare = spec.replace(extras[0], "") if extras else spec
+    names, path = re.findall(r"[\w.-]+", extras[1]) if extras else [], expanded(bare)
+    if path.suffix == ".whl" and path.is_file():
+        if builder.options:
+            raise UsageError(f"{path.name} is built already, so {builder.options[0]} cannot apply. Leave it out.")
+        try:
+            parse_wheel_filename(path.name)
+        except ValueError as error:
+            raise UsageError(f"{error}. Give the wheel its original name.") from None
+        return _Wheel(path, names, None)
+    wheel = builder.build(bare)
+    again = str(path) if path.exists() else re.sub(r"(?<=://)(?!git@)[^/]*@", "", bare)
+    return _Wheel(wheel, names, Request([again, *builder.options]))
+
+
+def _dependencies(
+    wheels: dict[str, _Wheel], index: Index | None, host: Host, installed: Installed, torch: Torch
+) -> list[Requirement]:
+    """Those that come from the user's own indexes. Any that `index` has a page for come from it, and join `wheels`."""
+    version = installed.version("torch") or torch.version
+    while True:
+        needed = [each for wheel in wheels.values() for each in wheel.requirements(host)]
+        for each in needed:
+            if canonicalize_name(each.name) == "torch" and not each.specifier.contains(version, prereleases=True):
+                raise ToolError(f"a wheel requires {each}, and this is {version}, which stays. {_UNCHANGED}")
+        unmet = [
+            each
+            for each in needed
+            if canonicalize_name(each.name) != "torch"
+            and (canonicalize_name(each.name) in wheels or each.extras or not is_met(each, installed))
+        ]
+        if not unmet:
+            return []
+        ours = (index.names if index else set()) - {*wheels, "torch"}
+        private = [each for each in unmet if canonicalize_name(each.name) in ours and not is_met(each, installed)]
+        if not private:
+            files = {name: str(wheel) for name, wheel in wheels.items()}
+            chosen = resolve(files, host, installed, version, only_wheels=index is not None)
+            if not (private := [Requirement(name) for name in chosen if name in ours]):
+                return list(chosen.values())
+        assert index
+        wheel = _taken(private[0], index)
+        wheels[wheel.name] = wheel
+
+
+def _audit(wheel: Path, host: Host) -> None:
+    if not {str(tag) for tag in parse_wheel_filename(wheel.name)[3]}.intersection(host.tags):
+        raise ToolError(f"{wheel.name} is not for this Python and machine, which take {host.tags[0]}. {_UNCHANGED}")
+    for finding in check_wheel(wheel).findings:
+        if finding.severity == "error" and finding.check in _DAMAGE:
+            raise ToolError(f"{wheel.name} is damaged: {printable(finding.message)} {_UNCHANGED}")
+
+
+@dataclass(frozen=True)
+class _Staged:
+    folders: list[str]  # its site-packages
+    versions: dict[str, str]
+
+
+def _stage(
+    wheels: Mapping[str, _Wheel], others: Sequence[Requirement], transaction: Transaction, host: Host
+) -> _Staged:
+    log.info("Installing into %s", transaction.prefix)
+    run_uv(
+        Locks.own(),
+        *("pip", "install", f"--python={host.python}", f"--prefix={transaction.stage}", "--no-config", "--no-deps"),
+        *("--link-mode=copy", *(str(wheel.path) for wheel in wheels.values()), *map(str, others)),
+        cure=_UNCHANGED,
+    )
+    for wheel in wheels.values():
+        for folder in transaction.stage.glob("lib*/*/*-packages/*.dist-info"):
+            if wheel.request and canonicalize_name(folder.name.partition("-")[0]) == wheel.name:
+                _record_request(folder, wheel.request)
+    folders = [str(folder) for folder in transaction.stage.glob("lib*/*/*-packages")]
+    return _Staged(folders, {name: package.version for name, package in Installed(folders).packages.items()})
+
+
+def _record_request(dist_info: Path, request: Request) -> None:
+    """In place of uv's note of the wheel's path, which is gone soon and would mislead `pip freeze`."""
+    content, record = to_json(asdict(request)).encode(), dist_info / "RECORD"
+    (dist_info / "direct_url.json").unlink(missing_ok=True)
+    (dist_info / REQUEST_FILE).write_bytes(content)
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+    gone = (f"{dist_info.name}/{name}," for name in ("direct_url.json", REQUEST_FILE))
+    rows = re.sub(rf"(?m)^({'|'.join(map(re.escape, gone))}).*\n?", "", record.read_text(encoding="utf-8"))
+    record.write_text(f"{dist_info.name}/{REQUEST_FILE},sha256={digest},{len(content)}\n{rows}", encoding="utf-8")
+
+
+def _require_loading(staged: _Staged, host: Host) -> None:
+    """Their dependencies too, since one of those may be an extension for another torch."""
+    checker = Checker(replace(host, import_path=[*staged.folders, *host.import_path]))
+    for verdict in filter(None, map(checker.verdict, staged.versions)):
+        if problems := "".join(f"\n  {printable(each)}" for each in verdict.problems):
+            raise ToolError(
+                f"{verdict.name} {verdict.version} would not work in this environment:{problems}\n{_UNCHANGED}"
+            )
+        for note in verdict.notes:
+            log.warning("%s will not load on this machine as it is. %s", verdict.name, printable(note))
+
+
+def _replaced_files(staged: _Staged, installed: Installed, transaction: Transaction, torch: Torch) -> list[Path]:
+    """Those of the releases that are there now. One in another folder of the import path is merely hidden."""
+    old: list[Path] = []
+    for name in staged.versions:
+        package = installed.packages.get(name)
+        if package and Path(str(package.locate_file(""))).resolve().is_relative_to(transaction.prefix.resolve()):
+            if package.read_text("RECORD") is None:
+                raise UsageError(f"the installed {name} does not list its files. Uninstall it first. {_UNCHANGED}")
+            old += [path for path in files_of(package) if path.is_relative_to(transaction.prefix)]
+    if torchs := [str(path) for path in (*old, *transaction.staged()) if path.is_relative_to(torch.folder)]:
+        raise ToolError(f"that would change torch's own folder, at {some(torchs)}. {_UNCHANGED}")
+    return old

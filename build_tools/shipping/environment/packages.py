@@ -1,0 +1,60 @@
+"""What an installed package requires, and which files it has."""
+
+import csv
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, json
+from packaging.requirements import Requirement
+
+from build_tools.descriptions.host import Host
+
+
+class _Vcs(Struct):
+    vcs: str
+    commit_id: str
+
+
+class _Folder(Struct):
+    editable: bool = False
+
+
+class DirectUrl(Struct):
+    """Where an installer says that a package came from, if not from an index (PEP 610)."""
+
+    url: str
+    subdirectory: str = ""
+    vcs_info: _Vcs | None = None
+    dir_info: _Folder | None = None
+
+    @classmethod
+    def of(cls, package: Distribution) -> "DirectUrl | None":
+        try:
+            return json.decode(package.read_text("direct_url.json") or "", type=cls)
+        except DecodeError:
+            return None
+
+
+def applicable(texts: Iterable[str] | None, host: Host, extras: Collection[str] = ()) -> list[Requirement]:
+    """The requirements that count in this environment, without their markers."""
+    found = []
+    for text in texts or ():
+        with suppress(ValueError, KeyError):  # No installer would have followed it.
+            each = Requirement(text)
+            if not each.marker or any(each.marker.evaluate({**host.markers, "extra": name}) for name in ("", *extras)):
+                each.marker = None
+                found.append(each)
+    return found
+
+
+def files_of(package: Distribution, ending: str = "") -> list[Path]:
+    """Those that its installer listed, with `ending` in their names. `Distribution.files` takes seconds over torch."""
+    if (record := package.read_text("RECORD")) is None:
+        names: Iterable[object] = (file for file in package.files or () if ending in file.name)
+    else:
+        names = (row[0] for row in csv.reader(line for line in record.splitlines() if ending in line) if row)
+    root = str(package.locate_file(""))
+    return [Path(os.path.normpath(Path(root, str(name)))) for name in names]

@@ -32,7 +32,9 @@ def build_matrix(
         plan.settle(mine)
         run = Run(plan, cells, mine, out, store)
         work = [f"  {step} {cell.name}" for cell in run.order if (step := run.work_for(cell))]
-        log.info("%d cells of %d are this run's, and %d are done.", len(mine), len(cells), len(run.order) - len(work))
+        log.info(
+            "Cells: %d in all, %d for this run, %d done before.", len(cells), len(mine), len(run.order) - len(work)
+        )
         if work:
             log.info("To do, unless one wheel serves several:\n%s", "\n".join(work))
         if lock_only:

@@ -17,8 +17,7 @@ from build_tools.audit.loader import Loader
 from build_tools.audit.report import Report, several
 from build_tools.audit.scan import Library, read_library
 from build_tools.descriptions.host import Host
-from build_tools.fetch.http import local_path
-from build_tools.shipping.environment.packages import DirectUrl, applicable, files_of
+from build_tools.shipping.environment.packages import applicable, files_of, source_tree
 from build_tools.shipping.environment.torch_build import channel_of
 from build_tools.shipping.index.channels import needs_of, torch_requirement
 
@@ -113,8 +112,7 @@ class Checker:
 def _libraries(package: Distribution) -> dict[str, Path]:
     """By the names that a wheel would give them. An editable package keeps them in its source tree."""
     found = [(Path(str(package.locate_file(""))), path) for path in files_of(package, ".so")]
-    direct = DirectUrl.of(package)
-    if direct and direct.dir_info and direct.dir_info.editable and (project := local_path(direct.url)):
+    if project := source_tree(package):
         named = (package.read_text("top_level.txt") or "").split()
         for root in (project, project / "src", project / "python"):
             tops = named or [file.parent.name for file in root.glob("*/__init__.py")]

@@ -14,7 +14,7 @@ from build_tools.descriptions.record import EXTENSION_FILE_NAME, Record
 from build_tools.fetch.http import Client, local_path, redacted
 from build_tools.fetch.index import IndexFile, list_files
 from build_tools.fetch.settings import pip_settings
-from build_tools.shipping.environment.packages import DirectUrl
+from build_tools.shipping.environment.packages import DirectUrl, source_tree
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.typed import parse_json
 
@@ -55,11 +55,11 @@ def _source(package: Distribution, extension: Extension | None) -> Cure:
     direct = DirectUrl.of(package)
     path = direct and local_path(direct.url)
     if extension and (origin := extension.origin).git:
-        return _git(origin.git, origin.commit, origin.subdirectory)
+        return Cure([git_spec(origin.git, origin.commit, origin.subdirectory)])
     if direct and direct.vcs_info and direct.vcs_info.vcs == "git":
-        return _git(direct.url, direct.vcs_info.commit_id, direct.subdirectory)
-    if direct and direct.dir_info and direct.dir_info.editable:
-        return Cure(advice=f"It is installed for editing, so build it again in {path}.")
+        return Cure([git_spec(direct.url, direct.vcs_info.commit_id, direct.subdirectory)])
+    if tree := source_tree(package):
+        return Cure(advice=f"It is installed for editing, so build it again in {tree}.")
     if direct and path and path.suffix != ".whl" and path.exists():
         return Cure([str(path / direct.subdirectory if path.is_dir() else path)])
     if extension:
@@ -70,6 +70,8 @@ def _source(package: Distribution, extension: Extension | None) -> Cure:
         return Cure(advice=f"It was built from {source}. {_NAME_IT}")
     if direct:
         return Cure(advice=f"It came from {redacted(direct.url)}, which is no source to be had here. {_NAME_IT}")
+    if package.read_text("RECORD") is None:
+        return Cure(advice=f"Its own setup.py installed it, which keeps no note of where from. {_NAME_IT}")
     with suppress(InvalidVersion):
         release = Version(Version(package.version).public)
         files = [file for file in _on_indexes(package.name) if Version(file.version.public) == release]
@@ -82,8 +84,8 @@ def _source(package: Distribution, extension: Extension | None) -> Cure:
     return Cure(advice=f"It does not say where it came from, and your indexes were not seen to have it. {_NAME_IT}")
 
 
-def _git(url: str, commit: str, subdirectory: str) -> Cure:
-    return Cure([f"git+{url}@{commit}" + f"#subdirectory={subdirectory}" * bool(subdirectory)])
+def git_spec(url: str, commit: str, subdirectory: str) -> str:
+    return f"git+{url}@{commit}" + f"#subdirectory={subdirectory}" * bool(subdirectory)
 
 
 def _on_indexes(name: str) -> list[IndexFile]:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from build_tools.audit import declared
 from build_tools.audit.archive import open_wheel
@@ -22,7 +22,7 @@ from build_tools.fetch.environments import run_uv
 from build_tools.fetch.http import redacted
 from build_tools.fetch.store import Store
 from build_tools.shipping.environment.check import Checker
-from build_tools.shipping.environment.cure import REQUEST_FILE, Request
+from build_tools.shipping.environment.cure import REQUEST_FILE, Request, git_spec
 from build_tools.shipping.environment.dependencies import is_met, resolve
 from build_tools.shipping.environment.offers import Index
 from build_tools.shipping.environment.packages import applicable, files_of
@@ -135,8 +135,19 @@ def _built(spec: str, builder: Builder) -> _Wheel:
             raise UsageError(f"{error}. Give the wheel its original name.") from None
         return _Wheel(path, names, None)
     wheel = builder.build(bare)
-    again = str(path) if path.exists() else re.sub(r"(?<=://)(?!git@)[^/]*@", "", bare)
-    return _Wheel(wheel, names, Request([again, *builder.options]))
+    again = str(path) if path.exists() else _exact_source(wheel)
+    # The GPUs go with the machine and its torch, so they are chosen anew each time.
+    options = (each for each in builder.options if not each.startswith("--cuda-archs"))
+    return _Wheel(wheel, names, Request([again, *options]))
+
+
+def _exact_source(wheel: Path) -> str:
+    """The commit or release that a branch or a bare name stood for."""
+    extension = declared.record_of(wheel).extension
+    assert extension
+    if (origin := extension.origin).git:
+        return git_spec(origin.git, origin.commit, origin.subdirectory)
+    return "{}=={}".format(*parse_sdist_filename(origin.sdist))
 
 
 def _dependencies(

@@ -11,6 +11,7 @@ from msgspec import DecodeError, Struct, json
 from packaging.requirements import Requirement
 
 from build_tools.descriptions.host import Host
+from build_tools.fetch.http import local_path
 
 
 class _Vcs(Struct):
@@ -36,6 +37,15 @@ class DirectUrl(Struct):
             return json.decode(package.read_text("direct_url.json") or "", type=cls)
         except DecodeError:
             return None
+
+
+def source_tree(package: Distribution) -> Path | None:
+    """Of one that is installed for editing, by pip or by `setup.py develop`."""
+    if (direct := DirectUrl.of(package)) and direct.dir_info and direct.dir_info.editable:
+        return local_path(direct.url)
+    root = Path(str(package.locate_file("")))
+    is_egg_info = package.read_text("RECORD") is None
+    return next((each for each in (root, root.parent) if is_egg_info and (each / "setup.py").is_file()), None)
 
 
 def applicable(texts: Iterable[str] | None, host: Host, extras: Collection[str] = ()) -> list[Requirement]:

@@ -68,7 +68,16 @@ def test_an_editable_package_is_checked_in_its_source_tree(place):
     (place.folder / "work/src/mine/__init__.py").touch()
     came = {"url": (place.folder / "work").as_uri(), "dir_info": {"editable": True}}
     place.put(steady_wheel(place.folder, "mine", "1", {}), direct_url_json=came)
-    assert f"build it again in {place.folder}/work" in place.check(status=1)["mine"]["advice"]
+    # As `setup.py develop` leaves one.
+    (egg_info := place.folder / "older/older.egg-info").mkdir(parents=True)
+    (egg_info / "PKG-INFO").write_text("Name: older\nVersion: 1\n")
+    (egg_info / "top_level.txt").write_text("_C\n")
+    (egg_info.parent / "setup.py").touch()
+    (egg_info.parent / "_C.so").write_bytes(extension_library("newer"))
+    (place.site / "easy-install.pth").write_text(str(egg_info.parent))
+    found = place.check(status=1)
+    assert f"build it again in {place.folder}/work" in found["mine"]["advice"]
+    assert f"build it again in {place.folder}/older" in found["older"]["advice"]
 
 
 def test_the_cure_names_the_real_source_and_never_a_strangers(place):

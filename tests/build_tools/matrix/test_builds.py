@@ -25,6 +25,12 @@ setup(name=%r, version="1", packages=[%r], install_requires=%r, ext_modules=[Ext
 """
 TIED = 'namespace c10 { int old(); } extern "C" int answer() { return c10::old(); }\n'
 STABLE = 'extern "C" int answer() { return 42; }\n'
+LIMITED = """\
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&module); }
+"""
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
@@ -42,16 +48,19 @@ class Team:
         (self.folder / name / "op.cpp").write_text(code)
         (self.folder / name / "setup.py").write_text(SETUP % (name, name, list(requires), f"{name}._C"))
 
-    def write(self, torches, **packages):
+    def write(self, torches, pythons=(PYTHON,), **packages):
         entries = "".join(f'[[package]]\nsource = "./{name}"\n{keys}\n' for name, keys in packages.items())
-        (self.folder / "wheels.toml").write_text(f"torch = {torches!r}\npython = [{PYTHON!r}]\n{entries}")
+        (self.folder / "wheels.toml").write_text(f"torch = {torches!r}\npython = {list(pythons)!r}\n{entries}")
 
     def verb(self, *words, status=0, **variables):
+        return finish(self.start(*words, **variables), status)
+
+    def start(self, *words, **variables):
         ours = {"PYTHONPATH": ROOT, "PIP_FIND_LINKS": self.links, "ENGINE_COMPILE_CACHE": self.folder / "../outputs"}
         variables = os.environ | {name: str(value) for name, value in (ours | variables).items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, "-m", "build_tools", *map(str, words)]
-        return finish(subprocess.Popen(command, cwd=self.folder, env=variables, **pipes), status)
+        return subprocess.Popen(command, cwd=self.folder, env=variables, **pipes)
 
     def cells(self, *options, **settings):
         return json.loads(self.verb("build_matrix", "--json", *options, **settings).stdout)["cells"]
@@ -142,3 +151,24 @@ def test_what_a_backend_asks_for_is_locked_too(team, tmp_path):
     assert team.cells()[0]["how"] == "kept"
     team.cells("--locked", "--out", tmp_path / "again")
     assert next(tmp_path.glob("again/*.whl")).read_bytes() == next(team.out.glob("*.whl")).read_bytes()
+
+
+def test_an_abi3_wheel_from_an_index_serves_two_pythons_and_a_killed_run_goes_on(team):
+    team.project("limited", LIMITED)
+    setup = team.folder / "limited/setup.py"
+    text = setup.read_text().replace("**linked", "py_limited_api=True")
+    setup.write_text(text.replace("setup(", 'setup(options={"bdist_wheel": {"py_limited_api": "cp311"}}, '))
+    shutil.make_archive(team.links / "pinion_tests_limited-1", "gztar", team.folder, "limited")
+    team.project("tied", TIED)
+    team.write(team.torches[:1], ["3.11", "3.12"], tied="", limited="test = \"python -c 'import limited._C'\"")
+    file = team.folder / "wheels.toml"
+    file.write_text(file.read_text().replace("./limited", "pinion-tests-limited"))
+    with team.start("build_matrix") as killed:
+        next(line for line in killed.stderr if line.startswith("==") and "Python 3.12" in line)
+        killed.kill()
+    # A later release changes nothing that is locked.
+    shutil.copy(team.links / "pinion_tests_limited-1.tar.gz", team.links / "pinion_tests_limited-2.tar.gz")
+    cells = team.cells()
+    assert [cell["how"] for cell in cells] == ["kept", "built", "kept", "shared"]
+    assert [cell["wheel"].split("-")[-2] for cell in cells] == ["cp311", "cp312", "abi3", "abi3"]
+    assert team.lock()["sources"]["pinion-tests-limited"]["sdist"] == "pinion_tests_limited-1.tar.gz"

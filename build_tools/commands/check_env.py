@@ -27,12 +27,13 @@ def run(args: argparse.Namespace) -> int:
     for verdict in checker.extensions():
         cure = _cure(verdict, checker)
         command = shlex.join([*program(), "install", *cure.arguments, "--into", python]) if cure.arguments else None
+        notes = [*verdict.notes, *verdict.doubts]
         broken += bool(verdict.problems)
         lines.append(f"{verdict.name} {verdict.version}: {'BROKEN' if verdict.problems else 'ok'}")
-        lines += (f"  {line}" for line in (*verdict.problems, *verdict.notes, command or cure.advice) if line)
+        lines += (f"  {line}" for line in (*verdict.problems, *notes, command or cure.advice) if line)
         entries.append(
             {"name": verdict.name, "version": verdict.version, "passed": not verdict.problems}
-            | {"problems": verdict.problems, "notes": verdict.notes, "command": command, "advice": cure.advice or None}
+            | {"problems": verdict.problems, "notes": notes, "command": command, "advice": cure.advice or None}
         )
     if args.json:
         about = {"format_version": 1, "python": python, "torch": torch and torch.version, "passed": not broken}

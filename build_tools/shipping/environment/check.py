@@ -32,6 +32,7 @@ class Verdict:
     version: str
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what no other build of it would change
+    doubts: list[str] = field(default_factory=list)  # what only its own code could settle
     needs_other_build: bool = False  # and not merely a newer driver
 
 
@@ -58,7 +59,8 @@ class Checker:
         loader = self._loader.shipping(binaries.values())
         check_binaries(binaries, libraries, loader, self.installed.torch, self.host, report)
 
-        verdict = Verdict(name, package.version)
+        doubts = [each.message for each in report.findings if each.group.endswith("must be loaded first")]
+        verdict = Verdict(name, package.version, doubts=doubts)
         for finding in (each for each in report.findings if each.severity == "error"):
             # An image is built on a machine with no GPU, and the wheel is none the worse for that.
             if _NO_DRIVER in finding.message:

@@ -57,8 +57,11 @@ def test_a_healthy_environment_raises_no_alarm(place):
     )
     place.put(place.wheel("unrelated", "1", "torch; extra == 'more'", library=absent))
     place.put(place.wheel("driven", "1", "torch", library=extension_library("old", "libnvidia-made-up.so.1")))
+    place.put(steady_wheel(place.folder, "runtime", "1", {"runtime/libfar.so.1": library("libfar.so.1", "")}))
+    place.put(place.wheel("preloading", "1", "torch", library=extension_library("old", "libfar.so.1")))
     found = place.check(status=0)
-    assert list(found) == ["choosy", "driven", "stable"]
+    assert list(found) == ["choosy", "driven", "preloading", "stable"]
+    assert "Something must load it first" in found["preloading"]["notes"][0]
     assert "no GPU driver" in found["driven"]["notes"][0]
 
 

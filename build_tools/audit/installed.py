@@ -36,7 +36,7 @@ class Installed:
         found: dict[str, list[Path]] = {}
         for name, package in self.packages.items():
             listed = "" if name == canonicalize_name(without) else package.read_text("RECORD") or ""
-            for file in re.findall(r"(?m)^([^,\n]*\.so[.\d]*),", listed):
+            for file in re.findall(r'(?m)^"?([^,\n]*\.so[.\d]*)"?,', listed):
                 found.setdefault(Path(file).name, []).append(Path(str(package.locate_file(file))))
         return found
 

@@ -17,6 +17,7 @@ MAX_LORAS = 1024
 MAX_LORA_RANK = 512
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+KV_CACHE_DTYPES = ("auto", "fp8")
 LOAD_FORMATS = ("auto", "dummy")
 MODEL_IMPLS = ("auto", "transformers")
 QUANTIZATIONS = ("fp8", "int8", "int4")
@@ -60,6 +61,7 @@ class EngineConfig:
     max_cpu_loras: int | None = None
     swa_bounded_replay: bool = False
     model_impl: str = "auto"
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not self.model:
@@ -75,6 +77,10 @@ class EngineConfig:
         check.choice("model_impl", self.model_impl, MODEL_IMPLS)
         check.choice("load_format", self.load_format, LOAD_FORMATS)
         check.choice("attention_backend", self.attention_backend, ATTENTION_BACKENDS)
+        kv_dtype = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
+        self.kv_cache_dtype = check.choice("kv_cache_dtype", kv_dtype, KV_CACHE_DTYPES)
+        if kv_dtype == "fp8" and self.attention_backend != "native":
+            raise ConfigError(f"{option('kv_cache_dtype', 'fp8')} needs {option('attention_backend', 'native')}.")
         self.tensor_parallel_size = check.integer("tensor_parallel_size", self.tensor_parallel_size, 1, MAX_RANKS)
         self.max_num_seqs = check.integer("max_num_seqs", self.max_num_seqs, 1)
         for name in ("max_model_len", "max_num_batched_tokens", "num_kv_blocks"):

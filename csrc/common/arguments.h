@@ -16,6 +16,9 @@ enum class DType { Float32, Float16, BFloat16 };
 // Storage only: each device converts them in its own way.
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Fp8 : uint8_t {};  // E4M3.
+
+constexpr float kLargestFp8 = 448;
 
 // In the order of ACTIVATIONS in engine/native/ops.py.
 enum class Activation { Silu, Gelu, GeluTanh };
@@ -26,11 +29,15 @@ struct Rows {
   int64_t stride;
 };
 
+// The lines of an FP8 cache's coding. engine/native/ops.py says what they do.
+enum CodingLine { kKeyScales, kValueScales, kKeyOffsets, kCodingLines };
+
 // Both caches are [blocks, 1 << block_shift, kv_heads, head_size].
 struct Cache {
   Rows keys, values;
   int64_t blocks;
   int block_shift;
+  const void* coding;  // [kCodingLines, kv_heads, head_size] if they hold FP8, or null if they hold the call's type.
 };
 
 // The lines of a plan for shared prefixes. engine/attention/prefixes.py makes it, and says what they hold.

@@ -108,12 +108,19 @@ class Checker {
     return static_cast<const Record*>(data(name, tensor, {count, sizeof(Record) / 4}, ScalarType::Int, 0));
   }
 
-  Cache cache(const Tensor& keys, const Tensor& values, int64_t kv_heads, int64_t head_size) const {
+  Cache cache(const Tensor& keys, const Tensor& values, const std::optional<Tensor>& coding, int64_t kv_heads,
+              int64_t head_size) const {
+    const ScalarType type = coding ? ScalarType::Float8_e4m3fn : type_;
     Cache cache{};
-    cache.keys = rows("k_cache", keys, {kAny, kAny, kv_heads, head_size});
+    cache.keys = {data("k_cache", keys, {kAny, kAny, kv_heads, head_size}, type, 1), keys.stride(0)};
     cache.blocks = keys.size(0);
     const int64_t block_size = keys.size(1);
-    cache.values = rows("v_cache", values, {cache.blocks, block_size, keys.size(2), head_size});
+    cache.values = {data("v_cache", values, {cache.blocks, block_size, keys.size(2), head_size}, type, 1),
+                    values.stride(0)};
+    if (coding) {
+      cache.coding = data("coding", *coding, {kCodingLines, keys.size(2), head_size}, type_, 0);
+      require(head_size <= kMaxHeadSize, "an FP8 cache takes head sizes up to ", kMaxHeadSize, ", not ", head_size);
+    }
     require(block_size >= 16 && block_size <= 256 && (block_size & (block_size - 1)) == 0,
             "the block size must be a power of two from 16 to 256, not ", block_size);
     cache.block_shift = __builtin_ctzll(block_size);

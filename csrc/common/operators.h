@@ -20,14 +20,14 @@ template <class Device>
 void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
                      const Tensor& query_start, const Tensor& seq_lens, int64_t num_decodes, int64_t max_query_len,
                      double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
-                     const OptionalTensor& prefixes, const Tensor& out) {
+                     const OptionalTensor& prefixes, const OptionalTensor& coding, const Tensor& out) {
   const Checker check("paged_attention", q);
   AttentionArgs a{};
   a.dtype = check.dtype();
   a.q = check.rows("q", q, {kAny, kAny, kAny});
   a.tokens = q.size(0), a.heads = q.size(1), a.head_size = q.size(2);
   a.out = check.rows("out", out, {a.tokens, a.heads, a.head_size});
-  a.cache = check.cache(k_cache, v_cache, kAny, a.head_size);
+  a.cache = check.cache(k_cache, v_cache, coding, kAny, a.head_size);
   a.kv_heads = k_cache.size(2);
   a.block_table = check.indices("block_table", block_table, {kAny, kAny}, 1);
   a.seqs = block_table.size(0), a.max_blocks = block_table.size(1), a.table_stride = block_table.stride(0);
@@ -76,12 +76,12 @@ inline void add_rotation(RopeCacheArgs& a, const Checker& check, const char* nam
 }
 
 inline void add_write(RopeCacheArgs& a, const Checker& check, const Tensor& k, const Tensor& v, const Tensor& k_cache,
-                      const Tensor& v_cache, const Tensor& slots) {
+                      const Tensor& v_cache, const Tensor& slots, const OptionalTensor& coding) {
   a.dtype = check.dtype();
   a.k = check.rows("k", k, {a.tokens, kAny, a.head_size});
   a.tokens = k.size(0), a.kv_heads = k.size(1), a.head_size = k.size(2);
   a.v = check.rows("v", v, {a.tokens, a.kv_heads, a.head_size});
-  a.cache = check.cache(k_cache, v_cache, a.kv_heads, a.head_size);
+  a.cache = check.cache(k_cache, v_cache, coding, a.kv_heads, a.head_size);
   a.slots = check.indices("slots", slots, {a.tokens});
 }
 
@@ -93,20 +93,21 @@ void rope(const Tensor& x, const Tensor& positions, const Tensor& cos_sin) {
 }
 
 template <class Device>
-void write_kv(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots) {
+void write_kv(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
+              const OptionalTensor& coding) {
   RopeCacheArgs a{};
   a.tokens = a.head_size = kAny;
-  add_write(a, Checker("write_kv", k), k, v, k_cache, v_cache, slots);
+  add_write(a, Checker("write_kv", k), k, v, k_cache, v_cache, slots, coding);
   if (k.numel() > 0) Device(k).run(a);
 }
 
 template <class Device>
 void rope_write_kv(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& positions, const Tensor& cos_sin,
-                   const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots) {
+                   const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots, const OptionalTensor& coding) {
   const Checker check("rope_write_kv", q);
   RopeCacheArgs a{};
   add_rotation(a, check, "q", q, positions, cos_sin);
-  add_write(a, check, k, v, k_cache, v_cache, slots);
+  add_write(a, check, k, v, k_cache, v_cache, slots, coding);
   if (q.numel() + k.numel() > 0) Device(q).run(a);
 }
 

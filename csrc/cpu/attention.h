@@ -18,7 +18,8 @@ constexpr int kDecodeRows = 16;
 
 using Column = Vec[kTileVectors];
 
-template <class T>
+// The cache holds C. If that is FP8, its keys' scales go into the queries, and its values' into the results.
+template <class T, class C>
 class AttentionTile {
  public:
   AttentionTile(const AttentionArgs& a, int seq, int kv_head, int first_row, int rows)
@@ -49,13 +50,13 @@ class AttentionTile {
     for (int r = 0; r < rows_; ++r) {
       const T* query = queries + r * a_.head_size;
       for_vectors(a_.head_size, [&](int i, int n) {
-        q[r][i / kLanes] = load(query + i, n) * a_.scale;
+        q[r][i / kLanes] = scaled(load(query + i, n) * a_.scale, kKeyScales, offsets[r] + i, n);
         out[r][i / kLanes] = Vec{};
       });
       totals[r] = Vec{}, peaks[r] = -kInfinity;
     }
     const int end = position(0) + 1;
-    const T *keys[kTileKeys], *values[kTileKeys];
+    const C *keys[kTileKeys], *values[kTileKeys];
     locate(a_.cache.keys, first_key(), end, keys);
     for (int j = 0; j < kTileKeys / kUnroll; ++j) prefetch(keys + j, kTileKeys / kUnroll, 0, width);
     for (int key = first_key(); key < end; key += kTileKeys) {
@@ -82,7 +83,9 @@ class AttentionTile {
     for (int r = 0; r < rows_; ++r) {
       T* result = results + r * a_.head_size;
       const float inverse = 1 / with_sink(sum(totals[r]), peaks[r], kv_head_ * group_ + first_row_ + r);
-      for_vectors(a_.head_size, [&](int i, int n) { store(result + i, out[r][i / kLanes] * inverse, n); });
+      for_vectors(a_.head_size, [&](int i, int n) {
+        store(result + i, scaled(out[r][i / kLanes] * inverse, kValueScales, offsets[r] + i, n), n);
+      });
     }
   }
 
@@ -92,7 +95,9 @@ class AttentionTile {
     for (int r = 0; r < kTileRows; ++r) {
       const int source = min(r, rows_ - 1);  // Spare lanes repeat the last row.
       const T* query = head(a_.q, source);
-      for_vectors(a_.head_size, [&](int i, int n) { store(staged_ + i, load(query + i, n) * a_.scale); });
+      for_vectors(a_.head_size, [&](int i, int n) {
+        store(staged_ + i, scaled(load(query + i, n) * a_.scale, kKeyScales, i, n));
+      });
       for (int d = 0; d < a_.head_size; ++d) q[d][r / kLanes][r % kLanes] = staged_[d];
       positions[r / kLanes][r % kLanes] = position(source);
     }
@@ -101,7 +106,7 @@ class AttentionTile {
     __builtin_memset(out, 0, a_.head_size * sizeof(Column));
 
     const int end = position(rows_ - 1) + 1;
-    const T* cached[kTileKeys];
+    const C* cached[kTileKeys];
     locate(a_.cache.keys, first_key(), end, cached);
     for (int key = first_key(); key < end; key += kTileKeys) {
       const int keys = min(kTileKeys, end - key);
@@ -142,12 +147,14 @@ class AttentionTile {
       const int v = r / kLanes, lane = r % kLanes, index = kv_head_ * group_ + (first_row_ + r) % group_;
       const float inverse = 1 / with_sink(totals[v][lane], peaks[v][lane], index);
       for (int d = 0; d < a_.head_size; ++d) staged_[d] = out[d][v][lane];
-      for_vectors(a_.head_size, [&](int i, int n) { store(result + i, load(staged_ + i) * inverse, n); });
+      for_vectors(a_.head_size, [&](int i, int n) {
+        store(result + i, scaled(load(staged_ + i) * inverse, kValueScales, i, n), n);
+      });
     }
   }
 
  private:
-  static constexpr int kLine = kCacheLine / sizeof(T);
+  static constexpr int kLine = kCacheLine / sizeof(C);
 
   int position(int r) const { return context_ + (first_row_ + r) / group_; }
   int first_key() const { return max(0, position(0) - a_.window + 1); }
@@ -156,15 +163,21 @@ class AttentionTile {
     return a_.sinks ? total + __builtin_expf(a_.sinks[head] - peak) : total;
   }
 
+  Vec scaled(Vec x, CodingLine which, int column, int count) const {
+    if constexpr (sizeof(C) > 1) return x;
+    const T* scales = static_cast<const T*>(a_.cache.coding) + (which * a_.kv_heads + kv_head_) * a_.head_size;
+    return x * load(scales + column, count);
+  }
+
   T* head(const Rows& rows, int r) const {
     const int index = first_row_ + r;
     return row<T>(rows, first_token_ + index / group_) + (kv_head_ * group_ + index % group_) * a_.head_size;
   }
 
   // The cache rows of a tile of keys. From `end` on, the last row is repeated.
-  void locate(const Rows& cache, int first, int end, const T* (&rows)[kTileKeys]) const {
+  void locate(const Rows& cache, int first, int end, const C* (&rows)[kTileKeys]) const {
     const int shift = a_.cache.block_shift, pitch = a_.kv_heads * a_.head_size;
-    const T* const head = row<T>(cache, 0) + kv_head_ * a_.head_size;
+    const C* const head = row<C>(cache, 0) + kv_head_ * a_.head_size;
     for (int j = 0; j < kTileKeys; ++j) {
       const int key = min(first + j, end - 1);
       rows[j] = head + table_[key >> shift] * cache.stride + (key & ((1 << shift) - 1)) * pitch;
@@ -173,16 +186,16 @@ class AttentionTile {
 
   // The hardware cannot guess the rows, so work on keys fetches their values, and work on values the next keys.
   // Taking rows that are far `apart` makes several streams, which a core reads faster than one.
-  __attribute__((always_inline)) void prefetch(const T* const* rows, int apart, int begin, int end) const {
+  __attribute__((always_inline)) void prefetch(const C* const* rows, int apart, int begin, int end) const {
     for (int i = begin; i < end; i += kLine) {
       for (int m = 0; m < kUnroll; ++m) __builtin_prefetch(rows[m * apart] + i);
     }
   }
 
   // Widens the rows, and lays them at even steps.
-  void stage(const T* const* rows) {
+  void stage(const C* const* rows) {
     for (int j = 0; j < kTileKeys; ++j) {
-      const T* from = rows[j];
+      const C* from = rows[j];
       float* to = staged_ + j * pitch_;
       for_vectors(a_.head_size, [=](int i, int n) { store(to + i, load(from + i, n)); });
     }
@@ -208,7 +221,7 @@ class AttentionTile {
     }
   }
 
-  void dot_keys(const Vec* q, const T* const* keys, int offset, float* scores) const {
+  void dot_keys(const Vec* q, const C* const* keys, int offset, float* scores) const {
     Vec sums[kUnroll] = {Vec{}, Vec{}, Vec{}, Vec{}};
     for_vectors(a_.head_size, [&](int i, int n) {
       PINION_UNROLL for (int m = 0; m < kUnroll; ++m) sums[m] =
@@ -234,9 +247,9 @@ class AttentionTile {
     return decay;
   }
 
-  void add_values(const float* weights, const T* const* values, int offset, Vec* out) const {
+  void add_values(const float* weights, const C* const* values, int offset, Vec* out) const {
     Vec factors[kUnroll];
-    const T* rows[kUnroll];
+    const C* rows[kUnroll];
     for (int m = 0; m < kUnroll; ++m) factors[m] = splat(weights[m]), rows[m] = values[m] + offset;
     for_vectors(a_.head_size, [&](int i, int n) {
       Vec total = *out;
@@ -251,7 +264,7 @@ class AttentionTile {
   alignas(Vec) float staged_[kTileKeys * kMaxHeadSize];
 };
 
-template <class T>
+template <class T, class C>
 void attention(const AttentionArgs& a) {
   const int group = a.heads / a.kv_heads;
   // Numbering that leaves each sequence room for its tiles, and finds a tile's sequence by bisection.
@@ -278,13 +291,18 @@ void attention(const AttentionArgs& a) {
       if (first > 0 || part >= runs) return;
       const int end = cut(units, part + 1, runs) * unit;
       for (int head = cut(units, part, runs) * unit; head < end; head += step) {
-        AttentionTile<T>(a, seq, head / group, head % group, min(step, end - head)).attend_decode();
+        AttentionTile<T, C>(a, seq, head / group, head % group, min(step, end - head)).attend_decode();
       }
     } else if (part < a.kv_heads && first < queries * group) {
-      AttentionTile<T> rows(a, seq, part, first, min(kTileRows, queries * group - first));
+      AttentionTile<T, C> rows(a, seq, part, first, min(kTileRows, queries * group - first));
       a.seq_lens[seq] == 0 ? rows.write_zeros() : rows.attend_prefill();
     }
   });
+}
+
+template <class T>
+void attention(const AttentionArgs& a) {
+  a.cache.coding ? attention<T, Fp8>(a) : attention<T, T>(a);
 }
 
 }  // namespace pinion::cpu::PINION_ISA

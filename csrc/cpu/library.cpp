@@ -76,12 +76,13 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
       "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
       "Tensor seq_lens, int num_decodes, int max_query_len, float scale, int window, float soft_cap, "
-      "Tensor? sinks, Tensor? prefixes, Tensor(a!) out) -> ()");
+      "Tensor? sinks, Tensor? prefixes, Tensor? coding, Tensor(a!) out) -> ()");
   library.def("rope(Tensor(a!) x, Tensor positions, Tensor cos_sin) -> ()");
-  library.def("write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()");
+  library.def(
+      "write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? coding) -> ()");
   library.def(
       "rope_write_kv(Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
-      "Tensor(c!) v_cache, Tensor slots) -> ()");
+      "Tensor(c!) v_cache, Tensor slots, Tensor? coding) -> ()");
   library.def("copy_blocks(Tensor(a!) pool, Tensor pairs) -> ()");
   library.def("rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual) -> Tensor");
   library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? residual) -> Tensor");

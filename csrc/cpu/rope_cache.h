@@ -18,6 +18,22 @@ void rotate(const T* from, T* to, int heads, int head_size, const float* cos_sin
 }
 
 template <class T>
+void write_fp8(const RopeCacheArgs& a, int64_t token, const float* cos_sin, Fp8* key, Fp8* value) {
+  const int width = a.kv_heads * a.head_size;
+  for (int start = 0; start < width; start += a.head_size) {
+    T rotated[kMaxHeadSize];
+    const T *k = row<T>(a.k, token) + start, *v = row<T>(a.v, token) + start;
+    if (cos_sin) rotate(k, rotated, 1, a.head_size, cos_sin), k = rotated;
+    const T* coding = static_cast<const T*>(a.cache.coding) + start;
+    for_vectors(a.head_size, [=](int i, int n) {
+      const auto line = [=](CodingLine which) { return load(coding + which * width + i, n); };
+      store(key + start + i, (load(k + i, n) - line(kKeyOffsets)) / line(kKeyScales), n);
+      store(value + start + i, load(v + i, n) / line(kValueScales), n);
+    });
+  }
+}
+
+template <class T>
 void rope_cache(const RopeCacheArgs& a) {
   const int64_t width = int64_t{a.kv_heads} * a.head_size;
   parallel(a.tokens, a.tokens * (int64_t{a.heads} * a.head_size + 2 * width), [&](int64_t token) {
@@ -27,6 +43,10 @@ void rope_cache(const RopeCacheArgs& a) {
 
     const int block = a.slots[token] >> a.cache.block_shift;
     const int64_t offset = (a.slots[token] - (block << a.cache.block_shift)) * width;
+    if (a.cache.coding) {
+      return write_fp8<T>(a, token, cos_sin, row<Fp8>(a.cache.keys, block) + offset,
+                          row<Fp8>(a.cache.values, block) + offset);
+    }
     T* key = row<T>(a.cache.keys, block) + offset;
     if (cos_sin) {
       rotate(row<T>(a.k, token), key, a.kv_heads, a.head_size, cos_sin);

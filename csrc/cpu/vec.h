@@ -123,12 +123,24 @@ void store_bits(T* to, V bits, int count) {
 inline Vec load(const float* from, int count = kLanes) { return load_bits<Vec>(from, count); }
 inline Vec load(const Half* from, int count = kLanes) { return from_half(load_bits<Shorts>(from, count)); }
 inline Vec load(const BFloat* from, int count = kLanes) { return from_bfloat(load_bits<Shorts>(from, count)); }
+// Never NaN: that code is not written, and would be read as 480.
+inline Vec load(const Fp8* from, int count = kLanes) {
+  const Shorts codes = __builtin_convertvector(load_bits<Bytes>(from, count), Shorts);
+  return from_half((codes + (codes & 128)) << 7) * 256;
+}
 
 inline void store(float* to, Vec x, int count = kLanes) { store_bits(to, x, count); }
 inline void store(Half* to, Vec x, int count = kLanes) { store_bits(to, to_half(x), count); }
 inline void store(BFloat* to, Vec x, int count = kLanes) {
   const Words bits = (Words)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   store_bits(to, __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Shorts), count);
+}
+// To the nearest, or to the even one of two. What is too large, and NaN, saturates.
+inline void store(Fp8* to, Vec x, int count = kLanes) {
+  const Words bits = min((Words)x & 0x7fffffff, (Words)splat(kLargestFp8));
+  const Words normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const Words subnormal = (Words)((Vec)bits + 0x1p14f) & 15;  // The last place of 2^14 is worth the least code.
+  store_bits(to, low_bytes(((Vec)bits < 0x1p-6f ? subnormal : normal) | ((Words)x >> 24 & 128)), count);
 }
 
 // Calls `body(index, count)` over `size` elements. Flattening makes `count` a constant for whole vectors.

@@ -5,13 +5,19 @@
 
 namespace pinion::cuda {
 
+static bool suits_tensor_cores(const AttentionArgs& a) {
+  const Cache& cache = a.cache;
+  return a.dtype != DType::Float32 && Alignment(a.dtype).holds(a.q, a.out, cache.keys, cache.values, cache.coding) &&
+         (!cache.coding || (cache.keys.stride | cache.values.stride | a.head_size) % 16 == 0);
+}
+
 void attention(const Queue& queue, AttentionArgs a, Scratch& scratch) {
-  if (a.dtype == DType::Float32 || !Alignment(a.dtype).holds(a.q, a.out, a.cache.keys, a.cache.values)) {
-    return plain_attention(queue, a);
-  }
+  if (!suits_tensor_cores(a)) return plain_attention(queue, a);
   const auto attend = [&](Tiles tiles) {
-    suits_hopper_prefill(queue, a) ? hopper_prefill_attention(queue, a, tiles, scratch)
-                                   : prefill_attention(queue, a, tiles);
+    if (!suits_hopper_prefill(queue, a) || (a.cache.coding && (tiles == Tiles::Prefixes || !fits_widened(a)))) {
+      return prefill_attention(queue, a, tiles);
+    }
+    hopper_prefill_attention(queue, a.cache.coding ? widen_cache(queue, a, scratch) : a, tiles, scratch);
   };
   if (a.num_decodes > 0) {
     if (a.prefixes.lines) {

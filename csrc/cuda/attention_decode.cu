@@ -80,7 +80,7 @@ __host__ __device__ inline int row_tiles(const AttentionArgs& a) {
   return divide_up(a.heads / a.kv_heads, kDecodeRows);
 }
 
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, bool kFp8>
 __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
     decode_kernel(const AttentionArgs a, const Splits splits) {
   using Plan = Decode<T, kHeadSize>;
@@ -112,15 +112,16 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
 
   // Empty groups of copies are committed too, so that the number pending always says which have landed.
   const auto block_of = [&](int key) { return key < end ? tile.block_of(key, a.cache) : 0; };
-  const auto load_keys = [&](int stage, int block, int key) {
-    if (key < end) keys(stage).template load_run<32>(0, a, a.cache.keys, tile, block, key, 0, a.head_size, lane);
+  const auto load = [&](const auto& to, const Rows& cache, int block, int key, int column) {
+    if (key < end) {
+      kFp8 ? to.template load_codes<32>(a, cache, tile, key, column, lane, [=](int) { return block; })
+           : to.template load_run<32>(0, a, cache, tile, block, key, column, a.head_size - column, lane);
+    }
     commit_copies();
   };
+  const auto load_keys = [&](int stage, int block, int key) { load(keys(stage), a.cache.keys, block, key, 0); };
   const auto load_values = [&](int stage, int block, int key) {
-    const int columns = a.head_size - first_column;
-    if (key < end)
-      values(stage).template load_run<32>(0, a, a.cache.values, tile, block, key, first_column, columns, lane);
-    commit_copies();
+    load(values(stage), a.cache.values, block, key, first_column);
   };
   int blocks[kStages];
 #pragma unroll
@@ -140,6 +141,7 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
   for (int key = first_key, stage = 0; key < end; key += kStride, stage = (stage + 1) % kStages) {
     const int next_key = key + kStages * kStride, next_block = block_of(next_key);
     await_copies<2 * kStages - 1>();
+    if (kFp8) keys(stage).template widen_codes<32>(a, coding<T>(a, kKeyScales, kv_head), 0, lane);
     __syncwarp();
     warp.score(queries, 0, keys(stage));
     __syncwarp();
@@ -147,6 +149,7 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
     warp.weigh(a, key, true);
 
     await_copies<2 * kStages - 1>();
+    if (kFp8) values(stage).template widen_codes<32>(a, coding<T>(a, kValueScales, kv_head), first_column, lane);
     __syncwarp();
     warp.add(values(stage));
     __syncwarp();
@@ -235,7 +238,9 @@ void decode_attention(const Queue& queue, const AttentionArgs& a, Scratch& scrat
       constexpr int kHeadSize = decltype(size)::value;
       using Plan = Decode<T, kHeadSize>;
       const dim3 grid(a.num_decodes * row_tiles(a) * a.kv_heads, kHeadSize / Plan::Warp::kColumns, splits.count);
-      launch<decode_kernel<T, kHeadSize>, Plan::kSharedBytes>(queue, grid, Plan::kWarps * 32, a, splits);
+      const dim3 block(Plan::kWarps * 32);
+      a.cache.coding ? launch<decode_kernel<T, kHeadSize, true>, Plan::kSharedBytes>(queue, grid, block, a, splits)
+                     : launch<decode_kernel<T, kHeadSize, false>, Plan::kSharedBytes>(queue, grid, block, a, splits);
     });
     if (splits.count == 1) return;
     launch<merge_kernel<T>>(queue, a.num_decodes * a.heads, divide_up(a.head_size, 16) * 32, a, splits);

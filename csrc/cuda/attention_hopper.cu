@@ -281,8 +281,7 @@ class HopperBlock {
         await_products<1>();
         weigh(key);
         finish_sums();
-        // Far into a long context, few steps bring a new peak.
-        if (__any_sync(kWholeWarp, softmax.decays[0] != 1 || softmax.decays[1] != 1)) scale_rows(sums, softmax.decays);
+        softmax.rescale(sums);
         to_operand<T>(scores, weights);
       }
       start_sums();

@@ -4,10 +4,19 @@
 #include <cfloat>
 
 #include "cuda/attention/rows.cuh"
+#include "cuda/fp8.cuh"
 
 namespace pinion::cuda {
 
 constexpr int kPlainWarps = 8;
+
+// A head, across a warp's lanes.
+template <class T, int kEach>
+__device__ void load_head(const T* from, int size, float (&to)[kEach]) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) to[i] = lane + 32 * i < size ? widen(from[lane + 32 * i]) : 0;
+}
 
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kPlainWarps * 32) plain_attention_kernel(const AttentionArgs a) {
@@ -22,18 +31,24 @@ __global__ void __launch_bounds__(kPlainWarps * 32) plain_attention_kernel(const
                      (token - first_token) * group + head % group, 1);
   if (tile.rows <= 0) return;
 
-  const auto load = [&](const T* from, float (&to)[kEach]) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) to[i] = lane + 32 * i < a.head_size ? widen(from[lane + 32 * i]) : 0;
-  };
   float q[kEach], k[kEach], v[kEach], sums[kEach] = {}, peak = -FLT_MAX, total = 0;
-  load(tile.vector<T>(a.q, 0, a.head_size), q);
+  load_head(tile.vector<T>(a.q, 0, a.head_size), a.head_size, q);
+  if (a.cache.coding) {
+    load_head(coding<T>(a, kKeyScales, tile.kv_head), a.head_size, k);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) q[i] *= k[i];
+  }
 #pragma unroll 1
   for (int key = tile.first_key + warp; key < tile.end_key; key += kPlainWarps) {
     const int block = tile.block_of(key, a.cache);
     const int offset = ((key & ((1 << a.cache.block_shift) - 1)) * a.kv_heads + tile.kv_head) * a.head_size;
-    load(row<T>(a.cache.keys, block) + offset, k);
-    load(row<T>(a.cache.values, block) + offset, v);
+    if (a.cache.coding) {
+      load_head(row<Fp8>(a.cache.keys, block) + offset, a.head_size, k);
+      load_head(row<Fp8>(a.cache.values, block) + offset, a.head_size, v);
+    } else {
+      load_head(row<T>(a.cache.keys, block) + offset, a.head_size, k);
+      load_head(row<T>(a.cache.values, block) + offset, a.head_size, v);
+    }
     float score = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) score += q[i] * k[i];
@@ -58,6 +73,7 @@ __global__ void __launch_bounds__(kPlainWarps * 32) plain_attention_kernel(const
       const float weight = expf(peaks[w] - peak);
       numerator += weight * warp_sums[w][column], denominator += weight * totals[w];
     }
+    if (a.cache.coding) numerator *= widen(coding<T>(a, kValueScales, tile.kv_head)[column]);
     tile.vector<T>(a.out, 0, a.head_size)[column] = narrow<T>(denominator == 0 ? 0 : numerator / denominator);
   }
 }

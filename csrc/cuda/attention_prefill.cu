@@ -28,29 +28,32 @@ __device__ __forceinline__ void attend(const AttentionArgs& a, const RowTile& ti
   const typename Warp::Values values{keys.base + keys.kBytes};
   const int first_row = threadIdx.x / 32 * Plan::kStrips * 16, first_column = blockIdx.y * Warp::kColumns;
 
-  const auto load_keys = [&](int key) {
-    keys.template load_runs<kThreads>(a, a.cache.keys, tile, key, 0, a.head_size, threadIdx.x);
+  const auto load = [&](const auto& to, const Rows& cache, int key, int column) {
+    const auto block_of = [&](int each) { return tile.block_of(each, a.cache); };
+    a.cache.coding ? to.template load_codes<kThreads>(a, cache, tile, key, column, threadIdx.x, block_of)
+                   : to.template load_runs<kThreads>(a, cache, tile, key, column, a.head_size - column, threadIdx.x);
     commit_copies();
+  };
+  const auto await = [&](const auto& to, CodingLine scales, int column) {
+    await_copies<0>();
+    if (a.cache.coding) to.template widen_codes<kThreads>(a, coding<T>(a, scales, tile.kv_head), column, threadIdx.x);
+    __syncthreads();
   };
   if (tile.end_key > 0) {
     queries.template load_queries<kThreads>(a, tile, threadIdx.x);
-    load_keys(tile.first_run());
+    load(keys, a.cache.keys, tile.first_run(), 0);
   }
 
   Warp warp;
 #pragma unroll
   for (int s = 0; s < Plan::kStrips; ++s) warp.softmax[s].start(tile, first_row + 16 * s);
   for (int key = tile.first_run(); key < tile.end_key; key += kKeys) {
-    await_copies<0>();
-    __syncthreads();
-    values.template load_runs<kThreads>(a, a.cache.values, tile, key, first_column, a.head_size - first_column,
-                                        threadIdx.x);
-    commit_copies();
+    await(keys, kKeyScales, 0);
+    load(values, a.cache.values, key, first_column);
     warp.score(queries, first_row, keys);
 
-    await_copies<0>();
-    __syncthreads();
-    if (key + kKeys < tile.end_key) load_keys(key + kKeys);
+    await(values, kValueScales, first_column);
+    if (key + kKeys < tile.end_key) load(keys, a.cache.keys, key + kKeys, 0);
     warp.weigh(a, key, tile.needs_mask(key, kKeys, a.window));
     warp.add(values);
   }

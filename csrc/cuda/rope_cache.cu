@@ -1,4 +1,4 @@
-#include "cuda/launch.cuh"
+#include "cuda/fp8.cuh"
 
 namespace pinion::cuda {
 
@@ -16,6 +16,27 @@ struct RopeJobs {
   __host__ __device__ int blocks_a_token() const { return divide_up(rotations + copies, kRopeThreads); }
 };
 
+// The `column`th pack of a token's keys or values.
+template <class P>
+__device__ void write_pack(const RopeCacheArgs& a, bool is_value, int slot, int column, const P& pack) {
+  const Rows& cache = is_value ? a.cache.values : a.cache.keys;
+  const int block = slot >> a.cache.block_shift, width = a.kv_heads * a.head_size / P::kSize;
+  const int index = (slot & ((1 << a.cache.block_shift) - 1)) * width + column;
+  if (!a.cache.coding) {
+    packed_row<P>(cache, block)[index] = pack;
+    return;
+  }
+  const P* lines = static_cast<const P*>(a.cache.coding) + column;
+  const P scales = lines[(is_value ? kValueScales : kKeyScales) * width];
+  const P offsets = is_value ? P{} : lines[kKeyOffsets * width];
+  Pack<Fp8, P::kSize> codes;
+#pragma unroll
+  for (int i = 0; i < P::kSize; ++i) {
+    codes.words[i] = Fp8(to_fp8(fmaxf(fminf((pack[i] - offsets[i]) / scales[i], kLargestFp8), -kLargestFp8)));
+  }
+  packed_row<decltype(codes)>(cache, block)[index] = codes;
+}
+
 template <class P>
 __global__ void rope_cache_kernel(const RopeCacheArgs a) {
   const RopeJobs jobs(a, P::kSize);
@@ -24,9 +45,6 @@ __global__ void rope_cache_kernel(const RopeCacheArgs a) {
   const int packs = a.head_size / P::kSize, width = a.kv_heads * packs;
   join_queue();
   const int slot = a.slots ? a.slots[token] : -1;
-  const auto cached = [&](const Rows& cache) {
-    return packed_row<P>(cache, slot >> a.cache.block_shift) + (slot & ((1 << a.cache.block_shift) - 1)) * width;
-  };
 
   if (job < jobs.rotations) {
     const int half = packs / 2, head = job / half, column = job % half;
@@ -37,22 +55,25 @@ __global__ void rope_cache_kernel(const RopeCacheArgs a) {
     using Angles = Pack<float, P::kSize>;
     const Angles* angles = reinterpret_cast<const Angles*>(a.cos_sin) + int64_t{a.positions[token]} * packs + column;
     const Angles cos = angles[0], sin = angles[half];
-    if (!is_query && slot < 0) return;
-    P* to = is_query ? from : cached(a.cache.keys) + offset;
-    to[0] = P::of([&](int i) { return x[i] * cos[i] - y[i] * sin[i]; });
-    to[half] = P::of([&](int i) { return y[i] * cos[i] + x[i] * sin[i]; });
+    const P first = P::of([&](int i) { return x[i] * cos[i] - y[i] * sin[i]; });
+    const P second = P::of([&](int i) { return y[i] * cos[i] + x[i] * sin[i]; });
+    if (is_query) {
+      from[0] = first, from[half] = second;
+    } else if (slot >= 0) {
+      write_pack(a, false, slot, offset, first), write_pack(a, false, slot, offset + half, second);
+    }
   } else if (const int copy = job - jobs.rotations; copy < jobs.copies) {
     const bool is_value = copy < width;
     const int column = is_value ? copy : copy - width;
     const P pack = packed_row<P>(is_value ? a.v : a.k, token)[column];
-    if (slot >= 0) cached(is_value ? a.cache.values : a.cache.keys)[column] = pack;
+    if (slot >= 0) write_pack(a, is_value, slot, column, pack);
   }
 }
 
 void rope_cache(const Queue& queue, const RopeCacheArgs& a) {
   const int run = a.cos_sin ? a.head_size / 2 : a.head_size;
   // The angles for a 16-byte pack of 16-bit elements take 32 bytes.
-  const bool aligned = Alignment(a.dtype).holds(a.q, a.k, a.v, a.cache.keys, a.cache.values, run) &&
+  const bool aligned = Alignment(a.dtype).holds(a.q, a.k, a.v, a.cache.keys, a.cache.values, a.cache.coding, run) &&
                        reinterpret_cast<uintptr_t>(a.cos_sin) % 32 == 0;
   with_pack(a.dtype, aligned, [&](auto pack) {
     using P = decltype(pack);

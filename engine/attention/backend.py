@@ -25,6 +25,11 @@ class AttentionSpec:
     sinks: Tensor | None = field(default=None, compare=False)
     """A float32 logit for each of this rank's heads, which takes its share of the softmax and has no value."""
 
+    @property
+    def ignores_shifts(self) -> bool:
+        """Whether adding one number to all of a query's logits changes nothing."""
+        return not self.soft_cap and self.sinks is None
+
 
 class Backend(ABC):
     """Creating one raises InstallationError where it cannot run."""
@@ -79,5 +84,6 @@ class NativeBackend(Backend):
             soft_cap=spec.soft_cap,
             sinks=spec.sinks,
             prefixes=None if spec.window else batch.prefixes,
+            coding=cache.coding,
             out=out,
         )

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,13 @@ class Cache(ABC):
         """Take its views of the pool, [blocks, *shape]."""
 
 
+class Origin(NamedTuple):
+    prefix: str
+    """Of the attention block's tensors in the checkpoint."""
+    first_head: int
+    """Of this rank's KV heads."""
+
+
 @dataclass(eq=False)
 class LayerCache(Cache):
     """Keys and values, each [blocks, BLOCK_SIZE, kv_heads, head_size]."""
@@ -53,6 +61,12 @@ class LayerCache(Cache):
     window: int
     group_size: int = 1
     """How many query heads read each KV head. Only speed depends on it."""
+    origin: Origin | None = None
+    """Where a checkpoint would keep its scales."""
+    shiftable: bool = False
+    """Whether the same vector may be taken from all keys, which no reader with a soft cap or sinks allows."""
+    coding: Tensor | None = field(default=None, init=False)
+    """Set where it holds FP8. The operators that write or read it take this."""
     keys: Tensor = field(init=False)
     values: Tensor = field(init=False)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
+from engine import errors
 from engine.checkpoints.files import checks_of
 from engine.config import QUANTIZATIONS
 from engine.errors import ConfigError, ModelError
@@ -29,7 +30,6 @@ _CHANGES_NOTHING = re.compile(
 # Any other setting is taken for a label, as transformers takes it. These words say that the weights alone would not do.
 _ALTERS_THE_MODEL = re.compile(r"rotat|hadamard|transform(?!er)|permut|online")
 _UNSUPPORTED = {
-    "kv_cache_scheme": "scales for a quantised KV cache",
     "transform_config": "transforms",
     "rotation": "rotations",
     "moe_sparsity_config": "pruned experts",
@@ -39,6 +39,7 @@ _UNSUPPORTED = {
     "input_activations": "quantised activations",
     "output_activations": "quantised outputs",
 }
+_FP8_CACHE = {"type": "float", "num_bits": 8}
 _MXFP4 = Scheme("mxfp4", "fp4", 32)
 _CURE = "Use FP8, W4A16, W8A16, AWQ or GPTQ weights, or ordinary ones with the quantization option."
 
@@ -60,6 +61,8 @@ class Quantisation:
     """For a layer that no rule names and that is stored quantised even so."""
     unknown: tuple[str, ...] = ()
     """Settings that were neither read nor refused."""
+    fp8_cache: bool = False
+    """It was made for an FP8 cache, and stores that cache's scales."""
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -75,10 +78,16 @@ class Quantisation:
         return next((rule.scheme for rule in self.rules if rule.layers.match(layer)), otherwise)
 
 
-def choose_quantisation(settings: Any, option: str | None) -> Quantisation | None:
+def choose_quantisation(settings: Any, option: str | None, kv_cache_dtype: str = "auto") -> Quantisation | None:
     """The option rounds an ordinary checkpoint or, as in vLLM, names what a quantised one already is."""
     stored = read_quantisation(settings)
-    if stored is None:
+    if stored and stored.fp8_cache and kv_cache_dtype != "fp8":
+        raise ModelError(
+            "quantization_config has scales for an FP8 KV cache (kv_cache_scheme). "
+            f"Give {errors.option('kv_cache_dtype', 'fp8')} to use them, "
+            f"or {errors.option('hf_overrides', {'quantization_config': {'kv_cache_scheme': None}})} to do without."
+        )
+    if stored is None or not stored.rules:
         if option is not None and option not in QUANTIZATIONS:
             raise ConfigError(
                 f"quantization cannot be {option!r} for a checkpoint that is not quantised. "
@@ -114,7 +123,12 @@ def read_quantisation(settings: Any) -> Quantisation | None:
     if method not in _METHODS:
         _refuse(f"the quant_method {method!r}")
     left.refuse_features()
-    quantisation = _METHODS[method](left)
+    cache = left.take("kv_cache_scheme", None)
+    if cache and cache != "static" and not (isinstance(cache, Mapping) and cache.items() >= _FP8_CACHE.items()):
+        _refuse("a KV cache that is not FP8 (kv_cache_scheme)")
+    if cache and method == "compressed-tensors" and not left.get("config_groups"):
+        return Quantisation(method, (), fp8_cache=True)
+    quantisation = replace(_METHODS[method](left), fp8_cache=bool(cache))
     unknown = [name for name, value in left.items() if value and not _CHANGES_NOTHING.fullmatch(name)]
     if altering := next(filter(_ALTERS_THE_MODEL.search, unknown), None):
         _refuse(f"the setting {altering}")

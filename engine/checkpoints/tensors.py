@@ -312,7 +312,7 @@ class DummyCheckpoint:
 
 
 def open_checkpoint(config: EngineConfig, settings: Any, folder: Path) -> FileCheckpoint | DummyCheckpoint:
-    quantisation = choose_quantisation(settings, config.quantization)
+    quantisation = choose_quantisation(settings, config.quantization, config.kv_cache_dtype)
     if config.load_format == "dummy":
         routed = any(getattr(settings, name, None) for name in ("num_experts_per_tok", "top_k_experts"))
         return DummyCheckpoint(settings.dtype, quantisation, routed=routed)

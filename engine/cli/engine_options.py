@@ -42,6 +42,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=config.DEVICES, help="auto takes a GPU where there is one")
     add("--dtype", metavar="|".join(config.DTYPES), help="auto is float32 on a CPU and 16 bits on a GPU")
     add("--quantization", "-q", metavar="|".join(config.QUANTIZATIONS), help="round the weights as they load")
+    add("--kv-cache-dtype", metavar="|".join(config.KV_CACHE_DTYPES), help="fp8 holds twice the tokens of 16 bits")
     add("--revision", help="branch, tag or commit of a hub model")
     add("--load-format", choices=config.LOAD_FORMATS, help="dummy makes random weights")
     add("--model-impl", choices=config.MODEL_IMPLS, help="auto runs transformers' modules only where it must")

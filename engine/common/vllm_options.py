@@ -23,7 +23,6 @@ ENGINE_OPTIONS: Settled = {
     "enable_sleep_mode": (False,),
     "fully_sharded_loras": (False,),
     "guided_decoding_backend": ("auto", "guidance"),
-    "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "pipeline_parallel_size": (1,),

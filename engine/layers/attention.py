@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
-from engine.attention.kv_cache import Cache, LayerCache
+from engine.attention.kv_cache import Cache, LayerCache, Origin
 from engine.attention.states import RecurrentState
 from engine.distributed.sharding import share_heads
 from engine.errors import ConfigError, ModelError, option
@@ -92,8 +92,11 @@ class Attention:
         self.matrices = [self._qkv, self._out]
         self._gated, self._head_counts = gated, [len(heads.query) * width, len(heads.kv), len(heads.kv)]
         self.owns_cache = kv_from is None
-        own = LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window, len(heads.query) // len(heads.kv))
+        origin = Origin(weights.prefix.removesuffix(".").rpartition(".")[0] + ".", heads.kv.start)
+        group_size = len(heads.query) // len(heads.kv)
+        own = LayerCache(len(heads.kv), spec.kv_heads, spec.head_size, spec.window, group_size, origin, shiftable=True)
         self.cache: LayerCache = kv_from.cache if kv_from else own
+        self.cache.shiftable &= spec.ignores_shifts
         self.caches = [self.cache] if self.owns_cache else []
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -112,11 +115,11 @@ class Attention:
     def write_kv(self, x: Tensor, batch: Batch) -> None:
         key, value = self._heads(self._kv(x)).chunk(2, dim=1)
         key, value = self._rotated(_normed(self._norms.key, key), batch), _normed(self._norms.value, value)
-        ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group])
+        ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group], self.cache.coding)
 
     def _rotate_and_write(self, projected: Tensor, batch: Batch) -> Tensor:
         query, key, value = map(_normed, self._norms, projected.split_with_sizes(self._head_counts, 1))
-        place = (self.cache.keys, self.cache.values, batch.slots[self.cache.group])
+        place = (self.cache.keys, self.cache.values, batch.slots[self.cache.group], self.cache.coding)
         if self._rope is None:
             ops.write_kv(key, value, *place)
         else:

@@ -66,6 +66,7 @@ def paged_attention(
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
     prefixes: Tensor | None = None,
+    coding: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q[tokens, heads, head_size]` over the cache, which already holds these tokens.
@@ -76,6 +77,7 @@ def paged_attention(
     and gets zeros. Rows from `query_start[-1]` on are not written.
 
     `sinks` is float32 `[heads]`: one more logit for each head, neither scaled nor capped, that has no value.
+    `coding` is that of an FP8 cache, as for `write_kv`.
 
     `prefixes` is a plan from `engine.attention.prefixes` for these decodes. With it, the tensor cores' kernels read the
     blocks that they share once. It changes only the last bits of the result, and the other kernels have no use for it.
@@ -86,14 +88,22 @@ def paged_attention(
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     _native.paged_attention(
         q, k_cache, v_cache, block_table, query_start, seq_lens,
-        num_decodes, max_query_len, scale, window, soft_cap, sinks, prefixes, out,
+        num_decodes, max_query_len, scale, window, soft_cap, sinks, prefixes, coding, out,
     )  # fmt: skip
     return out
 
 
-def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    """Store each token's k and v at its slot, `block * block_size + offset`. Negative slots are skipped."""
-    _native.write_kv(k, v, k_cache, v_cache, slots)
+def write_kv(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, coding: Tensor | None = None
+) -> None:
+    """Store each token's k and v at its slot, `block * block_size + offset`. Negative slots are skipped.
+
+    Caches of float8_e4m3fn need a `coding`, `[3, kv_heads, head_size]` in the type of `k`: the scales of keys and of
+    values, and the keys' offsets. They then store `(k - offset) / scale` and `v / scale`, and whatever that leaves out
+    of range, NaN included, saturates. Scales must be positive and under 256. Attention never adds the offsets back:
+    they move all of a query's logits alike, which changes nothing unless there is a soft cap or a sink.
+    """
+    _native.write_kv(k, v, k_cache, v_cache, slots, coding)
 
 
 def rope(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
@@ -105,10 +115,18 @@ def rope(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
 
 
 def rope_write_kv(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    coding: Tensor | None = None,
 ) -> None:
     """Rotate `q` in place, and store the rotated `k` and `v` in the cache. `k` itself is left as it was."""
-    _native.rope_write_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots)
+    _native.rope_write_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, coding)
 
 
 def copy_blocks(pool: Tensor, pairs: Tensor) -> None:

@@ -26,6 +26,7 @@ from engine.models.settings import read_settings
 from engine.native import loader
 from engine.runner import memory, rehearsal, threads
 from engine.runner.forward import Forward
+from engine.runner.fp8_cache import use_fp8
 from engine.runner.graphs import Graphs
 from engine.runner.inputs import is_adapted, upload
 from engine.runner.replays import Replays
@@ -79,6 +80,8 @@ class Runner:
         weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
         self.model = settings.family.build(settings.whole, weights, length)
         checkpoint.account_for_unused(log=self.group.rank == 0)
+        if config.kv_cache_dtype == "fp8":
+            use_fp8(self.model, weights, settings.text.vocab_size, length)
         tail = self.model.tail_caches if config.trim_prefill and isinstance(self.model, SplitModel) else []
         for cache in tail:
             cache.in_tail = True

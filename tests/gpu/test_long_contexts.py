@@ -13,29 +13,30 @@ pytestmark = pytest.mark.gpu
 LENGTH, BLOCK_SIZE, KV_HEADS, HEADS = 131_072 - 5, 16, 2, 8
 
 
-@pytest.fixture(params=[64, 96, 128, 256])
+@pytest.fixture(params=[(64, False), (96, False), (128, False), (256, False), (128, True), (256, True)], ids=str)
 def context(request):
-    """The caches, and one sequence's blocks, which lie on both sides of element 2^31."""
+    """The caches, one sequence's blocks, which lie on both sides of element 2^31, and the coding of an FP8 cache."""
+    head_size, fp8 = request.param
     loader.load("cuda")
     torch.manual_seed(0)
-    shape, count = (BLOCK_SIZE, KV_HEADS, request.param), -(-LENGTH // BLOCK_SIZE)
+    shape, count = (BLOCK_SIZE, KV_HEADS, head_size), -(-LENGTH // BLOCK_SIZE)
     blocks = 2**31 // (2 * shape[0] * shape[1] * shape[2]) + count
-    pool = torch.empty(blocks, 2, *shape, dtype=torch.bfloat16, device="cuda")
+    pool = torch.empty(blocks, 2, *shape, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16, device="cuda")
     table = blocks - 1 - torch.randperm(2 * count, device="cuda")[:count]
-    pool[table] = torch.randn(count, 2, *shape, dtype=torch.bfloat16, device="cuda")
-    return pool[:, 0], pool[:, 1], table
+    pool[-2 * count :] = torch.randn(2 * count, 2, *shape, device="cuda")
+    return pool[:, 0], pool[:, 1], table, torch.ones(3, *shape[1:]).bfloat16().cuda() if fp8 else None
 
 
 def attend(context, q, counts, lengths, **options):
-    keys, values, table = context
+    keys, values, table, coding = context
     starts, lengths = torch.tensor([0, *counts]).cumsum(0).int().cuda(), torch.tensor(lengths).int().cuda()
     tables = table.int().repeat(len(counts), 1)
     options |= {"num_decodes": counts.count(1), "max_query_len": max(counts), "scale": q.shape[2] ** -0.5}
-    return ops.paged_attention(q, keys, values, tables, starts, lengths, **options)
+    return ops.paged_attention(q, keys, values, tables, starts, lengths, coding=coding, **options)
 
 
 def reference(context, q, positions, window=LENGTH):
-    k, v = (cache[context[2]].flatten(0, 1).float() for cache in context[:2])
+    k, v = (cache.float()[context[2]].flatten(0, 1) for cache in context[:2])
     scores = torch.einsum("qhgd,khd->hgqk", q.float().unflatten(1, (KV_HEADS, -1)), k) * q.shape[2] ** -0.5
     distance = torch.as_tensor(positions).cuda()[:, None] - torch.arange(len(k), device="cuda")
     weights = scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf).softmax(-1)

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,6 +27,7 @@ class Case:
     sinks: bool = False
     shares: tuple = ()  # (decode, an earlier one, how many of that one's first tokens it has)
     band: int = 32
+    fp8: bool = False
 
     @property
     def sequences(self):
@@ -79,6 +80,11 @@ CASES = {
     **{f"head-{size}": Case(**MIXED, head_size=size) for size in (8, 24, 80, 96, 128, 136, 256, 264, 512)},
     **{f"block-{size}": Case(**MIXED, block_size=size, window=90) for size in (32, 64, 256)},
 }
+_IN_FP8 = (
+    "page-edges long-decode-window long-prefill long-prefill-256-window only-padding misaligned window-and-cap gemma4 "
+    "head-24 head-80 block-64 sinks-80 forest-64 forest-128 forest-256 forest-512"
+)
+CASES |= {f"fp8-{name}": replace(CASES[name], fp8=True) for name in _IN_FP8.split()}
 
 
 @dataclass
@@ -90,6 +96,7 @@ class Problem:
     keys: list
     values: list
     sinks: torch.Tensor | None
+    coding: torch.Tensor | None
 
     def arguments(self, device):
         """The keyword arguments of `ops.paged_attention`."""
@@ -108,6 +115,7 @@ class Problem:
             "window": case.window,
             "soft_cap": case.soft_cap,
             "sinks": self.sinks.to(device) if case.sinks else None,
+            "coding": self.coding.to(device) if case.fp8 else None,
             "prefixes": self.prefixes().to(device) if case.shares else None,
         }
 
@@ -155,22 +163,27 @@ def make_problem(case, dtype, seed=0):
     pool = torch.full((len(free), 2, size, *shape), math.nan, dtype=dtype)
     table = torch.full((len(counts), max(counts) + case.spare_blocks + 1), STALE, dtype=torch.int32)
     keys, values = [], []
+    # Scales of few bits, which leave the widened codes exact.
+    coding = (torch.randint(1, 16, (3, *shape), generator=generator) / 32).to(dtype) if case.fp8 else None
     for row, (queries, length), count in zip(table, case.sequences, counts, strict=True):
         blocks, free = free[:count], free[count:]
         k, v = torch.randn(2, length, *shape, generator=generator).to(dtype)
+        if case.fp8:
+            k, v = (torch.stack([k, v]) / coding[:2, None]).to(torch.float8_e4m3fn).to(dtype)
         first = max(0, length - queries - case.window + 1) if case.window else 0
         seen = torch.arange(first, length)
         pool[blocks[seen // size], :, seen % size] = torch.stack([k[seen], v[seen]], dim=1)
         row[first // size : count] = blocks[first // size :]
-        keys.append(k)
-        values.append(v)
+        keys.append(k * coding[0] if case.fp8 else k)
+        values.append(v * coding[1] if case.fp8 else v)
     for decode, other, length in case.shares:
         table[decode, : length // size] = table[other, : length // size]
         keys[decode][:length], values[decode][:length] = keys[other][:length], values[other][:length]
     tokens = sum(queries for queries, _ in case.sequences)
     fused = 2 * torch.randn(tokens, case.heads * case.head_size + (13 if case.misaligned else 16), generator=generator)
     sinks = 4 + 3 * torch.randn(case.heads, generator=generator) if case.sinks else None
-    return Problem(case, fused.to(dtype), pool, table, keys, values, sinks)
+    pool = pool.to(torch.float8_e4m3fn) if case.fp8 else pool
+    return Problem(case, fused.to(dtype), pool, table, keys, values, sinks, coding)
 
 
 def error_ratio(actual, expected):

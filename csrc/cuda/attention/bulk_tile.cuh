@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "cuda/async_copy.cuh"
 #include "cuda/attention/rows.cuh"
 #include "cuda/barriers.cuh"
 
@@ -66,7 +67,7 @@ struct BulkTile {
     for (int i = first * kChunks + threadIdx.x % 32; i < end * kChunks; i += 32) {
       const uint32_t r = i / kChunks, chunk = i % kChunks;
       const uint32_t to = base + r / 8 * kEightRowsBytes + chunk / 8 * kPanelBytes + r % 8 * 128 + chunk % 8 * 16;
-      asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
+      store_shared(to, {});
     }
   }
 };

@@ -17,4 +17,8 @@ void prefill_attention(const Queue&, const AttentionArgs&, Tiles);
 bool suits_hopper_prefill(const Queue&, const AttentionArgs&);
 void hopper_prefill_attention(const Queue&, const AttentionArgs&, Tiles, Scratch&);
 
+// Hopper's kernel reads only 16 bits. These give it a copy of what the prefills see of an FP8 cache.
+bool fits_widened(const AttentionArgs&);
+AttentionArgs widen_cache(const Queue&, const AttentionArgs&, Scratch&);
+
 }  // namespace pinion::cuda

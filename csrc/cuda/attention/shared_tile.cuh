@@ -3,6 +3,7 @@
 
 #include "cuda/async_copy.cuh"
 #include "cuda/attention/rows.cuh"
+#include "cuda/fp8.cuh"
 
 namespace pinion::cuda {
 
@@ -57,7 +58,52 @@ struct SharedTile {
     }
   }
 
+  // The same from an FP8 cache, where `block_of` gives a key's block. A thread fetches 16 codes into the first of the
+  // two chunks that they will fill. Once they have landed it calls `widen_codes`, with no barrier in between.
+  template <int kThreads, class BlockOf>
+  __device__ void load_codes(const AttentionArgs& a, const Rows& cache, const RowTile& tile, int key, int first_column,
+                             int thread, const BlockOf& block_of) const {
+#pragma unroll
+    for (int pass = 0; pass < kCodeChunks / kThreads; ++pass) {
+      const auto [r, index] = place_of_codes(thread + pass * kThreads);
+      const int column = first_column + 8 * index, place = (key + r) & ((1 << a.cache.block_shift) - 1);
+      const uint32_t offset = (place * a.kv_heads + tile.kv_head) * a.head_size + column;
+      const Fp8* from = row<Fp8>(cache, block_of(key + r)) + offset;
+      const bool seen = unsigned(key + r - tile.first_key) < unsigned(tile.end_key - tile.first_key);
+      copy_16_bytes(chunk(r, index), reinterpret_cast<uint64_t>(from), seen && column < a.head_size);
+    }
+  }
+
+  template <int kThreads, class T>
+  __device__ void widen_codes(const AttentionArgs& a, const T* scales, int first_column, int thread) const {
+    constexpr int kPasses = kCodeChunks / kThreads, kSets = divide_up(kColumns / 8, kThreads);
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      const T* own = scales + min(first_column + 8 * place_of_codes(thread + set * kThreads).y, a.head_size - 16);
+      const Fp8Columns<T> first(own), second(own + 8);
+      uint4 codes[kPasses / kSets];
+      uint32_t at[kPasses / kSets];
+#pragma unroll
+      for (int i = 0; i < kPasses / kSets; ++i) {
+        const auto [r, index] = place_of_codes(thread + (i * kSets + set) * kThreads);
+        codes[i] = load_shared(at[i] = chunk(r, index));
+      }
+#pragma unroll
+      for (int i = 0; i < kPasses / kSets; ++i) {
+        store_shared(at[i], first(codes[i].x, codes[i].y)), store_shared(at[i] ^ 16, second(codes[i].z, codes[i].w));
+      }
+    }
+  }
+
  private:
+  static constexpr int kCodeChunks = kRows * kColumns / 16;
+
+  // A row and a chunk. Eight threads take two rows of a panel, which puts them in different banks.
+  __device__ static int2 place_of_codes(uint32_t i) {
+    constexpr int kPanels = kColumns / 64;
+    return {int(i / (8 * kPanels) * 2 + i / 4 % 2), int(i / 8 % kPanels * 8 + i % 4 * 2)};
+  }
+
   __device__ static void load_row(uint32_t to, uint64_t from, bool valid, int columns, int thread) {
 #pragma unroll
     for (int panel = 0; panel < kColumns / 64; ++panel) {

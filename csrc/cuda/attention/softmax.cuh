@@ -90,6 +90,12 @@ struct Softmax {
     }
   }
 
+  // Brings earlier sums to the new peaks. Far into a long context, few steps have any.
+  template <int kGroups>
+  __device__ __forceinline__ void rescale(float (&sums)[kGroups][4]) const {
+    if (__any_sync(kWholeWarp, decays[0] != 1 || decays[1] != 1)) scale_rows(sums, decays);
+  }
+
   __device__ void finish() {
     for (float& total : totals) {
       total += __shfl_xor_sync(kWholeWarp, total, 1);

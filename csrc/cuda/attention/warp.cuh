@@ -52,7 +52,7 @@ struct WarpAttention {
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       softmax[s].weigh(scores[s], a, key, masked);
-      scale_rows(sums[s], softmax[s].decays);
+      softmax[s].rescale(sums[s]);
     }
   }
 

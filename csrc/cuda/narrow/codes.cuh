@@ -2,7 +2,7 @@
 // memory.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/fp8.cuh"
 #include "cuda/narrow/kernels.h"
 
 namespace pinion::cuda {
@@ -20,28 +20,6 @@ void with_code(Code code, const Body& body) {
     case Code::Fp4: return body(std::integral_constant<Code, Code::Fp4>{});
   }
 }
-
-// Arithmetic on two 16-bit numbers in a word.
-template <class T>
-struct Pairs {
-  static constexpr bool kHalf = std::is_same_v<T, Half>;
-  static constexpr int kFractionBits = kHalf ? 10 : 7, kBias = kHalf ? 15 : 127;
-  static constexpr uint32_t kSigns = 0x80008000;
-
-  static constexpr uint32_t power_of_two(int exponent) {
-    return (uint32_t(kBias + exponent) << kFractionBits) * 0x10001;
-  }
-
-  __device__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    if constexpr (kHalf) {
-      asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
-    } else {
-      asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
-    }
-    return c;
-  }
-  __device__ static uint32_t multiply(uint32_t a, uint32_t b) { return fma(a, b, kSigns); }
-};
 
 // Both halves of `scale`, and of `zero`, are equal. Each weight is rounded once.
 template <class T, Code kCode>
@@ -66,15 +44,9 @@ __device__ void decode(uint32_t (&weights)[4], Codes<kCode> codes, uint32_t scal
 #pragma unroll
     for (int i = 0; i < 4; ++i) weights[i] = P::multiply(narrow_pair<T>(at(2 * i), at(2 * i + 1)), scale);
   } else if constexpr (kCode == Code::Fp8) {
-    // The fields go to their places in T, and the scale makes up for T's larger bias.
-    constexpr int kShift = P::kFractionBits - 3;
-    scale = P::multiply(scale, P::power_of_two(P::kBias - 7));
+    scale = fp8_factors<T>(scale);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t extended;  // Two bytes, each with its sign above it.
-      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(i < 2 ? codes.x : codes.y), "r"(i % 2 ? 0xb3a2 : 0x9180));
-      weights[i] = P::multiply((extended << kShift) & (P::kSigns | 0x007f007f << kShift), scale);
-    }
+    for (int i = 0; i < 4; ++i) weights[i] = widen_fp8<T>(i < 2 ? codes.x : codes.y, i % 2, scale);
   } else {
     scale = P::multiply(scale, P::power_of_two(P::kBias - 1));
 #pragma unroll

@@ -4,8 +4,7 @@
 namespace pinion::cuda {
 
 constexpr int kConvertThreads = 256;
-// A float32 whose low exponent and high fraction bits are those of a narrow number is that number over its bias.
-constexpr float kFp8Bias = 0x1p120f, kFp4Bias = 0x1p126f, kLargestFp8 = 448;
+constexpr float kFp4Bias = 0x1p126f;  // Like kFp8Bias.
 
 // A block takes a row.
 template <class T, Code kCode>
@@ -27,7 +26,7 @@ __global__ void __launch_bounds__(kConvertThreads) widen_matrix_kernel(const Nar
                                               : words[i / 2] >> (pack % 2 * 16 + i % 2 * 8) & 255;
       if (!is_float(kCode)) return (float(code) - zero) * scale;
       if (kCode == Code::Fp4) return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * kFp4Bias * scale;
-      return __uint_as_float((code & 128) << 24 | (code & 127) << 20) * kFp8Bias * scale;
+      return widen(Fp8(code)) * scale;
     });
   }
 }
@@ -40,12 +39,6 @@ void widen_matrix(const Queue& queue, DType dtype, const NarrowMatrix& m, void* 
                                                             static_cast<Pack<T, 8>*>(out));
     });
   });
-}
-
-// To the nearest, or to the even one of two. The instruction for this is missing from 8.0's code, which 8.9 runs.
-__device__ inline uint32_t to_fp8(float x) {
-  const uint32_t bits = __float_as_uint(x * (1 / kFp8Bias));
-  return (bits >> 24 & 128) | ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20 & 127);
 }
 
 // A block takes a row. As integers, NaN is the largest magnitude, so it reaches the scale and through that every

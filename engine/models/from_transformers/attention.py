@@ -124,11 +124,12 @@ class PagedAttention:
         self._spec = AttentionSpec(heads, kv_heads, padded, float(scale), 0 if self._chunked else window, cap, sinks)
         check_spec(self._spec, weights)
         self.cache = LayerCache(len(self._heads.kv), kv_heads, padded, window, len(ours) // len(self._heads.kv))
+        self.cache.shiftable = self._spec.ignores_shifts
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         cache, ours = self.cache, self._heads.query
         query, key, value = self._ours(query, ours), self._ours(key, self._heads.kv), self._ours(value, self._heads.kv)
-        ops.write_kv(key, value, cache.keys, cache.values, batch.slots[cache.group])
+        ops.write_kv(key, value, cache.keys, cache.values, batch.slots[cache.group], cache.coding)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         if self._chunked:
             attend_in_chunks(self._backend, query, cache, batch, self._spec, out)

@@ -90,3 +90,24 @@ def test_a_captured_graph_replays_with_other_lengths(dtype):
                 captured[name][tuple(map(slice, value.shape))] = value
         graph.replay()
         assert error_ratio(out, problem.reference()) <= 1
+
+
+@pytest.mark.parametrize("head_size", [6, 64])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_an_fp8_cache_gets_the_nearest_codes_and_saturates(head_size, rotated, dtype, device):
+    q, k, v = (torch.randn(3, 40, 2, head_size) * 2 ** torch.randint(-12, 10, (3, 40, 2, 1))).to(device, dtype)
+    coding = (0.1 + torch.rand(3, 2, head_size)).to(device, dtype)
+    slots = torch.randperm(48, dtype=torch.int32)[:40].index_fill_(0, torch.tensor(3), -1).to(device)
+    rotation = torch.zeros_like(slots), torch.rand(1, head_size, device=device)
+    wide = torch.zeros(2, 3, 16, 2, head_size, dtype=dtype, device=device)
+    narrow = wide.to(torch.float8_e4m3fn)
+    for caches, options in ((wide, {}), (narrow, {"coding": coding})):
+        if rotated:
+            ops.rope_write_kv(q.clone(), k, v, *rotation, *caches, slots, **options)
+        else:
+            ops.write_kv(k, v, *caches, slots, **options)
+
+    keys, values = wide.float().flatten(1, 2)
+    expected = torch.stack([(keys - coding[2]) / coding[0], values / coding[1]]).clamp(-448, 448).to(narrow.dtype)
+    written = torch.isin(torch.arange(48, device=device), slots)
+    assert torch.equal(narrow.float().flatten(1, 2), expected.float() * written[:, None, None])

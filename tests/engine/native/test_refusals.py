@@ -60,6 +60,7 @@ BAD_ARGUMENTS = [
     ("paged_attention", {"sinks": torch.zeros(2)}, r"sinks must have shape \[4\]"),
     ("paged_attention", {"prefixes": ints(*[[0]] * 8)}, "prefixes must be longer than num_decodes"),
     ("paged_attention", {"prefixes": ints(*[[0, 0]] * 8), "window": 5}, "cannot be shared under a window"),
+    ("paged_attention", {"coding": torch.ones(3, 2, 8)}, "k_cache must have dtype Float8_e4m3fn"),
     ("paged_attention", {"scale": math.nan}, "scale must be positive"),
     ("sample", {"logits": torch.zeros(3, 0)}, "logits has no columns"),
     ("sample", {"settings": ints([0] * 6)}, r"settings must have shape \[3, 6\]"),

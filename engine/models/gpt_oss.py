@@ -17,6 +17,8 @@ from engine.layers.weights import Weights
 from engine.models.llama import Llama, window_by_layer_type
 from engine.native.experts import Routes, Routing
 
+_ALPHA, _LIMIT = 1.702, 7.0  # The config class of an older transformers has neither.
+
 
 class GptOssExperts(Experts):
     """An expert's gates and their partners alternate. Unless they are MXFP4, its matrices are stored inputs first."""
@@ -26,7 +28,7 @@ class GptOssExperts(Experts):
         stored = replace(weights, transposed=True)
         super().__init__(fused_experts(stored / "gate_up_proj", stored / "down_proj", count), size, inner, "silu")
         self._biases = weights.read("gate_up_proj_bias", count, 2 * inner), weights.read("down_proj_bias", count, size)
-        self._alpha, self._limit = getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
+        self._alpha, self._limit = getattr(config, "swiglu_alpha", _ALPHA), getattr(config, "swiglu_limit", _LIMIT)
 
     def results(self, x: Tensor, routes: Routes) -> Tensor:
         (up, down), experts = self.matrices, routes.expert_of_each_place()
@@ -43,7 +45,7 @@ class GptOss(Llama):
     @classmethod
     def check(cls, whole: Any) -> None:
         super().check(whole)
-        check.number("swiglu_limit", whole.swiglu_limit, 0, math.inf, above=True)
+        check.number("swiglu_limit", getattr(whole, "swiglu_limit", _LIMIT), 0, math.inf, above=True)
 
     def attention(self, weights: Weights, index: int) -> Attention:
         spec, group, bias = self.spec(index), weights.runtime.group, self.config.attention_bias

@@ -149,7 +149,8 @@ GPT_OSS = tf.GptOssConfig(
     **_EXPERTS | {"intermediate_size": 64},
     head_dim=16,
     sliding_window=WINDOW,
-    swiglu_limit=1.0,
+    # Low enough to be reached. An older transformers ignores the setting.
+    swiglu_limit=1.0 if hasattr(tf.GptOssConfig, "swiglu_limit") else 7.0,
     rope_parameters={"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False},
 )
 

@@ -2,7 +2,7 @@ steps:
   - label: Build, test and attest
     commands:
       - .ci/run
-      # Signs as this job, through Sigstore, or with the key that ENGINE_SIGNING_KEY names.
+      # Signs with the key that ENGINE_SIGNING_KEY names, or else as this job, in Sigstore's public log.
       - |
         if [ "$$BUILDKITE_BRANCH" = main ] && [ "$$BUILDKITE_PULL_REQUEST" = false ]; then
           .venv/tools/bin/pinion-build attest dist/*.whl

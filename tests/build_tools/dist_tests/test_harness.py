@@ -95,7 +95,7 @@ def test_a_required_gpu_is_not_replaced_by_the_cpu(dist_tests, wheel):
 
 def test_a_planted_sharding_bug_fails(dist_tests, plant):
     # Every rank adds the bias, so the sum over two ranks holds it twice.
-    buggy = plant("engine/layers/linear.py", "bias and weights.runtime.group.rank == 0", "bias")
+    buggy = plant("engine/layers/linear.py", "bias and group.rank == 0", "bias")
     process, (case,) = dist_tests(OPT, "--wheel", buggy)
     assert process.returncode == 1
     failed = [line for line in case.findtext("failure").splitlines() if line.startswith("FAILED ") and "::" in line]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from build_tools.descriptions.locks import LockedInputs
-from build_tools.descriptions.target import Architecture, format_architectures
+from build_tools.descriptions.target import OLDEST, Architecture, format_architectures
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
 from build_tools.native import torch_stubs
@@ -46,7 +46,7 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
         with store.cache.scratch() as folder:
             with timings.phase("toolchain"):
                 toolchain.provide(store, folder)
-                check_architectures(toolchain, folder)
+                check_architectures(toolchain, folder, plan.oldest_architecture)
                 _write_sources(plan, torch_headers(store, locked.torch.version, locked.torch.headers_sha256), folder)
             with timings.phase("compile"):
                 timings.compiled = run_plan(plan, folder, store.cache.folder("ccache"))
@@ -74,12 +74,12 @@ def _write_sources(plan: Plan, include: Path, folder: Path) -> None:
         os.utime(folder / name, (0, 0))  # CUDA's line information holds the date of each file.
 
 
-def check_architectures(toolchain: Toolchain, folder: Path) -> None:
+def check_architectures(toolchain: Toolchain, folder: Path, oldest: str = OLDEST) -> None:
     if not (nvcc := toolchain.nvcc):
         return
     known = set(map(Architecture.parse, run([nvcc.program, "--list-gpu-code"], cwd=folder).split()))
     if unknown := tuple(each for each in toolchain.architectures if each.plain not in known):
-        choices = format_architectures(tuple(sorted(known)))
+        choices = format_architectures(tuple(sorted(each for each in known if each >= Architecture.parse(oldest))))
         raise UsageError(
             f"nvcc {nvcc.version} cannot compile for {format_architectures(unknown)}. Choose from: {choices}."
         )

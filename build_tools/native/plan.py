@@ -8,7 +8,7 @@ from functools import cached_property
 from packaging.version import Version
 
 from build_tools.descriptions.libraries import Library
-from build_tools.descriptions.target import HOPPER, Target
+from build_tools.descriptions.target import HOPPER, OLDEST, Target
 from build_tools.fetch.nvidia import SEARCH_PATH_FILE
 from build_tools.native.sources import assign_sources, reach
 from build_tools.native.toolchain import Nvcc, Toolchain
@@ -60,6 +60,7 @@ class Plan:
     torch_minimum: str
     torch_headers_sha256: str
     debug: bool = False
+    oldest_architecture: str = OLDEST  # that the project allows
 
     @cached_property
     def libraries(self) -> dict[Library, list[str]]:

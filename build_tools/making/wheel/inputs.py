@@ -97,6 +97,7 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
         torch_minimum=project.pins.torch_minimum,
         torch_headers_sha256=locked.torch.headers_sha256,
         debug=options.debug,
+        oldest_architecture=project.pins.settings.oldest_cuda_architecture,
     )
     if not plan.libraries:
         raise UsageError(f"with no GPU architecture {project.name} has nothing to compile. Name one in --cuda-archs.")

@@ -6,6 +6,8 @@ one that is on the default branch or a tag.
 
 import argparse
 import re
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from build_tools.audit.report import printable
@@ -35,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
     if args.rebuild:
         from build_tools.shipping.reproduce.verify import rebuild_wheel
 
-        rebuild_wheel(args.wheel, _project_here, args.source, Path("reports/reproduce").absolute())
+        with redirect_stdout(sys.stderr):  # Differences are part of the error here, and no result.
+            rebuild_wheel(args.wheel, _project_here, args.source, Path("reports/reproduce").absolute())
     found = attestation.provenance
     facts = {
         "verified": f"{found.sha256}  {args.wheel.name}",

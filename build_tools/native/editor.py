@@ -19,7 +19,9 @@ DATABASE = "compile_commands.json"
 # clang's CUDA support includes these, and no kernel needs them. The toolkit has them only with cuRAND, or before 13.
 _EXPECTED_BY_CLANG = ("curand_mtgp32_kernel.h", "texture_fetch_functions.h")
 # nvcc has these for host code too, and clang only for the device.
-_HOST_MATH = "".join(f"template <class A, class B> decltype(A() + B()) {name}(A, B);\n" for name in ("min", "max"))
+_HOST_MATH = "".join(
+    f"template <class A, class B> decltype(A() + B()) {name}(A, B);\n" for name in ("min", "max", "llmin", "llmax")
+)
 # gcc's intrinsics, which clang cannot parse, and has its own of.
 _GCC_PRIVATE = re.compile(r".*/lib/gcc/[^/]+/[^/]+/include(-fixed)?")
 

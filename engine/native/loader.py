@@ -7,13 +7,11 @@ from pathlib import Path
 
 import torch
 
-from engine.errors import ConfigError, EngineError, InstallationError
+from engine.errors import ConfigError, EngineError, InstallationError, option
 from engine.installation import elf, machine
 from engine.installation.build_record import LIBRARY_DIR, REINSTALL
 
 ISA_VARIABLE = "ENGINE_CPU_ISA"
-
-_GET_CUDA_KERNELS = 'Install a wheel from `nox -s build_wheel` that has CUDA kernels, or use the device "cpu".'
 
 
 def load(device_type: str) -> None:
@@ -40,11 +38,13 @@ def _load_cpu() -> None:
 
 @functools.cache
 def _load_cuda() -> None:
+    or_the_cpu = f"or use {option('device', 'cpu')}."
     if torch.version.cuda is None:
         raise InstallationError(
-            f'torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, or use the device "cpu".'
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch, {or_the_cpu}"
         )
-    _open(LIBRARY_DIR / "libpinion_cuda.so", _GET_CUDA_KERNELS)
+    cure = f"Install a wheel from `nox -s build_wheel` that has CUDA kernels, {or_the_cpu}"
+    _open(LIBRARY_DIR / "libpinion_cuda.so", cure)
     torch.ops.pinion.allow_dependent_launch(machine.launch_route(machine.find_driver()) == "dependent")
 
 

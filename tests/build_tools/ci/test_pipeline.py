@@ -106,7 +106,10 @@ def test_each_model_has_a_step_that_requires_its_real_weights_if_they_can_fit(ge
     queues = {model.id: "pinion-gpu" if model.large else "pinion-cpu" for model in listed_models(ROOT / MODEL_LIST)}
     assert {step["env"]["TEST_DIST_MODEL"]: step["agents"]["queue"] for step in steps} == queues
     excused = [step for step in steps if not step["commands"][-1].endswith(" --require-weights")]
-    assert [step["env"]["TEST_DIST_MODEL"] for step in excused] == ["deepseek-ai/DeepSeek-V4.1-Flash"]
+    assert [step["env"]["TEST_DIST_MODEL"] for step in excused] == [
+        "deepseek-ai/DeepSeek-V4.1-Flash",
+        "openai/gpt-oss-20b",
+    ]
     assert all(step["secrets"] == ["HF_TOKEN"] for step in steps)
 
 

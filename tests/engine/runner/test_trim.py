@@ -166,7 +166,7 @@ def test_how_far_each_replay_moves_the_released_forty_layers(load, counted, tmp_
 def test_a_bounded_replay_is_refused_where_it_could_do_nothing(checkpoint, load):
     with pytest.raises(ConfigError, match="needs a model whose last layers keep only a window"):
         load(checkpoint("llama")[0], swa_bounded_replay=True)
-    with pytest.raises(ConfigError, match="which trim_prefill turns off"):
+    with pytest.raises(ConfigError, match="so leave trim_prefill on"):
         load(checkpoint("llama")[0], swa_bounded_replay=True, trim_prefill=False)
 
 

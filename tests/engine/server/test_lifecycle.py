@@ -195,9 +195,10 @@ def test_the_models_defaults_apply_its_code_never_runs_and_a_second_signal_ends_
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "max_new_tokens": 7}))
     (folder / "remote.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())["tokenizer_class"]
     for name, loader, target in [
-        ("config", "AutoConfig", "remote.X"),
-        ("tokenizer_config", "AutoTokenizer", ["remote.X"] * 2),
+        ("config", "AutoConfig", "remote.LlamaConfig"),
+        ("tokenizer_config", "AutoTokenizer", [f"remote.{tokenizer}"] * 2),
     ]:
         path = folder / f"{name}.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": {loader: target}}))

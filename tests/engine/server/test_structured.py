@@ -94,9 +94,12 @@ def test_slow_grammars_hold_up_no_other_request(tiny_model, tmp_path):
 @pytest.mark.slow
 def test_auto_gives_reasoning_text_and_parallel_calls(caller_model):
     ask = ASK | {"tools": [WEATHER], "temperature": 0}
+    # A grammar that forced the rest of a listed city's name would take the model off its script.
+    parameters = WEATHER["function"]["parameters"] | {"properties": {"city": {"type": "string"}}}
+    any_city = WEATHER | {"function": WEATHER["function"] | {"parameters": parameters}}
     with Server(caller_model, "--num-kv-blocks", 64) as server:
         (whole,) = server.client.chat.completions.create(**ask).choices
-        with server.client.chat.completions.stream(**ask | {"tools": [strict(WEATHER)]}) as stream:
+        with server.client.chat.completions.stream(**ask | {"tools": [strict(any_city)]}) as stream:
             (streamed,) = stream.get_final_completion().choices
         (cut,) = server.client.chat.completions.create(**ask | {"max_tokens": 6}).choices
         prompt = server.post("/tokenize", json={"messages": [*QUESTION, whole.message.model_dump()]}).json()["tokens"]

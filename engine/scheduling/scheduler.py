@@ -15,6 +15,8 @@ from engine.scheduling.sequence import Sequence
 
 # How far a step looks past sequences that wait for an adapter's slot.
 _MOST_OVERTAKEN = 1024
+# About the position from which attention costs a token more than the rest of a model does.
+_DOUBLE_COST = 24_000
 SHARE = 0.75
 """The part of the engine that one request may keep while others wait."""
 
@@ -110,8 +112,7 @@ class Scheduler:
                 chosen.append((sequence, 1))
                 budget -= 1
                 continue
-            long = count > self.limits.max_num_batched_tokens
-            count = sequence.next_chunk(budget - self._left_to_others(sequence, budget // 2) if long else budget)
+            count = sequence.next_chunk(self._share(sequence, budget))
             while sequence in self.running and not self.blocks.extend(sequence, count):
                 self._preempt(next(reversed(self.running)))
             if sequence in self.running:
@@ -136,6 +137,14 @@ class Scheduler:
                 self._preempt(sequence)
         if surplus:
             self.add_first(other)
+
+    def _share(self, sequence: Sequence, budget: int) -> int:
+        """Everyone waits for a step, so among others a prompt takes fewer tokens as they grow dearer."""
+        whole = self.limits.max_num_batched_tokens
+        most = -(-whole // (1 + sequence.computed // _DOUBLE_COST)) if len(self.running) > 1 else whole
+        if sequence.length - sequence.computed > most:
+            budget -= self._left_to_others(sequence, budget // 2)
+        return min(budget, most)
 
     def _left_to_others(self, long: Sequence, most: int) -> int:
         """A prompt of many steps leaves room for those that run behind it, and for a short one that is next in turn."""

@@ -354,6 +354,21 @@ def test_a_short_request_does_not_wait_for_the_whole_of_a_long_prompt():
     world.drain()
 
 
+@pytest.mark.parametrize(("company", "chunk"), [(0, 3000), (1, 1000)])
+def test_far_into_a_prompt_its_chunks_shrink_only_while_others_wait_for_them(company, chunk):
+    scheduler = Scheduler(limits(4000, tokens=3000)._replace(max_model_len=60_000), prefix_caching=False)
+    (long,) = make_request([10] * 59_000, 1)
+    scheduler.add(long)
+    while long.computed < 48_000:
+        scheduler.schedule()
+    for _ in range(company):
+        scheduler.add(*make_request([5] * 8, 8))
+    scheduler.schedule()
+    before = long.computed
+    scheduler.schedule()
+    assert long.computed - before == chunk
+
+
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_short_request_does_not_wait_for_choices_that_overfill_the_cache(in_flight):
     world = World(limits(24, seqs=16, in_flight=in_flight))

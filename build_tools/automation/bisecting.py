@@ -2,42 +2,35 @@
 
 import platform
 import re
-from dataclasses import dataclass
+import sys
 from pathlib import Path
 
-from packaging.version import Version
-
 from build_tools.descriptions.project import Project
-from build_tools.fetch.environments import Environment, create_environment
-from build_tools.shipping.bisection.surroundings import install_wheel
+from build_tools.fetch.environments import Environment, choose_lock
+from build_tools.shipping.bisection.surroundings import Surroundings
 from build_tools.support.errors import ToolError
 from build_tools.support.files import sha256_file
 
-_NCCL_PACKAGE = re.compile(r"nvidia-nccl(-cu\d+)?")
+_NCCL_RELEASE = re.compile(r"nvidia-nccl(-cu\d+)?==.*")
 
 
-@dataclass(frozen=True)
-class Locked:
-    """The project's test lock and its wheel."""
+class Locked(Surroundings):
+    """The project's test lock and its wheel, which are installed as they stand."""
 
-    project: Project
-    wheel: Path
-    lock: Path
+    requirement_options = ("--require-hashes", "--no-deps")
+    wheel_options = ("--no-deps",)
+
+    @classmethod
+    def of_project(cls, project: Project, wheel: Path) -> "Locked":
+        lock = project.locks.path(choose_lock(project.locks, "test", f"cp3{sys.version_info.minor}"))
+        return cls(sys.executable, platform.python_version(), [], [lock], wheel)
 
     def conditions(self) -> dict[str, object]:
-        return {"wheel": sha256_file(self.wheel), "lock": sha256_file(self.lock), "Python": platform.python_version()}
+        return super().conditions() | {"lock": sha256_file(self.requirements[0])}
 
-    def create(self, folder: Path) -> Environment:
-        environment = create_environment(self.project.locks, folder)
-        environment.install("--require-hashes", "--no-deps", "-r", self.lock)
-        install_wheel(environment, self.wheel, "--no-deps")
-        return environment
-
-    def install_release(self, environment: Environment, name: str, version: Version) -> dict[str, str]:
-        requirement = f"{name}=={version}"
-        if not _NCCL_PACKAGE.fullmatch(name):
-            environment.install(requirement)
-            return {}
+    def install_release(self, environment: Environment, requirement: str) -> dict[str, str]:
+        if not _NCCL_RELEASE.fullmatch(requirement):
+            return super().install_release(environment, requirement)
         # Every NCCL package unpacks to nvidia/nccl/, where it would overwrite the copy that torch is linked to.
         target = environment.path / "nccl"
         environment.install("--no-deps", "--target", target, requirement)

@@ -27,15 +27,12 @@ from build_tools.commands._options import (
     version,
     wheel_file,
 )
-from build_tools.fetch.environments import choose_lock
 from build_tools.fetch.index import list_releases
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools
-from build_tools.shipping.bisection.commits import Commits, ends
-from build_tools.shipping.bisection.search import candidates
-from build_tools.shipping.bisection.session import bisect
-from build_tools.shipping.bisection.surroundings import Own
-from build_tools.shipping.bisection.trial import Releases
+from build_tools.shipping.bisection.commits import Commits, commits_between
+from build_tools.shipping.bisection.releases import Releases, candidates
+from build_tools.shipping.bisection.surroundings import Surroundings
 from build_tools.shipping.history import private_clone, repository_of
 from build_tools.support.errors import UsageError
 from build_tools.support.files import expanded
@@ -86,9 +83,9 @@ def _first_release(args: argparse.Namespace) -> str:
     except argparse.ArgumentTypeError as error:
         args.refuse(str(error))
     releases = candidates(name, list_releases(name), good, bad)
-    surroundings = own or _locked(given_wheel)
-    experiment = Releases(args.command, args.timeout, args.reports / name, name, releases, surroundings)
-    return experiment.label(bisect(experiment, restart=args.restart))
+    surroundings = own or Locked.of_project(checkout(), chosen_wheel(given_wheel))
+    experiment = Releases(args.command, args.timeout, args.reports / name, releases, name, surroundings)
+    return experiment.bisect(restart=args.restart)
 
 
 def _first_commit(args: argparse.Namespace) -> str:
@@ -99,30 +96,23 @@ def _first_commit(args: argparse.Namespace) -> str:
     if args.wheel:
         args.refuse("--commits builds each commit's wheel. Leave out --wheel")
     repository = repository_of(Path.cwd())
-    good, bad = ends(repository, args.good, args.bad)
+    commits = commits_between(repository, args.good, args.bad)
     own = _own(args)
     options = build_options(args, defaults=BuildOptions.for_this_machine(checkout())) if IN_PROJECT else None
     variables = options.variables() if options else {}
     with private_clone(Path.cwd() if IN_PROJECT and Path.cwd() == ROOT else repository) as clone:
-        if options and (given := given_content_options(args)) and not clone.declares_libraries(bad):
+        if options and (given := given_content_options(args)) and not clone.declares_libraries(commits[-1]):
             args.refuse(f"{given[0]} is for a project with [tool.pinion], and {args.bad} is built by its own backend")
-        experiment = Commits(command, args.timeout, args.reports / "_commits", clone, good, bad, own, variables)
-        return experiment.label(bisect(experiment, restart=args.restart))
+        experiment = Commits(command, args.timeout, args.reports / "_commits", commits, clone, own, variables)
+        return experiment.bisect(restart=args.restart)
 
 
-def _own(args: argparse.Namespace) -> Own | None:
+def _own(args: argparse.Namespace) -> Surroundings | None:
     if IN_CHECKOUT and has_own_tools(ROOT) and not (args.python or args.requirements):
         return None
     if args.wheel and not zipfile.is_zipfile(args.wheel):
         raise UsageError(f"{args.wheel} is not a wheel. Download or build it again.")
-    return Own.of(args.python or shutil.which("python3") or sys.executable, args.requirements, args.wheel)
-
-
-def _locked(wheel: Path | None) -> Locked:
-    locks = checkout().locks
-    return Locked(
-        checkout(), chosen_wheel(wheel), locks.path(choose_lock(locks, "test", f"cp3{sys.version_info.minor}"))
-    )
+    return Surroundings.of(args.python or shutil.which("python3") or sys.executable, args.requirements, args.wheel)
 
 
 def _file(text: str) -> Path:

@@ -2,67 +2,58 @@
 
 import logging
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import Environment, locked_environment, overlay, run_uv
-from build_tools.shipping.bisection.search import Trial, Verdict, confirm_ends
-from build_tools.shipping.bisection.surroundings import Own, install_wheel
-from build_tools.shipping.bisection.trial import Experiment, NotInstalledError
+from build_tools.shipping.bisection.experiment import Experiment, NotInstalledError, Verdict
+from build_tools.shipping.bisection.surroundings import Surroundings, install_wheel
 from build_tools.shipping.history import Clone, commit_of
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.git import git
 
 logger = logging.getLogger(__name__)
 
-_TERMS = {Verdict.GOOD: "good", Verdict.BAD: "bad"}
+_TERMS = {"GOOD": "good", "BAD": "bad"}
+_OLDEST_FIRST = ("rev-list", "--topo-order", "--reverse")
 _ONLY_SKIPPED_LEFT = 2
 
 
-def ends(repository: Path, good: str, bad: str) -> tuple[str, str]:
-    """The commits that two revisions name."""
+def commits_between(repository: Path, good: str, bad: str) -> list[str]:
+    """Oldest first, with the two that these revisions name."""
     first, last = commit_of(repository, good), commit_of(repository, bad)
     if first == last or git(repository, "rev-list", "--max-count=1", f"{last}..{first}"):
         raise UsageError(
             f"--good {good} must be an ancestor of --bad {bad}. `git merge-base` names one. "
             "To find a fix, make the command fail on it."
         )
-    return first, last
+    return [first, *git(repository, *_OLDEST_FIRST, f"{first}..{last}").split()]
 
 
 @dataclass(frozen=True)
-class Commits(Experiment[str]):
+class Commits(Experiment):
     noun = "commit"
 
     clone: Clone
-    good: str
-    bad: str
-    own: Own | None  # Left out, each commit runs on its own test lock.
+    own: Surroundings | None  # Left out, each commit runs on its own test lock.
     build_variables: Mapping[str, str]
-
-    def parse(self, text: str) -> str:
-        return text
 
     def label(self, candidate: str) -> str:
         return self.clone.git("show", "--no-patch", "--no-show-signature", "--format=%H %s", candidate).strip()
 
-    def search(self, attempt: Callable[[str], Trial[str]]) -> list[str]:
-        confirm_ends(self.good, self.bad, attempt)
-        self.clone.git("bisect", "start", "--no-checkout", self.bad, self.good)
-        tried = {self.good, self.bad}
+    def search(self, judge: Callable[[str], Verdict]) -> list[str]:
+        good, *_, bad = self.candidates
+        self.clone.git("bisect", "start", "--no-checkout", bad, good)
+        tried, suspects = {good, bad}, list(self.candidates[1:])
         # Once git has nothing new to offer, it stays on a commit that has been tried.
         while (commit := self.clone.git("rev-parse", "BISECT_HEAD").strip()) not in tried:
-            logger.info("Suspects left: %d", len(self._suspects()))
+            logger.info("Suspects left: %d", len(suspects))
             tried.add(commit)
-            term = _TERMS.get(attempt(commit).verdict, "skip")
-            self.clone.git("bisect", term, commit, success=(0, _ONLY_SKIPPED_LEFT))
-        return self._suspects()
-
-    def in_order(self, candidates: Sequence[str]) -> list[str]:
-        history = [self.good, *self._list(f"{self.good}..{self.bad}")]
-        return sorted(candidates, key=history.index)
+            self.clone.git("bisect", _TERMS.get(judge(commit), "skip"), commit, success=(0, _ONLY_SKIPPED_LEFT))
+            suspects = self.clone.git(*_OLDEST_FIRST, "refs/bisect/bad", "--not", "--glob=refs/bisect/good-*").split()
+        return suspects
 
     def conditions(self) -> dict[str, object]:
         others = self.own.conditions() if self.own else {"Python": platform.python_version(), "environment": "locked"}
@@ -84,9 +75,3 @@ class Commits(Experiment[str]):
         out = environment.path / "wheel"
         run_uv(Locks.own(), "build", "--wheel", "--python", environment.python, "--out-dir", out, self.clone.project)
         return next(out.glob("*.whl"))
-
-    def _suspects(self) -> list[str]:
-        return self._list("refs/bisect/bad", "--not", "--glob=refs/bisect/good-*")
-
-    def _list(self, *revisions: str) -> list[str]:
-        return self.clone.git("rev-list", "--topo-order", "--reverse", *revisions).split()

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar
 from zipfile import ZipFile
-
-from packaging.version import Version
 
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import Environment, create_environment
@@ -48,19 +46,12 @@ sys.meta_path.insert(0, WheelFirst)
 """
 
 
-class Surroundings(Protocol):
-    def conditions(self) -> dict[str, object]:
-        """All of them that a verdict depends on."""
-
-    def create(self, folder: Path) -> Environment: ...
-
-    def install_release(self, environment: Environment, name: str, version: Version) -> dict[str, str]:
-        """Returns the variables that put the release to use."""
-
-
 @dataclass(frozen=True)
-class Own:
-    """The user's own: a copy of the packages in `sites`, the requirement files, then the wheel."""
+class Surroundings:
+    """A copy of the packages in `sites`, the requirement files, then the wheel."""
+
+    requirement_options: ClassVar[Sequence[str]] = ()  # uv's
+    wheel_options: ClassVar[Sequence[str]] = ()
 
     python: str
     version: str
@@ -69,7 +60,7 @@ class Own:
     wheel: Path | None
 
     @classmethod
-    def of(cls, python: str, requirements: Sequence[Path], wheel: Path | None) -> "Own":
+    def of(cls, python: str, requirements: Sequence[Path], wheel: Path | None) -> "Surroundings":
         """With `requirements`, only the interpreter is taken from `python`, and none of its packages."""
         try:
             version, sites = json.loads(run([python, "-E", "-c", _ASK_SITE]).splitlines()[-1])
@@ -90,13 +81,14 @@ class Own:
         if self.sites:
             _copy_packages(self.sites, environment)
         if self.requirements:
-            environment.install(*(f"--requirements={file}" for file in self.requirements))
+            environment.install(*self.requirement_options, *(f"--requirements={file}" for file in self.requirements))
         if self.wheel:
-            install_wheel(environment, self.wheel)
+            install_wheel(environment, self.wheel, *self.wheel_options)
         return environment
 
-    def install_release(self, environment: Environment, name: str, version: Version) -> dict[str, str]:
-        environment.install(f"{name}=={version}")
+    def install_release(self, environment: Environment, requirement: str) -> dict[str, str]:
+        """Returns the variables that put the release to use."""
+        environment.install(requirement)
         return {}
 
 

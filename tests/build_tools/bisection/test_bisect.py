@@ -11,7 +11,7 @@ from checkout import ROOT
 from release_index import ReleaseIndex, write_wheel
 
 from build_tools.__main__ import main
-from build_tools.commands import bisect
+from build_tools.automation import bisecting
 from build_tools.fetch import environments
 from build_tools.fetch.settings import pip_settings
 from build_tools.support.files import sha256_file
@@ -41,7 +41,7 @@ class Project:
         files = {"nvidia/nccl/__init__.py": "", "nvidia/nccl/lib/libnccl.so.2": "torch's"}
         locked = self.index.publish("nvidia-nccl-cu12", "9", files)
         (folder / "lock.txt").write_text(f"nvidia-nccl-cu12==9 --hash=sha256:{sha256_file(locked)}\n")
-        monkeypatch.setattr(bisect, "choose_lock", lambda *_: os.path.relpath(folder / "lock", ROOT / "locks"))
+        monkeypatch.setattr(bisecting, "choose_lock", lambda *_: os.path.relpath(folder / "lock", ROOT / "locks"))
         # Asking pip again before each install would take most of these tests' time.
         settings = pip_settings()
         monkeypatch.setattr(environments, "pip_settings", lambda _: settings)

@@ -3,14 +3,14 @@ import random
 import pytest
 from packaging.version import Version
 
-from build_tools.shipping.bisection.search import Trial, Verdict, candidates, search
+from build_tools.shipping.bisection.releases import Releases, candidates
 from build_tools.support.errors import UsageError
 
 BUILDS = "1.0 1.0+cpu 1.1.dev20260102+cu130 1.1.dev20260102+cpu 1.1.dev20260103+cu130 1.1rc1 1.1 1.1+cpu 1.10+cpu 2"
 
 
 def between(good, bad, releases=BUILDS):
-    return " ".join(map(str, candidates("dep", map(Version, releases.split()), Version(good), Version(bad))))
+    return " ".join(candidates("dep", map(Version, releases.split()), Version(good), Version(bad)))
 
 
 def test_nightlies_are_candidates_and_the_builds_of_a_release_count_once():
@@ -45,16 +45,15 @@ def test_the_search_ends_on_exactly_the_releases_that_cannot_be_told_apart():
         skipped = {number for number in range(1, count - 1) if rng.random() < share}
         tried = []
 
-        def attempt(version, first_bad=first_bad, skipped=skipped, tried=tried):
-            tried.append(version.major)
-            verdict = Verdict.BAD if version.major >= first_bad else Verdict.GOOD
-            return Trial(version, Verdict.SKIPPED if version.major in skipped else verdict, "", 0)
+        def judge(version, first_bad=first_bad, skipped=skipped, tried=tried):
+            tried.append(number := int(version))
+            return "SKIPPED" if number in skipped else "BAD" if number >= first_bad else "GOOD"
 
-        suspects = search([Version(str(number)) for number in range(count)], attempt)
+        suspects = Releases([], 0, None, list(map(str, range(count))), "dep", None).search(judge)
 
         last_good = max(set(range(first_bad)) - skipped)
         known_bad = min(set(range(first_bad, count)) - skipped)
-        assert [version.major for version in suspects] == list(range(last_good + 1, known_bad + 1))
-        assert tried[:2] == [0, count - 1]
+        assert list(map(int, suspects)) == list(range(last_good + 1, known_bad + 1))
+        assert not {0, count - 1}.intersection(tried)
         assert len(tried) == len(set(tried))
-        assert skipped or len(tried) <= 2 + (count - 2).bit_length()
+        assert skipped or len(tried) <= (count - 2).bit_length()

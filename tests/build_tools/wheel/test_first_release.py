@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 from checkout import ROOT
-from packaging.version import Version
 from tiny_project import CPU_ONLY, TinyProject, record
 
-from build_tools.shipping.bisection.journal import Journal
+from build_tools.shipping.bisection.experiment import Journal
 
 pytestmark = pytest.mark.slow
 
@@ -83,5 +82,5 @@ def test_its_bisection_journal_is_resumed(first_release, tmp_path):
         "Journal(Path(sys.argv[1]), {'timeout': 9}).add(Trial(Version('2'), Verdict.BAD, 'exit 1', 3))"
     )
     subprocess.run([sys.executable, "-c", write, tmp_path / "trials.json"], cwd=first_release.root, check=True)
-    (trial,) = Journal(tmp_path / "trials.json", {"timeout": 9}, Version).trials.values()
-    assert (trial.version, trial.verdict.name, trial.detail) == (Version("2"), "BAD", "exit 1")
+    (trial,) = Journal.resume(tmp_path / "trials.json", {"timeout": 9}).trials
+    assert (trial.version, trial.verdict, trial.detail) == ("2", "BAD", "exit 1")

@@ -71,12 +71,16 @@ def in_command() -> Iterator[None]:
         os.environ.pop(_IN_COMMAND, None)
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def option(name: str, value: object = None) -> str:
     """An engine option as its user writes it: a keyword in Python, or a flag."""
     if _IN_COMMAND not in os.environ:
         return name if value is None else f"{name}={value!r}".replace("'", '"')
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is None else f"{flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
+    words = [] if value is None else [value if isinstance(value, str) else json.dumps(value)]
+    return shlex.join([flag(name), *words])
 
 
 def in_python(advice: str) -> str:

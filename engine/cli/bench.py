@@ -13,8 +13,15 @@ import psutil
 
 import engine
 from engine.bench.workloads import GREEDY, SCHEMA, WORKLOADS, Rates, Workload
-from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
-from engine.cli.sampling_options import add_sampling_arguments, has_filter, sampling_options
+from engine.cli.flags import (
+    GREEDY_FIRST,
+    add_engine_arguments,
+    add_model_argument,
+    add_sampling_arguments,
+    engine_options,
+    given_flags,
+    has_filter,
+)
 from engine.common.sampling_params import SamplingParams
 from engine.config import MAX_LORAS, check
 from engine.errors import ConfigError
@@ -31,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dummy-loras", type=int, metavar="N", help="requests take turns among N random adapters of --max-lora-rank"
     )
-    sampling = parser.add_argument_group("sampling", "The model's own defaults do not apply.")
-    add_sampling_arguments(sampling)
+    sampling = add_sampling_arguments(parser, f"{GREEDY_FIRST} The model's own defaults do not apply.")
     sampling.add_argument("--request-seed", type=int, metavar="N", help="give every request this seed")
     sampling.add_argument("--logprobs", type=int, metavar="N", help="ask for the N likeliest tokens at each step")
     sampling.add_argument("--json-schema", action="store_true", help="hold every output to a schema of records")
@@ -53,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError("--dummy-loras needs its own engine, with adapters on. On a server, name one as MODEL.")
         args.enable_lora, args.max_loras = True, getattr(args, "max_loras", args.dummy_loras)
     extra = {"seed": args.request_seed, "logprobs": args.logprobs}
-    given = sampling_options(args) | {name: value for name, value in extra.items() if value is not None}
+    given = given_flags(args, SamplingParams) | {name: value for name, value in extra.items() if value is not None}
     asked = SamplingParams(**given)  # A bad value is refused before the model loads.
     sampling = {"temperature": float(has_filter(asked) or "seed" in given), **given}
     schema = SCHEMA if args.json_schema else None

@@ -6,9 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from engine.cli.engine_options import add_engine_arguments, add_model_argument, engine_options
+from engine.cli.flags import (
+    add_engine_arguments,
+    add_model_argument,
+    add_sampling_arguments,
+    engine_options,
+    given_flags,
+)
 from engine.cli.reply_options import read_template
-from engine.cli.sampling_options import add_sampling_arguments, sampling_options
 from engine.common.decoding import as_text
 from engine.common.sampling_params import SamplingParams
 from engine.config import EngineConfig
@@ -25,9 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's first message")
     parser.add_argument("--chat-template", metavar="FILE|TEXT", help="a Jinja template to use instead of the model's")
-    sampling = parser.add_argument_group("sampling", "What is left out takes the model's own default.")
+    sampling = add_sampling_arguments(parser, "What is left out takes the model's own default.")
     sampling.add_argument("--max-tokens", type=int, metavar="N", help="of one reply (default: the rest of the context)")
-    add_sampling_arguments(sampling, greedy=False)
     add_engine_arguments(parser)
 
 
@@ -36,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from engine.loop.driver import Driver
     from engine.text.chat import Chat
 
-    given = sampling_options(args, "max_tokens")
+    given = given_flags(args, SamplingParams, "max_tokens")
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from engine.cli.engine_options import add_engine_arguments, engine_options
+from engine.cli.flags import add_engine_arguments, engine_options
 from engine.config import EngineConfig, own_options
 
 

@@ -1,29 +1,22 @@
 """The flags of the subcommands that answer OpenAI's requests."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from engine.cli.command_line import json_value
+from engine.cli.flags import add_flags, given_flags
 from engine.common.decoding import as_text
-from engine.errors import ConfigError, InstallationError
-from engine.server.config import LoraModule, ServerConfig
-from engine.text.response_forms import CALL_FORMS, REASONING_FORMS
+from engine.errors import ConfigError
+from engine.server.config import LoraModule, ReplyConfig, ServerConfig
 from engine.text.tokenizer import is_jinja
 
-_LIBRARIES = ("fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn")
 
-
-def add_reply_arguments(group: argparse._ArgumentGroup) -> None:
+def add_reply_arguments(group: argparse._ArgumentGroup, owner: type[ReplyConfig]) -> None:
     add = group.add_argument
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: MODEL)")
-    add("--chat-template", metavar="FILE|TEXT", help="a Jinja template to use instead of the model's")
-    add("--tool-call-parser", choices=CALL_FORMS, help="how the model writes calls (default: as its template shows)")
-    add("--reasoning-parser", choices=REASONING_FORMS, help="how it marks reasoning (default: the same)")
     add("--lora-modules", nargs="+", type=_module, default=(), metavar="NAME=PATH", help="adapters to serve as models")
+    add_flags(group, owner)
 
 
 def _module(text: str) -> LoraModule:
@@ -39,8 +32,8 @@ def server_config(args: argparse.Namespace, **others: Any) -> ServerConfig:
     """From the flags that the command has, and `others` for the fields that no flag gives as it is."""
     if args.lora_modules and not getattr(args, "enable_lora", False):
         raise ConfigError("--lora-modules needs --enable-lora. Give both.")
-    options = {field.name: getattr(args, field.name) for field in fields(ServerConfig) if field.name in args}
-    options |= {"names": args.served_model_name or [args.model], "chat_template": read_template(args.chat_template)}
+    options = given_flags(args, ServerConfig, "lora_modules") | {"names": args.served_model_name or [args.model]}
+    options["chat_template"] = read_template(options.get("chat_template"))
     return ServerConfig(**options, **others)
 
 
@@ -54,15 +47,3 @@ def read_template(given: str | None) -> str | None:
     if not is_jinja(text):
         raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it, and {given} holds none.")
     return text
-
-
-@contextmanager
-def importing_the_server() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name not in _LIBRARIES:
-            raise
-        raise InstallationError(
-            f"The server needs {error.name}. Run `pip install fastapi uvicorn prometheus-client`."
-        ) from None

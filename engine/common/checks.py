@@ -4,8 +4,19 @@ import math
 import numbers
 import reprlib
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn, get_args
+
+SEEDS = (-(2**63), 2**64 - 1)
+
+
+def setting(default: Any, about: str = "", *, secret: bool = False, **rules: Any) -> Any:
+    """A field whose check, and with `about` its flag, follow from its annotation and these rules.
+
+    `span` holds a number's bounds, and `above` excludes the lower. `choices` are what a string may be, and `aliases`
+    other words for them. The flag takes 4k if it is `sized`, may have a `short` form, and calls its value `metavar`.
+    """
+    return field(default=default, repr=not secret, metadata={"about": about, **rules})
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class Checks:
             self.refuse(name, f"an integer {_span(low, high)}", value)
         return int(value)
 
-    def number(self, name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
         """With `above`, `low` itself is out of range. NaN always is."""
         real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
         if not low <= real <= high or (above and real == low):
@@ -41,6 +52,21 @@ class Checks:
         if not isinstance(value, str) or value not in choices:
             self.refuse(name, f"one of {', '.join(choices)}", value)
         return value
+
+    def settings(self, owner: Any) -> None:
+        """Of a dataclass: its switches, and whatever has a `span` or `choices`."""
+        for each in fields(owner):
+            name, rules, kinds = each.name, each.metadata, get_args(each.type) or (each.type,)
+            if (value := getattr(owner, name)) is None and type(None) in kinds:
+                continue
+            if kinds[0] is bool:
+                self.flag(name, value)
+            elif "choices" in rules:
+                vars(owner)[name] = self.choice(name, rules.get("aliases", {}).get(str(value), value), rules["choices"])
+            elif "span" in rules and kinds[0] is int:
+                vars(owner)[name] = self.integer(name, value, *rules["span"])
+            elif "span" in rules:
+                vars(owner)[name] = self.number(name, value, *rules["span"], above="above" in rules)
 
     def names(self, owner: str, given: Iterable[str], known: Collection[str]) -> None:
         for name in given:

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from engine.common.checks import Checks
+from engine.common.checks import SEEDS, Checks, setting
 from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import RequestError
 
@@ -30,25 +30,25 @@ class RequestOutputKind(enum.Enum):
 class SamplingParams:
     """The names and defaults are vLLM's; docs/python-api.md describes each field."""
 
-    n: int = 1
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    n: int = setting(1, span=(1,))
+    temperature: float = setting(1.0, "0 is greedy", span=(0, 1000))
+    top_k: int = setting(0, "sample from the N likeliest tokens", span=(-1,))
+    top_p: float = setting(1.0, "sample from the likeliest tokens that add up to X", span=(0, 1))
+    min_p: float = setting(0.0, "sample from tokens at least X as likely as the best", span=(0, 1))
+    presence_penalty: float = setting(0.0, "subtract this from the logit of a token in the output", span=(-2, 2))
+    frequency_penalty: float = setting(0.0, "subtract this for each time that it is there", span=(-2, 2))
+    repetition_penalty: float = setting(1.0, "above 1, discourage tokens already seen", span=(0.001, 1000))
     logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    max_tokens: int | None = 16
-    min_tokens: int = 0
+    seed: int | None = setting(None, span=SEEDS)
+    max_tokens: int | None = setting(16, span=(0,))
+    min_tokens: int = setting(0, span=(0,))
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: int | None = setting(None, span=(0, MAX_LOGPROBS))
+    prompt_logprobs: int | None = setting(None, span=(0, MAX_LOGPROBS))
     structured_outputs: StructuredOutputsParams | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
@@ -61,28 +61,11 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        self.n = check.integer("n", self.n, 1)
-        self.temperature = check.number("temperature", self.temperature, 0, 1000)
-        self.top_k = check.integer("top_k", self.top_k, -1)
-        self.top_p = check.number("top_p", self.top_p, 0, 1)
-        self.min_p = check.number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = check.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check.settings(self)
         if self.seed == -1:  # vLLM's other word for no seed.
             self.seed = None
-        if self.seed is not None:
-            self.seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.max_tokens is not None:
-            self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
-        self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                setattr(self, name, check.integer(name, getattr(self, name), 0, MAX_LOGPROBS))
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
-            check.flag(name, getattr(self, name))
         self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS)
         self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS) or None
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from engine.common.checks import setting
 from engine.config import check
-from engine.errors import ConfigError
+from engine.errors import ConfigError, flag
+from engine.text.response_forms import CALL_FORMS, REASONING_FORMS
 
 KEY_VARIABLES = ("ENGINE_API_KEY", "VLLM_API_KEY")
 UPDATING_VARIABLES = ("ENGINE_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
@@ -29,45 +31,46 @@ class LoraModule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ServerConfig:
+class ReplyConfig:
+    """What a batch has too."""
+
     names: Sequence[str]
     """What clients may call the model."""
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_keys: Sequence[str] = field(default=(), repr=False)
-    chat_template: str | None = None
-    max_body_size: int = 8 * 2**20
-    max_queue_length: int = 1024
-    client_timeout: float = 60
-    shutdown_timeout: float = 25
-    log_prompts: bool = False
-    max_connections: int | None = None
-    """None is DEFAULT_CONNECTIONS, or as many as the limit of open files allows."""
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    root_path: str = ""
-    allowed_origins: Sequence[str] = ()
-    allowed_methods: Sequence[str] = ()
-    allowed_headers: Sequence[str] = ()
-    allow_credentials: bool = False
-    enable_vllm_metrics: bool = False
+    chat_template: str | None = setting(None, "a Jinja template to use instead of the model's", metavar="FILE|TEXT")
+    tool_call_parser: str | None = setting(None, "how it writes calls (default: as the template)", choices=CALL_FORMS)
+    reasoning_parser: str | None = setting(None, "how it marks reasoning (default: the same)", choices=REASONING_FORMS)
     lora_modules: Sequence[LoraModule] = ()
+
+
+@dataclass(frozen=True)
+class ServerConfig(ReplyConfig):
+    host: str = setting("127.0.0.1", "0.0.0.0 opens the server to other machines")
+    port: int = setting(8000, "0 takes a free one", span=(0, 65535))
+    api_keys: Sequence[str] = setting((), secret=True)
+    max_body_size: int = setting(8 * 2**20, "requests of more bytes get 413", span=(1,), sized=True)
+    max_queue_length: int = setting(1024, "sequences held beyond --max-num-seqs; more get 429", span=(0,))
+    max_connections: int | None = setting(
+        None, f"past it, idle ones close and others get 503 (default: {DEFAULT_CONNECTIONS} or `ulimit -n`)", span=(1,)
+    )
+    client_timeout: float = setting(60, "seconds until a stalled client is dropped", span=(0, 86400), above=True)
+    shutdown_timeout: float = setting(25, "seconds that open requests may go on after SIGTERM", span=(0, 86400))
+    enable_log_requests: bool = setting(False, "log prompts too")
+    enable_vllm_metrics: bool = setting(False, "also report metrics under vLLM's names")
+    root_path: str = setting("", "the prefix under which a proxy serves the routes", metavar="PATH")
+    allowed_origins: Sequence[str] = setting((), 'CORS: lets browsers in, as in ["https://app.example"] or ["*"]')
+    allowed_methods: Sequence[str] = setting((), 'CORS: such as ["POST"]')
+    allowed_headers: Sequence[str] = setting((), 'CORS: such as ["authorization"]')
+    allow_credentials: bool = setting(False, "CORS: let pages send cookies")
     updates_adapters: bool = False
     """Clients may load and unload them."""
 
     def __post_init__(self) -> None:
+        replace(check, spell=flag).settings(self)
         if not all(name and name.isprintable() for name in self.names):
             check.refuse("--served-model-name", "printable and not empty", self.names)
         # To a socket, the empty string means every interface.
         if not self.host:
             check.refuse("--host", "an address or a host name", self.host)
-        check.integer("--port", self.port, 0, 65535)
-        check.integer("--max-body-size", self.max_body_size, 1)
-        check.integer("--max-queue-length", self.max_queue_length, 0)
-        if self.max_connections is not None:
-            check.integer("--max-connections", self.max_connections, 1)
-        check.number("--client-timeout", self.client_timeout, 0, 86400, above=True)
-        check.number("--shutdown-timeout", self.shutdown_timeout, 0, 86400)
         if not re.fullmatch(r"(/[\w.~%@:-]+)*", self.root_path):
             check.refuse("--root-path", "a path such as /models/llama", self.root_path)
         if not self.allowed_origins and (self.allowed_methods or self.allowed_headers or self.allow_credentials):

@@ -82,7 +82,7 @@ class Exchange(Response):
                     keep_apart(request, self._record.key)
                 if not request.compiled:  # Only a grammar that is new to the server waits here.
                     await asyncio.wrap_future(service.grammars.submit(request.compile))
-                if service.config.log_prompts:
+                if service.config.enable_log_requests:
                     logger.info("%s prompt: %r", self._record.id, request.prompt or request.prompt_token_ids)
             await self._generate(reply)
         finally:

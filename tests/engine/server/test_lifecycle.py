@@ -227,4 +227,4 @@ def test_only_serve_needs_the_servers_libraries(tiny_model):
     generated, served = run("generate", tiny_model, "Hi"), run("serve", tiny_model)
     assert generated.returncode == 0, generated.stderr
     assert served.returncode == 1
-    assert served.stderr.startswith("error: The server needs uvicorn")
+    assert served.stderr.startswith("error: This command needs uvicorn")

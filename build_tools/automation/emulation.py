@@ -7,9 +7,9 @@ from pathlib import Path
 from build_tools.descriptions.locks import replace_entry
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.target import ARM
-from build_tools.fetch.conda import conda_prefix, conda_tool
 from build_tools.fetch.environments import run_uv
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix, conda_tool
 from build_tools.support.files import fingerprint, write_text
 from build_tools.support.process import run
 

@@ -10,6 +10,8 @@ from build_tools.support.files import matches
 from build_tools.support.typed import Table
 
 SOURCE_FOLDER = "csrc"
+# Beside unpacked wheels: the linker's arguments with which a library in PACKAGE/lib finds theirs once installed.
+SEARCH_PATH_FILE = "search-path"
 
 _PART = r"(?!\.\.?(/|$))[^/\\\x00-\x1f]+"
 # A search path, or any path that starts outside the project. What it holds would be in no cache key.

@@ -1,10 +1,10 @@
 """Virtual environments made from the locks. noxfile.py imports this, so it needs only what nox itself brings."""
 
 import importlib.util
-import logging
 import os
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.version import Version
@@ -12,13 +12,11 @@ from packaging.version import Version
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.settings import pip_settings
 from build_tools.support.cache import Cache
-from build_tools.support.console import progress
+from build_tools.support.console import log, progress
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, write_text
 from build_tools.support.machine import gpu_architectures, processor
-from build_tools.support.process import run, run_watched
-
-log = logging.getLogger(__name__)
+from build_tools.support.process import run
 
 _CHECK_INDEX = "Check the network, the disk's free space and `pip config list`."
 
@@ -67,10 +65,8 @@ def run_uv(
     variables = {**os.environ, **settings.uv_variables(main_index_first), "UV_PYTHON_DOWNLOADS": "never"}
     no_index = ["--no-index"] if offline or not settings.index_urls else []
     command = [python, "-m", "uv", *arguments, *no_index]
-    if logged:
-        command.append("--color=never")
-        return run_watched(command, lambda line: log.debug("%s", line.rstrip()), cwd=cwd, env=variables, cure=cure)
-    return run([*command, "--quiet"], cwd=cwd, env=variables, cure=cure)
+    command.append("--color=never" if logged else "--quiet")
+    return run(command, cwd=cwd, env=variables, cure=cure, watch=partial(log.debug, "%s") if logged else None)
 
 
 def create_environment(locks: Locks, folder: Path, python: str | Path = sys.executable) -> Environment:
@@ -132,8 +128,15 @@ def choose_lock(locks: Locks, name: str, abi_tag: str) -> str:
     """The lock to install for "test", "runtime" and so on, on this machine and a Python such as "cp311"."""
     if name in locks.names:
         return name
-    if f"{name}-cpu" in locks.names and not gpu_architectures() and _cpu_torch_is_offered(locks, abi_tag):
-        return f"{name}-cpu"
+    if f"{name}-cpu" in locks.names and not gpu_architectures():
+        torch = locks.inputs().torch
+        offered = {file for file, version in offered_cpu_torch(abi_tag).items() if version.public == torch.version}
+        if offered & torch.cpu_wheels.keys():
+            return f"{name}-cpu"
+        reason = "no configured index offers it; docs/building.md says how to add one"
+        if offered:
+            reason = f"its hash is not locked; `nox -s pins -- --bump torch=={torch.version}` adds it"
+        log.warning("Taking torch's CUDA build, about 3 GB, instead of its CPU build for %s: %s.", abi_tag, reason)
     return f"{name}-cuda"
 
 
@@ -154,19 +157,6 @@ def offered_cpu_torch(tag: str) -> dict[str, Version]:
         if file.version.local == "cpu" and file.is_linux_wheel(processor())
         if any(wheel_tag.abi == tag for wheel_tag in file.tags)
     }
-
-
-def _cpu_torch_is_offered(locks: Locks, tag: str) -> bool:
-    torch = locks.inputs().torch
-    offered = {name for name, version in offered_cpu_torch(tag).items() if version.public == torch.version}
-    if offered & torch.cpu_wheels.keys():
-        return True
-    if offered:
-        reason = f"its hash is not locked; `nox -s pins -- --bump torch=={torch.version}` adds it"
-    else:
-        reason = "no configured index offers it; docs/building.md says how to add one"
-    log.warning("Taking torch's CUDA build, about 3 GB, instead of its CPU build for %s: %s.", tag, reason)
-    return False
 
 
 def _lock_arguments(locks: Locks, lock: str, folder: Path) -> list[str]:

@@ -1,15 +1,16 @@
 """Reading from indexes and mirrors, which may be slow, flaky or local folders."""
 
-import logging
+import io
 import os
 import re
+import shutil
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import url2pathname
 
@@ -17,16 +18,17 @@ import requests
 import urllib3
 
 from build_tools.fetch.settings import PipSettings
-from build_tools.support.console import progress
+from build_tools.support.console import log, progress
 from build_tools.support.errors import ToolError
-from build_tools.support.files import chunks
+from build_tools.support.files import CHUNK
 
-log = logging.getLogger(__name__)
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _FIRST_WAIT_S = 0.25
 _LONGEST_WAIT_S = 60.0
 _READ_SIZE = 1 << 16
+_AS_STORED = {"Accept-Encoding": "identity"}
 # No input comes near either limit. They end a response that never would.
 _LARGEST_FILE = 8 << 30
 _LARGEST_PAGE = 64 << 20
@@ -67,6 +69,32 @@ def redacted(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@|/t/[\w-]+(?=/)|\?\S*", "", text)
 
 
+def _retried(attempt: Callable[Concatenate["Client", str, P], T]) -> Callable[Concatenate["Client", str, P], T]:
+    def retrying(client: "Client", url: str, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        failures = 0
+        while True:
+            try:
+                return attempt(client, url, *arguments, **keywords)
+            except requests.exceptions.SSLError as error:
+                raise FetchError(
+                    f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
+                ) from None
+            except ValueError:  # which is also what requests raises for an address that it cannot use
+                raise _unusable(url) from None
+            except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                if (failures := failures + 1) > client.settings.retries:
+                    raise FetchError(
+                        f"{redacted(url)} failed {failures} times ({_reason(error)}). "
+                        "Check the network and your mirror settings, then run the command again."
+                    ) from None
+                asked = error.wait_s if isinstance(error, _TransientError) else 0
+                wait_s = min(max(asked, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
+                log.warning("%s: %s. Trying again in %.2g s.", redacted(url), _reason(error), wait_s)
+                time.sleep(wait_s)
+
+    return retrying
+
+
 class Client:
     """HTTP under pip's settings, with a bounded number of retries."""
 
@@ -74,60 +102,56 @@ class Client:
         self.settings = settings
         self._session = requests.Session()
 
+    @_retried
     def page(self, url: str, accept: str) -> tuple[str, str, str]:
         """The final address, content type and text of a page."""
+        with self._get(url, {"Accept": accept}) as response:
+            body = b"".join(self._body(response, _LARGEST_PAGE))
+            return response.url, response.headers.get("Content-Type", ""), body.decode(errors="replace")
 
-        def attempt() -> tuple[str, str, str]:
-            with self._get(url, {"Accept": accept}) as response:
-                body = b"".join(self._body(response, _LARGEST_PAGE))
-                return response.url, response.headers.get("Content-Type", ""), body.decode(errors="replace")
+    def read(self, url: str) -> bytes:
+        """A small text file, here or on a server."""
+        return path.read_bytes() if (path := local_path(url)) else self.page(url, "*/*")[2].encode()
 
-        return self._retrying(url, attempt)
+    def open(self, url: str) -> io.BufferedIOBase:
+        """A seekable file, of which only the parts that are read are fetched."""
+        path = local_path(url)
+        return path.open("rb") if path else io.BufferedReader(_RemoteFile(self, url), CHUNK // 4)
 
+    @_retried
     def download(self, url: str, partial: Path, label: str) -> None:
         """Complete `partial`, keeping what an earlier attempt or process left in it."""
         if source := local_path(url):
             if not source.is_file():
                 raise NotFoundError(f"{source} does not exist")
-            with partial.open("wb") as file:
-                file.writelines(chunks(source))
+            shutil.copyfile(source, partial)
             return
+        have = partial.stat().st_size if partial.exists() else 0
+        with self._get(url, _AS_STORED | ({"Range": f"bytes={have}-"} if have else {})) as got:
+            if got.status_code != 200 and _content_range(got)[0] != have:
+                partial.unlink(missing_ok=True)
+                raise _TransientError("it cannot resume")
+            have = have if got.status_code == 206 else 0
+            length = got.headers.get("Content-Length", "")
+            log.debug("%s %s", "Resuming" if have else "Downloading", label)
+            bar = progress(label, have + int(length) if length.isdecimal() else None, have, in_bytes=True)
+            with partial.open("ab" if have else "wb") as file, bar as advance:
+                for chunk in self._body(got, _LARGEST_FILE):
+                    advance(file.write(chunk))
 
-        def attempt() -> None:
-            have = partial.stat().st_size if partial.exists() else 0
-            with self._get(
-                url, {"Accept-Encoding": "identity", **({"Range": f"bytes={have}-"} if have else {})}
-            ) as got:
-                if got.status_code != 200 and _content_range(got)[0] != have:
-                    partial.unlink(missing_ok=True)
-                    raise _TransientError("it cannot resume")
-                have = have if got.status_code == 206 else 0
-                length = got.headers.get("Content-Length", "")
-                total = have + int(length) if length.isdecimal() else None
-                log.debug("%s %s", "Resuming" if have else "Downloading", label)
-                bar = progress(label, total, have, in_bytes=True)
-                with partial.open("ab" if have else "wb") as file, bar as advance:
-                    for chunk in self._body(got, _LARGEST_FILE):
-                        advance(file.write(chunk))
-
-        self._retrying(url, attempt)
-
+    @_retried
     def read_range(self, url: str, start: int, length: int) -> tuple[bytes, int]:
         """Some bytes of a file, and the size of the whole."""
-
-        def attempt() -> tuple[bytes, int]:
-            with self._get(url, {"Accept-Encoding": "identity", "Range": f"bytes={start}-{start + length - 1}"}) as got:
-                first, size = _content_range(got)
-                if got.status_code != 206 or first != start:
-                    raise NoRangesError(f"{redacted(url)} cannot be read in parts")
-                return b"".join(self._body(got, length)), size
-
-        return self._retrying(url, attempt)
+        with self._get(url, _AS_STORED | {"Range": f"bytes={start}-{start + length - 1}"}) as got:
+            first, size = _content_range(got)
+            if got.status_code != 206 or first != start:
+                raise NoRangesError(f"{redacted(url)} cannot be read in parts")
+            return b"".join(self._body(got, length)), size
 
     @contextmanager
     def _get(self, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
         settings, parts = self.settings, urlsplit(url)
-        trusted = {parts.hostname, _server(parts)} & set(settings.trusted_hosts)
+        trusted = {parts.hostname, _origin(parts)[1]} & set(settings.trusted_hosts)
         with self._session.get(
             url,
             headers=headers,
@@ -151,15 +175,8 @@ class Client:
         """As in pip: the address's own, or else those of the index on that server whose path is the most like it."""
         wanted = urlsplit(url)
         known = [wanted, *map(urlsplit, (*self.settings.index_urls, *self.settings.find_links))]
-        nearest = max(
-            (
-                each
-                for each in known
-                if each.username and (each.scheme, _server(each)) == (wanted.scheme, _server(wanted))
-            ),
-            key=lambda each: len(os.path.commonpath([each.path or "/", wanted.path or "/"])),
-            default=None,
-        )
+        known = [each for each in known if each.username and _origin(each) == _origin(wanted)]
+        nearest = max(known, key=lambda it: len(os.path.commonpath([it.path or "/", wanted.path or "/"])), default=None)
         return nearest and (unquote(nearest.username or ""), unquote(nearest.password or ""))
 
     def _body(self, response: requests.Response, limit: int) -> Iterator[bytes]:
@@ -174,28 +191,27 @@ class Client:
             elif time.monotonic() - since > self.settings.timeout:
                 raise _TransientError("it stalled")
 
-    def _retrying(self, url: str, attempt: Callable[[], T]) -> T:
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except requests.exceptions.SSLError as error:
-                raise FetchError(
-                    f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
-                ) from None
-            except ValueError:  # which is also what requests raises for an address that it cannot use
-                raise _unusable(url) from None
-            except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
-                failures += 1
-                if failures > self.settings.retries:
-                    raise FetchError(
-                        f"{redacted(url)} failed {failures} times ({_reason(error)}). "
-                        "Check the network and your mirror settings, then run the command again."
-                    ) from None
-                asked = error.wait_s if isinstance(error, _TransientError) else 0
-                wait_s = min(max(asked, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
-                log.warning("%s: %s. Trying again in %.2g s.", redacted(url), _reason(error), wait_s)
-                time.sleep(wait_s)
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, client: Client, url: str) -> None:
+        self._client, self._url, self._position = client, url, 0
+        _, self._size = client.read_range(url, 0, 1)
+
+    def seekable(self) -> bool:
+        return True
+
+    readable = seekable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._position)
+        data = self._client.read_range(self._url, self._position, length)[0] if length > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _unusable(url: str) -> FetchError:
@@ -206,8 +222,8 @@ def _unusable(url: str) -> FetchError:
     )
 
 
-def _server(address: SplitResult) -> str:
-    return address.netloc.rpartition("@")[2].lower()
+def _origin(address: SplitResult) -> tuple[str, str]:
+    return address.scheme, address.netloc.rpartition("@")[2].lower()
 
 
 def _system_ca_bundle() -> str | bool:

@@ -1,22 +1,21 @@
 """Listing a project's files on the user's indexes (PEP 503 and PEP 691) and find-links."""
 
-import json
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import parse_qsl, unquote, urldefrag, urljoin, urlsplit
 
+from msgspec import Struct, json
+from msgspec.structs import replace
 from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from build_tools.fetch.http import Client, FetchError, NotFoundError, local_path, redacted
 from build_tools.fetch.settings import pip_settings
-
-log = logging.getLogger(__name__)
+from build_tools.support.console import log
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = f"{_JSON}, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01"
@@ -38,11 +37,16 @@ class IndexFile:
         )
 
 
-@dataclass(frozen=True)
-class _Link:
+class _Link(Struct):
+    """As PEP 691 has it."""
+
     url: str
-    sha256: str | None = None
-    yanked: bool = False
+    hashes: dict[str, str | None] = {}
+    yanked: bool | str | None = False
+
+
+class _JsonPage(Struct):
+    files: list[_Link]
 
 
 def list_files(project: str, client: Client | None = None, *, strict: bool = True) -> list[IndexFile]:
@@ -89,13 +93,11 @@ def _links(client: Client, page: str, in_folder: str) -> Iterator[_Link]:
             yield _Link(file.as_uri())
 
 
-def _json_links(url: str, text: str) -> Iterator[_Link]:
+def _json_links(url: str, text: str) -> list[_Link]:
     try:
-        for file in json.loads(text)["files"]:
-            address = urldefrag(urljoin(url, file["url"])).url
-            yield _Link(address, file["hashes"].get("sha256"), bool(file.get("yanked")))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise FetchError(f"{redacted(url)} is not a package index page ({error!r}). Check pip's index-url.") from None
+        return [replace(link, url=urljoin(url, link.url)) for link in json.decode(text, type=_JsonPage).files]
+    except ValueError as error:
+        raise FetchError(f"{redacted(url)} is not a package index page ({error}). Check pip's index-url.") from None
 
 
 class _Anchors(HTMLParser):
@@ -107,14 +109,11 @@ class _Anchors(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         attributes = dict(attrs)
-        if not (href := attributes.get("href")):
-            return
-        url, fragment = urldefrag(urljoin(self._base, href))
+        url = urljoin(self._base, attributes.get("href"))
         if tag == "base":
             self._base = url
-        elif tag == "a":
-            sha256 = next(iter(parse_qs(fragment).get("sha256", [])), None)
-            self.links.append(_Link(url, sha256, "data-yanked" in attributes))
+        elif tag == "a" and attributes.get("href"):
+            self.links.append(_Link(url, dict(parse_qsl(urlsplit(url).fragment)), "data-yanked" in attributes))
 
 
 def _describe(link: _Link, project: str) -> IndexFile | None:
@@ -130,7 +129,7 @@ def _describe(link: _Link, project: str) -> IndexFile | None:
     if name != project:
         return None
     # The hash will name a folder in the cache, and be compared as text.
-    sha256 = str(link.sha256).lower() if link.sha256 else None
+    sha256 = (link.hashes.get("sha256") or "").lower() or None
     if sha256 and not re.fullmatch(r"[0-9a-f]{64}", sha256):
         raise FetchError(f"the index gives {redacted(link.url)} the malformed sha256 {sha256!r}. Check your mirror.")
-    return IndexFile(filename, link.url, sha256, version, tags, link.yanked)
+    return IndexFile(filename, urldefrag(link.url).url, sha256, version, tags, bool(link.yanked))

@@ -1,32 +1,14 @@
-"""Where packages come from: the user's own pip and conda settings, as those tools read them."""
+"""Where wheels come from: the user's own pip settings, as pip reads them."""
 
 import functools
 import json
 import os
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from build_tools.support.errors import UsageError
-from build_tools.support.files import expanded, read_text
+from build_tools.support.files import expanded
 from build_tools.support.process import run
-
-_CHANNEL = "conda-forge"
-_CONDARC_KINDS = {
-    "channel_alias": (str, "an address"),
-    "channels": (list, "a list of channels"),
-    "custom_channels": (dict, "a map from channels to addresses"),
-    "mirrored_channels": (dict, "a map from channels to lists of addresses"),
-    "proxy_servers": (dict, "a map from schemes to addresses"),
-}
-# Later files win.
-_CONDARC_FILES = (
-    *("/etc/conda/.condarc", "/etc/conda/condarc", "$MAMBA_ROOT_PREFIX/.condarc", "$CONDA_ROOT/.condarc"),
-    *("~/.config/conda/.condarc", "~/.conda/.condarc", "~/.condarc", "~/.mambarc"),
-    *("$CONDA_PREFIX/.condarc", "$CONDARC"),
-)
 
 # pip has no API, and `pip config` shows neither its defaults nor which source wins. So ask its own parser,
 # in a process of its own. The pin on pip keeps this working.
@@ -94,57 +76,3 @@ def _ask_pip(python: str, _variables: object) -> PipSettings:
     # A failure's message shows the first two arguments, which should not be the script.
     answer = run([python, "-Wignore", "-c", _ASK_PIP], cure="Check pip's settings with `pip config debug`.")
     return PipSettings(**json.loads(answer.splitlines()[-1]))
-
-
-@dataclass(frozen=True)
-class CondaSettings:
-    channel_urls: list[str]  # conda-forge, or its mirrors in the order to try them
-    cert: str | None
-    proxy: str | None
-
-
-def conda_settings() -> CondaSettings:
-    """Follow conda's and mamba's settings, then rattler's (which pixi shares), then rattler's default."""
-    from rattler import Channel, Config
-
-    condarc = _condarc()
-    default = Channel(_CHANNEL).base_url.rstrip("/")
-    rattler_mirrors = {
-        url.rstrip("/"): urls for url, urls in Config.load_from_default_locations("pixi").mirrors.items()
-    }
-    host = (
-        os.environ.get("CONDA_CHANNEL_ALIAS")
-        or (condarc.get("custom_channels") or {}).get(_CHANNEL)
-        or condarc.get("channel_alias")
-    )
-    urls = (
-        (host and [f"{host.rstrip('/')}/{_CHANNEL}"])
-        or (condarc.get("mirrored_channels") or {}).get(_CHANNEL)
-        or [url for url in condarc.get("channels") or [] if re.fullmatch(rf"\w+://.*/{_CHANNEL}/?", url)]
-        or rattler_mirrors.get(default)
-        or [default]
-    )
-    cert = os.environ.get("CONDA_SSL_VERIFY") or condarc.get("ssl_verify")
-    return CondaSettings(
-        channel_urls=[os.path.expandvars(url).rstrip("/") for url in urls],
-        cert=cert if isinstance(cert, str) and Path(cert).exists() else None,
-        proxy=(condarc.get("proxy_servers") or {}).get("https"),
-    )
-
-
-def _condarc() -> dict[str, Any]:
-    import yaml
-
-    merged: dict[str, Any] = {}
-    for name in _CONDARC_FILES:
-        # Unlike pathlib's, these functions bear with a user who has no home, or may not look into it.
-        path = Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111
-        if os.path.isfile(path):  # noqa: PTH113
-            try:
-                merged.update(yaml.safe_load(read_text(path)) or {})
-                for key, (kind, description) in _CONDARC_KINDS.items():
-                    if merged.get(key) and not isinstance(merged[key], kind):
-                        raise TypeError(f"{key} must be {description}.")
-            except (yaml.YAMLError, ValueError, TypeError) as error:
-                raise UsageError(f"{path} is not a valid conda configuration: {error}\nCorrect it.") from None
-    return merged

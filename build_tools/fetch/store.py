@@ -1,22 +1,20 @@
 """Getting a locked file: from the cache, or else from the user's indexes and channels."""
 
-import dataclasses
-import logging
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from build_tools.descriptions.locks import LockedFile
+from build_tools.fetch.condarc import read_condarc
 from build_tools.fetch.http import Client, FetchError, local_path, redacted
 from build_tools.fetch.index import IndexFile, list_files
-from build_tools.fetch.settings import conda_settings, pip_settings
+from build_tools.fetch.settings import pip_settings
 from build_tools.support import manifest
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.disk import is_full
 from build_tools.support.errors import ToolError
 from build_tools.support.files import fingerprint, sha256_file
-
-log = logging.getLogger(__name__)
 
 
 class Store:
@@ -31,12 +29,7 @@ class Store:
         return Client(pip_settings())
 
     def cached(self, sha256: str) -> Path | None:
-        folder = self.cache.find("downloads", sha256)
-        # A manifest vouches only for itself, and caches are carried between machines.
-        if folder and manifest.sha256_of(_only_file(folder)) != sha256:
-            log.warning("The cache entry %s does not match its pin, and was removed.", folder)
-            self.cache.discard(folder)
-            return None
+        folder = self.cache.find("downloads", sha256, _is_as_named)
         return folder and _only_file(folder)
 
     def fetch(self, file: LockedFile) -> Path:
@@ -44,10 +37,9 @@ class Store:
             return cached
         self.require_online([file.filename])
         if file.subdir:
-            conda, pip = conda_settings(), self.client.settings
-            client = Client(dataclasses.replace(pip, cert=conda.cert or pip.cert, proxy=conda.proxy or pip.proxy))
-            urls = [f"{channel}/{file.subdir}/{file.filename}" for channel in conda.channel_urls]
-            return self._land(client, urls, file.filename, file.sha256)
+            condarc = read_condarc()
+            urls = [f"{channel}/{file.subdir}/{file.filename}" for channel in condarc.channel_urls]
+            return self._land(Client(condarc.over(self.client.settings)), urls, file.filename, file.sha256)
         offers = list_files(file.name, self.client, strict=False)
         if not (urls := [offer.url for offer in offers if offer.filename == file.filename]):
             raise FetchError(f"no configured index offers {file.filename}. Check `pip config list`, and your mirror.")
@@ -94,7 +86,7 @@ class Store:
                     partial.replace(folder / filename)
                     return
 
-        return _only_file(self.cache.entry("downloads", key, fill))
+        return _only_file(self.cache.entry("downloads", key, fill, _is_as_named))
 
 
 def _download_checked(client: Client, url: str, partial: Path, filename: str, sha256: str | None) -> None:
@@ -111,6 +103,10 @@ def _download_checked(client: Client, url: str, partial: Path, filename: str, sh
         f"{filename} from {redacted(url)} does not match its pin (sha256 {found}, expected {sha256}).\n"
         "The download was removed. Check your mirror."
     )
+
+
+def _is_as_named(entry: Path) -> bool:
+    return entry.name.startswith("unhashed-") or manifest.sha256_of(_only_file(entry)) == entry.name
 
 
 def _only_file(folder: Path) -> Path:

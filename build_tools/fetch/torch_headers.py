@@ -5,7 +5,6 @@ They are read out of the wheel where it lies: a few megabytes in place of severa
 """
 
 import hashlib
-import logging
 import re
 from pathlib import Path
 
@@ -15,12 +14,10 @@ from build_tools.descriptions.target import X86
 from build_tools.fetch.archives import unzip
 from build_tools.fetch.http import FetchError, NoRangesError, local_path
 from build_tools.fetch.index import IndexFile, list_files
-from build_tools.fetch.remote_file import open_remote
 from build_tools.fetch.store import Store
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError
 from build_tools.support.files import sha256_file, walk
-
-log = logging.getLogger(__name__)
 
 _INCLUDE = "torch/include"
 _STABLE = (f"{_INCLUDE}/torch/csrc/stable/", f"{_INCLUDE}/torch/headeronly/")
@@ -52,12 +49,7 @@ def torch_headers(store: Store, version: str, sha256: str) -> Path:
             "\n  ".join([f"no wheel gave the pinned headers of torch {version}. Check your mirror.", *failures])
         )
 
-    folder = store.cache.entry("downloads", cache_key(sha256), fill)
-    # A manifest vouches only for itself, and caches are carried between machines.
-    if _digest(folder) != sha256:
-        store.cache.discard(folder)
-        folder = store.cache.entry("downloads", cache_key(sha256), fill)
-    return folder / _INCLUDE
+    return store.cache.entry("downloads", cache_key(sha256), fill, lambda it: _digest(it) == sha256) / _INCLUDE
 
 
 def torch_wheels(store: Store, version: str) -> list[IndexFile]:
@@ -76,7 +68,7 @@ def extract_headers(store: Store, wheel: IndexFile, folder: Path) -> str:
     """Put a wheel's stable headers in an empty folder, and return the hash of their names and contents."""
     log.info("Fetching the headers of torch %s", wheel.version)
     try:
-        archive = open_remote(store.client, wheel.url)
+        archive = store.client.open(wheel.url)
     except NoRangesError:
         archive = store.download(wheel).open("rb")
     with archive:

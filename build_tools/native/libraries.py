@@ -15,12 +15,11 @@ from build_tools.native.runner import run_plan
 from build_tools.native.system import note_outside_files, outside_files_changed
 from build_tools.native.toolchain import Toolchain
 from build_tools.native.torch_stubs import cuda_forwarders, stand_in
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, fingerprint, move, read_text, walk
 from build_tools.support.process import run
 from build_tools.support.timing import Timings
-
-log = logging.getLogger(__name__)
 
 _FEW_FILES = 5  # as after an edit, when their names say what it touched
 
@@ -58,9 +57,7 @@ def compile_libraries(plan: Plan, locked: LockedInputs, store: Store, timings: T
                 note_outside_files(folder, entry)
 
     key = f"kernels-{fingerprint(plan_inputs(plan))}{key_suffix(toolchain)}"
-    if not toolchain.is_pinned and (found := store.cache.find("libraries", key)) and outside_files_changed(found):
-        store.cache.discard(found)
-    entry = store.cache.entry("libraries", key, fill)
+    entry = store.cache.entry("libraries", key, fill, lambda it: toolchain.is_pinned or not outside_files_changed(it))
     return [entry / name for name in names]
 
 

@@ -7,9 +7,8 @@ from functools import cached_property
 
 from packaging.version import Version
 
-from build_tools.descriptions.libraries import Library
+from build_tools.descriptions.libraries import SEARCH_PATH_FILE, Library
 from build_tools.descriptions.target import HOPPER, OLDEST, Target
-from build_tools.fetch.nvidia import SEARCH_PATH_FILE
 from build_tools.native.sources import assign_sources, reach
 from build_tools.native.toolchain import Nvcc, Toolchain
 from build_tools.support.files import fingerprint

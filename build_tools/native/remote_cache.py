@@ -1,15 +1,13 @@
 """Sharing compilations between machines, through ccache's remote storage."""
 
-import logging
 import os
 import re
 from dataclasses import replace
 
 from build_tools.native.toolchain import Toolchain
 from build_tools.support import buildkite
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 VARIABLE = "ENGINE_REMOTE_CACHE"
 

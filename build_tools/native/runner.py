@@ -15,12 +15,10 @@ from build_tools.native.diagnosis import explain_failure
 from build_tools.native.plan import WORKING_FOLDER, Plan, Step
 from build_tools.native.remote_cache import VARIABLE
 from build_tools.native.toolchain import Toolchain
-from build_tools.support.console import progress
+from build_tools.support.console import log, progress
 from build_tools.support.errors import ToolError
 from build_tools.support.machine import job_count
-from build_tools.support.process import run_watched
-
-log = logging.getLogger(__name__)
+from build_tools.support.process import run
 
 _MEMORY_PER_JOB = 2 << 30
 # Each nvcc compiles two architectures at once, which keeps the cores busy while the last files finish.
@@ -60,17 +58,17 @@ def _run_ninja(plan: Plan, folder: Path, jobs: int, variables: Mapping[str, str]
         advance(is_finished := bool(_FINISHED.match(line)))
         is_detail = is_finished or line.startswith(("FAILED: ", "ninja: build stopped"))
         is_command = said[-1].startswith("FAILED: ")
-        log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line.rstrip())
+        log.log(logging.DEBUG if is_detail or is_command else logging.WARNING, "%s", line)
         said.append(line)
 
     try:
         with progress("Compiling", len(plan.steps)) as advance:
-            run_watched(command, show, cwd=folder, env=variables)
+            run(command, cwd=folder, env=variables, watch=show)
     except ToolError:
         if shutil.disk_usage(folder).free < _NEARLY_FULL:  # Not every tool in the chain says so.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
         left_out_cuda = any(each.cuda and not plan.uses_nvcc(each) for each in plan.libraries)
-        raise ToolError(explain_failure("".join(said), plan.files, left_out_cuda=left_out_cuda)) from None
+        raise ToolError(explain_failure("\n".join(said), plan.files, left_out_cuda=left_out_cuda)) from None
 
 
 def ccache_variables(ccache_dir: Path, temporary: Path) -> dict[str, str]:

@@ -1,16 +1,14 @@
 """Which library takes which source, and which headers a source may read."""
 
-import logging
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from build_tools.descriptions.libraries import SOURCE_FOLDER, Library
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, matches
-
-log = logging.getLogger(__name__)
 
 _CXX, _CUDA = (".cpp", ".cc", ".cxx", ".c++"), (".cu",)
 _OTHER_LANGUAGES = (".c", ".s", ".asm", ".ptx", ".hip", ".f", ".f90", ".rs")

@@ -1,7 +1,6 @@
 """This machine's own compilers, which read its variables and its files."""
 
 import json
-import logging
 import os
 import re
 import shlex
@@ -15,11 +14,10 @@ from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.target import Architecture
 from build_tools.native.toolchain import Nvcc, Toolchain, with_pinned_nvcc
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, stamp
 from build_tools.support.process import run
-
-log = logging.getLogger(__name__)
 
 _OLDEST_NVCC = (12, 2)
 # What gcc, clang, nvcc, binutils and their usual wrappers read. PATH counts through the programs that it leads to.

@@ -1,6 +1,5 @@
 """A set of compilers, and the pinned ones. system.py describes a machine's own."""
 
-import logging
 import os
 import re
 import shlex
@@ -12,14 +11,12 @@ from pathlib import Path
 
 from build_tools.descriptions.locks import LockedFile, LockedInputs
 from build_tools.descriptions.target import X86, Architecture, Target
-from build_tools.fetch.conda import conda_prefix
 from build_tools.fetch.http import FetchError
-from build_tools.fetch.nvidia import nvidia_prefix
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix, nvidia_prefix
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint
-
-log = logging.getLogger(__name__)
 
 # The lists of pyproject.toml that hold each toolkit: its compiler, and the runtime that is linked in.
 _NVCC_12, _RUNTIME_12, _CUDA_13 = "nvcc-12", "cudart-12", "nvcc"

@@ -1,7 +1,6 @@
 """Resolving locks/inputs.json: the exact files behind the lists of packages, and torch's headers."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,14 +15,13 @@ from build_tools.descriptions.locks import KINDS, InputsFile, LockedFile, Locked
 from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.target import ARM, PROCESSORS, X86
 from build_tools.fetch import torch_headers
+from build_tools.fetch.condarc import read_condarc
 from build_tools.fetch.index import IndexFile, list_files
-from build_tools.fetch.nccl import unpack_nccl
-from build_tools.fetch.settings import conda_settings
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import unpack_nccl
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, sha256_file
-
-log = logging.getLogger(__name__)
 
 # The oldest machine that the tools must run on, whatever machine resolves them.
 _OLDEST_MACHINE = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
@@ -82,7 +80,7 @@ def _resolve_section(pins: Pins, processor: str, store: Store, old: Section) -> 
     if "nccl" not in section.wheels:
         return section
     kept = old.nccl_library_sha256 if old.wheels.get("nccl") == section.wheels["nccl"] else None
-    sha256 = kept or sha256_file(unpack_nccl(store, section.wheels["nccl"]["files"][0]).library)
+    sha256 = kept or sha256_file(unpack_nccl(store, section.wheels["nccl"]["files"][0])[0])
     return replace(section, nccl_library_sha256=sha256)
 
 
@@ -141,7 +139,7 @@ def conda_versions(name: str, processor: str, store: Store) -> set[str]:
 def _conda_forge(
     processor: str, store: Store
 ) -> Iterator[tuple[str, list["rattler.platform.PlatformLiteral"], rattler.Gateway]]:
-    channel = conda_settings().channel_urls[0]
+    channel = read_condarc().channel_urls[0]
     gateway = rattler.Gateway(cache_dir=store.cache.folder("tools") / f"repodata-{fingerprint(channel)}")
     try:
         yield channel, ["linux-64" if processor == X86 else "linux-aarch64", "noarch"], gateway

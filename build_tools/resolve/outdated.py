@@ -1,6 +1,5 @@
 """What could move to a newer release, and what holds it back. A release fits if a bump to it would resolve."""
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,9 +17,8 @@ from build_tools.resolve.bump import bumped, list_of, movable, pin_named
 from build_tools.resolve.inputs import conda_packages, conda_versions, linux_wheels, newest_torch
 from build_tools.resolve.requirements import DISAGREE, require_resolvable, resolve_together, widest_locks
 from build_tools.resolve.versions import changes, generated_locks, locked_versions
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 _AT_ONCE = 6  # They mostly wait for the index.
 

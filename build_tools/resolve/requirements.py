@@ -1,6 +1,5 @@
 """Resolving the requirement locks with uv."""
 
-import logging
 import re
 import sys
 import tempfile
@@ -12,9 +11,8 @@ from build_tools.descriptions.derived import requirements_of
 from build_tools.descriptions.locks import LockedTorch, Locks, parse_lock, replace_entry
 from build_tools.descriptions.pins import Pins
 from build_tools.fetch.environments import run_uv
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-
-log = logging.getLogger(__name__)
 
 DISAGREE = "Choose versions that agree. Nothing was changed."
 

@@ -15,7 +15,7 @@ from build_tools.resolve.outdated import newest_that_fits
 from build_tools.resolve.requirements import resolve_locks
 from build_tools.resolve.versions import generated_inputs, generated_locks, locked_versions
 from build_tools.support.errors import UsageError
-from build_tools.support.files import decode, write_texts
+from build_tools.support.files import decode, write_files
 from build_tools.support.typed import suggestion
 
 
@@ -42,7 +42,7 @@ def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
         path for path in unwanted if path not in texts and path.parent.name == "locks" and ".." not in path.parts
     ]
     changed = [path for path, text in texts.items() if not (path.is_file() and path.read_bytes() == text.encode())]
-    write_texts({path: texts[path] for path in changed})
+    write_files({path: [texts[path].encode()] for path in changed})
     for path in unwanted:
         path.unlink()
     return [str(path.relative_to(root)) for path in (*changed, *unwanted)]

@@ -1,24 +1,21 @@
 """The build cache: folders named by their inputs, filled under a lock and checked before each use."""
 
 import hashlib
-import logging
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from build_tools.support import disk, manifest
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import atomic_write, nearest_existing
-from build_tools.support.scratch import removed_if_killed
-
-log = logging.getLogger(__name__)
+from build_tools.support.scratch import remove_abandoned, scratch_folder
 
 # What is fetched, and what is merely unpacked or installed from that.
 _INPUT_KINDS = ("downloads", "tools", "environments", "wheelhouses")
@@ -64,22 +61,26 @@ class Cache:
         """Whether the entry looks complete, which takes no reading. Only `find` and `entry` vouch for its bytes."""
         return manifest.is_intact(self.folder(kind) / key, trust_dates=True)
 
-    def find(self, kind: str, key: str) -> Path | None:
-        """The entry, if it is complete and unaltered."""
+    def find(self, kind: str, key: str, is_right: Callable[[Path], bool] = Path.is_dir) -> Path | None:
+        """The entry, if it is complete and unaltered.
+
+        A manifest vouches only for itself, and caches are carried about. `is_right` can hold an entry to its key.
+        """
         folder = self.folder(kind) / key
         # Environments take gigabytes and are opened by every command. Nothing in one is copied into a wheel.
-        return folder if manifest.is_intact(folder, trust_dates=kind == "environments") else None
+        return folder if manifest.is_intact(folder, trust_dates=kind == "environments") and is_right(folder) else None
 
-    def entry(self, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
-        """The folder for `key`. Unless it is intact already, `fill` is given it empty, by one process at a time."""
-        if found := self.find(kind, key):
+    def entry(
+        self, kind: str, key: str, fill: Callable[[Path], object], is_right: Callable[[Path], bool] = Path.is_dir
+    ) -> Path:
+        """The folder for `key`. Unless it is found, `fill` is given it empty, by one process at a time."""
+        if found := self.find(kind, key, is_right):
             return found
-        folder = self.folder(kind) / key
-        with _locked(folder):
-            if self.find(kind, key):
+        with _locked(folder := self.folder(kind) / key):
+            if self.find(kind, key, is_right):
                 return folder
             if (folder / manifest.NAME).exists():
-                log.warning("The cache entry %s is damaged, and will be made again.", folder)
+                log.warning("The cache entry %s is damaged or out of date, and will be made again.", folder)
             _remove(folder)
             folder.mkdir()
             try:
@@ -92,7 +93,6 @@ class Cache:
         return folder
 
     def discard(self, entry: Path) -> None:
-        """Remove an entry that is intact, and yet not what its key stands for."""
         with _locked(entry):
             _remove(entry)
 
@@ -108,26 +108,8 @@ class Cache:
             file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
         return body
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A temporary folder. Those that killed builds left behind are removed first."""
-        parent = self.outputs / "scratch"
-        with ExitStack() as stack:
-            with _locked(parent):
-                parent.mkdir(exist_ok=True)
-                self._remove_abandoned()
-                folder = Path(tempfile.mkdtemp(dir=parent))
-                stack.enter_context(FileLock(folder / ".lock"))
-            stack.enter_context(removed_if_killed(folder))
-            stack.callback(_remove, folder)
-            with disk.writing_in(folder):
-                yield folder
-
-    def _remove_abandoned(self) -> None:
-        # Only names that mkdtemp gives: the cache may be in a folder that has a scratch/ of the user's own.
-        for folder in list((self.outputs / "scratch").glob("tmp????????")):
-            with suppress(Timeout, OSError), FileLock(folder / ".lock", timeout=0):
-                _remove(folder)
+    def scratch(self) -> AbstractContextManager[Path]:
+        return scratch_folder(self.outputs / "scratch")
 
     def items(self) -> Iterator[Item]:
         for kind in (*_INPUT_KINDS, *_OUTPUT_KINDS):
@@ -140,8 +122,7 @@ class Cache:
 
     def prune(self, unused_for_s: float) -> list[Item]:
         """Remove what has not been used for that long, unless it is being filled right now."""
-        with _locked(self.outputs / "scratch"):
-            self._remove_abandoned()
+        remove_abandoned(self.outputs / "scratch")
         removed = []
         for item in self.items():
             if time.time() - item.last_used >= unused_for_s:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+log = logging.getLogger("build_tools")
+
 VERBOSE_VARIABLE = "PINION_VERBOSE"
 _LOGS_KEPT = 100
 
@@ -59,14 +61,14 @@ def reporting(verb: str, *, verbose: bool = False) -> Iterator[None]:
     if verbose:
         os.environ[VERBOSE_VARIABLE] = "1"  # for the builds that this one starts
     verbose = os.environ.get(VERBOSE_VARIABLE) == "1"
-    logger, screen, file = logging.getLogger("build_tools"), _Screen(), _LogFile(verb)
+    screen, file = _Screen(), _LogFile(verb)
     screen.setLevel(logging.DEBUG if verbose else logging.INFO)
-    logger.setLevel(logging.DEBUG)
-    logger.handlers = [screen] if verbose else [screen, file]
+    log.setLevel(logging.DEBUG)
+    log.handlers = [screen] if verbose else [screen, file]
     try:
         yield
     finally:
-        logger.handlers = []
+        log.handlers = []
         if file.path:
             print(f"Log: {file.path}", file=sys.stderr)
 

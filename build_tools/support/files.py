@@ -101,18 +101,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())
-
-
-def write_texts(texts: Mapping[Path, str]) -> None:
-    """Files that belong together: none is replaced unless there is room for all."""
+def write_files(contents: Mapping[Path, Iterable[bytes]]) -> None:
+    """Files that belong together: none is replaced unless all could be read, and there is room for them."""
     with ExitStack() as stack:
-        for path, text in texts.items():
+        for path, content in contents.items():
             file = stack.enter_context(atomic_write(path))
-            file.write(text.encode())
+            file.writelines(content)
             file.flush()
+
+
+def write_text(path: Path, text: str) -> None:
+    write_files({path: [text.encode()]})
 
 
 def copy(source: Path, target: Path) -> None:

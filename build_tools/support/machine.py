@@ -1,15 +1,18 @@
-"""What this machine has: a processor, GPUs, cores and memory."""
+"""What this machine has: a processor, GPUs, Pythons, cores and memory."""
 
 import math
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.process import run
+
+_PRINT_VERSION = "import sys; print(*sys.version_info[:2], sep='.')"
 
 
 def processor() -> str:
@@ -19,12 +22,22 @@ def processor() -> str:
 
 def gpu_architectures() -> list[str]:
     """The compute capabilities of the NVIDIA GPUs here, such as ["9.0"]."""
-    if not shutil.which("nvidia-smi"):
-        return []
     try:
         return sorted(set(run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]).split()))
-    except ToolError:  # The driver is installed, and has no device to drive.
+    except ToolError:  # There is no driver, or it has no device to drive.
         return []
+
+
+def find_python(version: str) -> Path:
+    """An interpreter of X.Y: this one, the one on PATH, or one of pyenv's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    name = f"python{version}"
+    for candidate in (sys.executable, shutil.which(name), *sorted(pyenv.glob(f"versions/*/bin/{name}"), reverse=True)):
+        # pyenv puts a shim for every version on PATH, and those that are not active only print an error.
+        with suppress(ToolError):
+            if candidate and run([candidate, "-I", "-c", _PRINT_VERSION]).strip() == version:
+                return Path(candidate)
+    raise UsageError(f"Python {version} is not on PATH or in pyenv. Install it, as with `uv python install {version}`.")
 
 
 def requested_jobs() -> int | None:

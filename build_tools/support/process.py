@@ -3,10 +3,10 @@
 import ctypes
 import shlex
 import signal
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, STDOUT
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 from build_tools.support.disk import raise_if_said_full
 from build_tools.support.errors import ToolError
@@ -14,12 +14,9 @@ from build_tools.support.errors import ToolError
 _LINES_SHOWN = 40
 _PR_SET_PDEATHSIG = 1
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Only Linux has it.
-
-
-def end_with_parent() -> None:
-    """A `preexec_fn` that has the child stopped even if this process is killed outright."""
-    if _prctl:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+# The child is stopped even if this process is killed outright.
+_end_with_parent = _prctl and partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+_start = partial(Popen, stdout=PIPE, encoding="utf-8", errors="replace", preexec_fn=_end_with_parent)
 
 
 def run(
@@ -30,54 +27,27 @@ def run(
     stdin: str = "",
     cure: str = "",
     success: tuple[int, ...] = (0,),
+    watch: Callable[[str], None] | None = None,
 ) -> str:
-    """Return the command's standard output, or raise with the end of what it said."""
-    words = [str(word) for word in command]
+    """Return the command's standard output, or raise with the end of what it said.
+
+    For a long command that reads no input, `watch` instead gets each line of either stream as it is written.
+    """
+    words, watched = [str(word) for word in command], []
     try:
-        result = subprocess.run(
-            words,
-            cwd=cwd,
-            env=env,
-            input=stdin,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            preexec_fn=end_with_parent,
-        )
+        process = _start(words, cwd=cwd, env=env, stdin=DEVNULL if watch else PIPE, stderr=STDOUT if watch else PIPE)
     except OSError as error:
         raise ToolError(f"cannot run {words[0]}: {error.strerror}. {cure}".strip()) from None
-    if result.returncode not in success:
-        raise _failure(words, result.returncode, result.stdout + result.stderr, cure, cwd)
-    return result.stdout
-
-
-def run_watched(
-    command: Sequence[str | Path],
-    watch: Callable[[str], None],
-    *,
-    cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
-    cure: str = "",
-) -> str:
-    """Like `run`, for a long command: `watch` gets each line of either stream as it is written."""
-    words, lines = [str(word) for word in command], []
-    with subprocess.Popen(
-        words, cwd=cwd, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, preexec_fn=end_with_parent
-    ) as process:
+    with process:
         try:
-            for line in process.stdout or ():
-                lines.append(line.decode(errors="replace"))
-                watch(lines[-1])
-        except BaseException:
-            process.terminate()  # which lets it stop its own children
-            raise
-    if process.returncode:
-        raise _failure(words, process.returncode, "".join(lines), cure, cwd)
-    return "".join(lines)
-
-
-def _failure(words: Sequence[str], status: int, output: str, cure: str, cwd: Path | None) -> ToolError:
-    raise_if_said_full(output, cwd)
-    said = "\n".join(output.splitlines()[-_LINES_SHOWN:])
-    name = shlex.join([Path(words[0]).name, *words[1:3]])
-    return ToolError(f"`{name}` ended with status {status}:\n{said}\n{cure}".strip())
+            while watch and process.stdout and (line := process.stdout.readline()):
+                watched.append(line)
+                watch(line.rstrip())
+            output, errors = process.communicate(stdin)
+        finally:
+            process.terminate()  # After an interrupt, this lets it stop its own children.
+    if process.returncode in success:
+        return str(output)
+    raise_if_said_full(said := "".join([*watched, output, errors or ""]), cwd)
+    name, ending = shlex.join([Path(words[0]).name, *words[1:3]]), "\n".join(said.splitlines()[-_LINES_SHOWN:])
+    raise ToolError(f"`{name}` ended with status {process.returncode}:\n{ending}\n{cure}".strip())

@@ -1,64 +1,46 @@
 """Temporary folders that go even if this process is killed."""
 
-import fcntl
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+
+from filelock import FileLock
 
 from build_tools.support.disk import writing_in
 
-_PREFIX = "pinion-scratch-"
+_PREFIX = "pinion-tmp-"
 # A line means that all went well. Without one, the children that die with their parent get a moment to do so.
 _CLEANER = 'read -r _ || { sleep 1; chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
-_pipes: set[int] = set()
-
-
-def cleaner_pipes() -> tuple[int, ...]:
-    """For a child that outlives this process a little: the folders stay for as long as it holds these open."""
-    return tuple(_pipes)
+# The folders stay for as long as these are open, so a child that outlives this process a little inherits them.
+cleaner_pipes: set[int] = set()
 
 
 @contextmanager
-def removed_if_killed(folder: Path) -> Iterator[None]:
-    silent = subprocess.DEVNULL
-    command = ["/bin/sh", "-c", _CLEANER, str(folder)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env={"PATH": os.defpath}, start_new_session=True
-    ) as cleaner:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """By default in TMPDIR, and not in the cache, whose path may hold a space. Many a build cannot cope with one."""
+    remove_abandoned(parent := parent or Path(tempfile.gettempdir()))
+    parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as guards, tempfile.TemporaryDirectory("", _PREFIX, parent, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
+        guards.enter_context(FileLock(folder / ".lock"))
+        command, variables = ["/bin/sh", "-c", _CLEANER, name], {"PATH": os.defpath}
+        cleaner = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env=variables, start_new_session=True)
+        guards.callback(cleaner.communicate, b"\n")
         assert cleaner.stdin is not None
-        _pipes.add(pipe := cleaner.stdin.fileno())
-        try:
-            yield
-        finally:
-            _pipes.remove(pipe)
-            cleaner.communicate(b"\n")
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """In TMPDIR, and not in the cache, whose path may hold a space. Many a build cannot cope with one."""
-    # These are left where the cleaner was killed too, as when a whole container is. An empty one may be brand new.
-    for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if old.lstat().st_uid == os.getuid() and any(old.iterdir()):
-                with _held(old):
-                    shutil.rmtree(old)
-    with ExitStack() as guards, tempfile.TemporaryDirectory(prefix=_PREFIX) as name:
-        guards.enter_context(_held(folder := Path(name).resolve()))
-        guards.enter_context(removed_if_killed(folder))
+        cleaner_pipes.add(pipe := cleaner.stdin.fileno())
+        guards.callback(cleaner_pipes.remove, pipe)
         with writing_in(folder):
             yield folder
 
 
-@contextmanager
-def _held(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
+def remove_abandoned(parent: Path) -> None:
+    """Those whose cleaner was killed too, as when a whole container is. One with only its lock may be brand new."""
+    for old in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if old.lstat().st_uid == os.getuid() and not old.is_symlink() and len(list(old.iterdir())) > 1:
+                with FileLock(old / ".lock", timeout=0):
+                    shutil.rmtree(old)

@@ -61,8 +61,8 @@ def test_a_failed_fill_leaves_nothing(cache):
 
 def test_scratch_folders_of_dead_builds_go_and_those_of_live_ones_stay(cache):
     with cache.scratch() as live:
-        dead = live.with_name("tmp_is_dead")
-        dead.mkdir()
+        (live / "file").touch()
+        dead = Path(shutil.copytree(live, f"{live}-dead"))
         with cache.scratch():
             assert (live.exists(), dead.exists()) == (True, False)
     assert not live.exists()

@@ -6,8 +6,8 @@ import pytest
 
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.target import parse_architectures
-from build_tools.fetch.conda import conda_tool
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_tool
 from build_tools.native.toolchain import pinned_toolchain
 from build_tools.support.machine import processor
 

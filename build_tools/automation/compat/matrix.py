@@ -15,8 +15,8 @@ from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import create_environment
 from build_tools.fetch.index import list_releases
 from build_tools.support.errors import UsageError
-from build_tools.support.interpreters import find_python
 from build_tools.support.isolation import Job, Result, Status, Suite
+from build_tools.support.machine import find_python
 
 # The wheel sets no upper limit; this is the newest that the project vouches for.
 NEWEST_PYTHON = "3.13"

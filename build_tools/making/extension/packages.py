@@ -16,10 +16,10 @@ from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.locks import LockedFile, Locks, parse_lock
 from build_tools.descriptions.pins import pinned_version
 from build_tools.descriptions.target import CUDA_MAJORS
-from build_tools.fetch.conda import conda_prefix
 from build_tools.fetch.environments import run_uv
 from build_tools.fetch.index import list_files, list_releases
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix
 from build_tools.fetch.wheelhouse import supported_tags
 from build_tools.making.extension.outcomes import TorchLimitError
 from build_tools.resolve.inputs import conda_packages

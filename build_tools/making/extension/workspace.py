@@ -15,9 +15,9 @@ from build_tools.audit.report import some
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import LockedFile, Locks
 from build_tools.descriptions.target import Architecture
-from build_tools.fetch.conda import conda_prefix
 from build_tools.fetch.environments import run_uv
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix
 from build_tools.making.extension import native_text, startup, variables
 from build_tools.making.extension.cmake import cmake_variables
 from build_tools.making.extension.cuda_home import REAL_NVCC, make_cuda_home

@@ -15,9 +15,9 @@ from build_tools.audit.elf import MAGIC
 from build_tools.audit.report import several
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import Locks
-from build_tools.fetch.conda import conda_prefix
 from build_tools.fetch.environments import Environment, create_environment, run_uv
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix
 from build_tools.making.extension import diagnosis, packages
 from build_tools.making.extension.workspace import installed
 from build_tools.making.matrix import load

@@ -1,6 +1,5 @@
 """Building the wheel that ships: assemble it out of sight, audit it, and only then hand it over."""
 
-import logging
 import re
 from pathlib import Path
 
@@ -14,10 +13,9 @@ from build_tools.native.remote_cache import key_suffix
 from build_tools.native.toolchain import warn_of_ignored_variables
 from build_tools.support import files
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.files import explained_os_errors, sha256_file
 from build_tools.support.timing import Timings
-
-log = logging.getLogger(__name__)
 
 
 def start_build(project: Project, options: BuildOptions) -> BuildInputs:

@@ -1,6 +1,5 @@
 """Making a project's folder ready for work: its libraries in place, an environment, and a database for clangd."""
 
-import logging
 import sys
 from pathlib import Path
 
@@ -19,11 +18,10 @@ from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.prebuilt import unpack_prebuilt
 from build_tools.native.editor import DATABASE, write_compile_commands
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
 from build_tools.support.process import run
-
-log = logging.getLogger(__name__)
 
 _OVER_THE_LOCK, _PLAIN, _LINKS = ".nox/develop", ".venv", "build/develop"
 _GROUPS = ("dev", "test")

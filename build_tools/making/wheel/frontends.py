@@ -1,7 +1,6 @@
 """What the backend builds when pip, uv or build asks."""
 
 import importlib.util
-import logging
 import os
 from pathlib import Path
 
@@ -14,11 +13,10 @@ from build_tools.making.wheel.gate import gate
 from build_tools.making.wheel.generated import generate_in_place
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.prebuilt import PREBUILT_VARIABLE, find_prebuilt, unpack_prebuilt
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import move
 from build_tools.support.timing import Timings
-
-log = logging.getLogger(__name__)
 
 
 def wheel_for_pip(project: Project, out: Path) -> Path:

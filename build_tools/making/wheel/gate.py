@@ -1,15 +1,13 @@
 """The audit that a wheel of declared libraries must pass before a build hands it over."""
 
-import logging
 from pathlib import Path
 
 from build_tools.audit.check import check_wheel
 from build_tools.audit.report import MEGABYTE, Finding, megabytes
 from build_tools.making.wheel.expectation import Expectation
 from build_tools.making.wheel.inputs import BuildInputs
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError
-
-logger = logging.getLogger(__name__)
 
 _CURES = {
     "[size]": "Build for fewer --cuda-archs, or raise size-limit in [tool.pinion].",
@@ -33,8 +31,8 @@ def gate(wheel: Path, inputs: BuildInputs, expectation: Expectation) -> None:
         cures = " ".join(cure for sign, cure in _CURES.items() if sign in details)
         raise ToolError(f"{wheel.name} failed its audit:{details}\n{cures or 'Fix what is named, and build again.'}")
     for finding in findings:
-        logger.warning("%s", finding)
-    logger.info("Audit passed: %s of %s, %s.", megabytes(report.size), megabytes(report.size_limit), report.real_tag)
+        log.warning("%s", finding)
+    log.info("Audit passed: %s of %s, %s.", megabytes(report.size), megabytes(report.size_limit), report.real_tag)
 
 
 def _is_expected(finding: Finding, inputs: BuildInputs) -> bool:

@@ -1,6 +1,5 @@
 """What a build adds to the package, all of it in its lib/ folder: the libraries, any NCCL and the build record."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,9 @@ from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.nccl import BundledNccl, bundled_nccl
 from build_tools.native.libraries import compile_libraries
 from build_tools.native.plan import SYMBOLS_SUFFIX
+from build_tools.support.console import log
 from build_tools.support.files import copy, write_text
 from build_tools.support.timing import Timings
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Finding the wheel on an index whose libraries a checkout can take."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +9,8 @@ from build_tools.fetch.http import Client, NotFoundError, local_path, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-
-log = logging.getLogger(__name__)
 
 MAX_WHEELS = 1000
 
@@ -31,7 +29,7 @@ def find_wheel(index: str, project: str, differences: Callable[[Record], list[st
     refusals = []
     for file in files[:MAX_WHEELS]:
         try:
-            found = differences(Record.parse(_read(client, file.url + RECORD_SUFFIX), file.filename))
+            found = differences(Record.parse(client.read(file.url + RECORD_SUFFIX), file.filename))
         except (NotFoundError, FileNotFoundError):
             found = ["the index has no build record beside it, as `nox -s index` writes"]
         except UsageError as error:
@@ -46,7 +44,3 @@ def find_wheel(index: str, project: str, differences: Callable[[Record], list[st
         f"none of the {len(refusals)} newest wheels on {where} has this tree's native inputs. The nearest is {nearest}:"
         f"{listed}\nCompile them: `nox -s develop` alone does."
     )
-
-
-def _read(client: Client, url: str) -> bytes:
-    return path.read_bytes() if (path := local_path(url)) else client.page(url, "application/json")[2].encode()

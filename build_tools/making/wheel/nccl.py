@@ -9,8 +9,8 @@ from pathlib import Path
 from build_tools.audit import fatbin
 from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.record import NcclRecord
-from build_tools.fetch.nccl import Nccl, unpack_nccl
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import unpack_nccl
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.native import prune
 from build_tools.support import manifest
@@ -32,18 +32,18 @@ def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> B
     )
 
     def write_pruned(entry: Path) -> None:
-        prune.prune(_original(locked, store).library, entry / name, options.architectures)
+        prune.prune(_original(locked, store)[0], entry / name, options.architectures)
 
     def locate() -> Path:
         if pruned:
             return store.cache.entry("libraries", f"nccl-pruned-{key}", write_pruned) / name
-        return _original(locked, store).library
+        return _original(locked, store)[0]
 
     def describe(entry: Path) -> None:
         library = locate()
         facts = [manifest.sha256_of(library), fatbin.machine_architectures(library)]
         (entry / "facts.json").write_text(json.dumps(facts))
-        shutil.copyfile(_original(locked, store).license, entry / "license")
+        shutil.copyfile(_original(locked, store)[1], entry / "license")
 
     entry = store.cache.entry("libraries", f"nccl-facts-{key}", describe)
     sha256, architectures = json.loads((entry / "facts.json").read_bytes())
@@ -57,9 +57,9 @@ def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> B
     return BundledNccl(locate, entry / "license", record)
 
 
-def _original(locked: LockedInputs, store: Store) -> Nccl:
+def _original(locked: LockedInputs, store: Store) -> tuple[Path, Path]:
     original = unpack_nccl(store, locked.nccl)
-    if (found := manifest.sha256_of(original.library)) != locked.nccl_library_sha256:
+    if (found := manifest.sha256_of(original[0])) != locked.nccl_library_sha256:
         raise ToolError(
             f"NCCL's library does not match its pin (sha256 {found}, expected {locked.nccl_library_sha256}). "
             "Remove locks/inputs.json, and run `nox -s pins`."

@@ -1,6 +1,5 @@
 """What to build: the command line first, then the variables, then the defaults."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -19,9 +18,8 @@ from build_tools.descriptions.target import (
 from build_tools.native import remote_cache
 from build_tools.native.system import find_nvcc
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 TOOLCHAINS = ("pinned", "system")
 

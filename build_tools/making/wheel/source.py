@@ -1,6 +1,5 @@
 """Which source this is: its version, commit and date, from git or from the note that an sdist carries."""
 
-import logging
 import os
 import time
 import warnings
@@ -16,10 +15,9 @@ from build_tools.descriptions.record import Source
 from build_tools.descriptions.tags import RELEASE_TAGS, release_version
 from build_tools.making.wheel.copied import IDENTITY_FILE, Note, read_note
 from build_tools.making.wheel.tree import Tree
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.git import git
-
-log = logging.getLogger(__name__)
 
 _PRETEND = "SETUPTOOLS_SCM_PRETEND_VERSION"
 # The range of a zip file's dates.

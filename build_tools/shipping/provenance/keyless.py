@@ -6,8 +6,8 @@ from pathlib import Path
 from cryptography import x509
 
 from build_tools.descriptions.locks import Locks
-from build_tools.fetch.conda import conda_tool
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_tool
 from build_tools.shipping.provenance.bundle import Bundle
 from build_tools.shipping.provenance.statement import PREDICATE_TYPE
 from build_tools.support.errors import ToolError

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from build_tools.support.errors import UsageError
-from build_tools.support.interpreters import find_python
-from build_tools.support.machine import requested_jobs
+from build_tools.support.machine import find_python, requested_jobs
 
 _UID = 4321
 _PYTHON_MINORS = range(10, 14)

@@ -1,6 +1,5 @@
 """Build and pull images through the Docker API."""
 
-import logging
 import tarfile
 import tempfile
 from collections.abc import Mapping
@@ -9,10 +8,9 @@ from typing import Any
 
 from docker.errors import APIError
 
+from build_tools.support.console import log
 from build_tools.support.containers.runtime import Runtime, lines
 from build_tools.support.errors import ToolError
-
-logger = logging.getLogger(__name__)
 
 
 def build_image(
@@ -48,7 +46,7 @@ def build_image(
             decode=True,
         )
         for line in lines(_output(event, tag) for event in events):
-            logger.info("%s", line)
+            log.info("%s", line)
 
 
 def choose_image(
@@ -56,7 +54,7 @@ def choose_image(
 ) -> str:
     """The user's choice, else the bootstrapped image if this machine has one, else the published one; pulled."""
     image = given or (bootstrapped if runtime.has_image(bootstrapped) else published)
-    logger.info("Using %s on %s%s.", image, runtime.name, ", as bootstrapped here" if image == bootstrapped else "")
+    log.info("Using %s on %s%s.", image, runtime.name, ", as bootstrapped here" if image == bootstrapped else "")
     if offline and not runtime.has_image(image):
         raise ToolError(f"The build is offline, and {runtime.name} lacks {image}. Bring it with `{runtime.name} load`.")
     ensure_image(runtime, image)
@@ -67,7 +65,7 @@ def ensure_image(runtime: Runtime, image: str) -> None:
     """Pull `image` unless it is here."""
     if runtime.has_image(image):
         return
-    logger.info("Pulling %s", image)
+    log.info("Pulling %s", image)
     try:
         events = runtime.client.api.pull(image, stream=True, decode=True)
         reason = next(filter(None, map(_failure, events)), None)

@@ -1,9 +1,9 @@
 """GPU memory, read through NVML so that this process never holds a CUDA context."""
 
-import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 
 import pynvml
 
@@ -13,40 +13,26 @@ _SLACK_BYTES = 64 << 20
 
 def is_present() -> bool:
     """Whether the driver shows this process a GPU."""
-    with _visible_devices() as devices:
-        return bool(devices)
+    return bool(used_memory())
 
 
 def used_memory() -> dict[str, int]:
-    """Bytes in use on each visible GPU that reports a figure, by UUID."""
+    """Bytes in use on each visible GPU, by UUID."""
     used = {}
-    with _visible_devices() as devices:
-        for uuid, handle in devices.items():
-            # GPUs that share the host's memory, and the parent of MIG slices, report none.
-            with contextlib.suppress(pynvml.NVMLError):
-                used[uuid] = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    with suppress(pynvml.NVMLError), ExitStack() as stack:  # There may be no driver, or none that works.
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if _is_visible(index, uuid := pynvml.nvmlDeviceGetUUID(handle)):
+                used[uuid] = 0  # GPUs that share the host's memory, and the parent of MIG slices, report no figure.
+                with suppress(pynvml.NVMLError):
+                    used[uuid] = pynvml.nvmlDeviceGetMemoryInfo(handle).used
     return used
 
 
-@contextlib.contextmanager
-def _visible_devices() -> Iterator[dict[str, object]]:
-    devices = {}
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(pynvml.NVMLError):  # There is no driver, or it does not work.
-            pynvml.nvmlInit()
-            stack.callback(pynvml.nvmlShutdown)
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                if _is_visible(index, uuid := pynvml.nvmlDeviceGetUUID(handle)):
-                    devices[uuid] = handle
-        yield devices
-
-
 def _is_visible(index: int, uuid: str) -> bool:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return True
-    names = [name.strip() for name in visible.split(",")]
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", str(index)).split(",")]
     return any(name == str(index) or (name.startswith("GPU-") and uuid.startswith(name)) for name in names)
 
 

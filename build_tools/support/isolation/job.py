@@ -1,13 +1,14 @@
 """What is run, and what came of it."""
 
 import enum
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 # Names a file to which a job appends lines for its row of the summary.
 NOTE_VARIABLE = "ENGINE_JOB_NOTES"
+# How a note starts, after the names of the jobs that passed it on. tests/support/outcome_notes.py writes the first.
+FAILED, STAND_IN = "FAILED ", "stand-in weights"
 DEFAULT_TIMEOUT = 1800.0
 
 
@@ -21,8 +22,7 @@ class Job:
     env: Mapping[str, str] | None = None
     cwd: Path | None = None
     uses_gpu: bool = False
-    # Between SIGTERM and SIGKILL.
-    grace: float = 10.0
+    grace: float = 10.0  # between SIGTERM and SIGKILL
     notes: tuple[str, ...] = ()
 
 
@@ -49,9 +49,10 @@ class Result:
     notes: tuple[str, ...] = ()
     log: Path | None = None
 
+    def __str__(self) -> str:
+        """The status in words, with a failure's exit status, and with whatever makes a pass worth less."""
+        code = f" (exit {self.exit_code})" if self.status is Status.FAILED and self.exit_code else ""
+        return self.status.value + code + (" on stand-in weights" if self.notes_of(STAND_IN) else "")
 
-def add_note(text: str) -> None:
-    """Add a line to the summary of the job that this process is part of, if it is part of one."""
-    if path := os.environ.get(NOTE_VARIABLE):
-        with Path(path).open("a", encoding="utf-8") as file:
-            print(text, file=file)
+    def notes_of(self, *kinds: str) -> list[str]:
+        return [note for note in self.notes if any(f": {kind}" in f": {note}" for kind in kinds)]

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import FrameType
 
@@ -64,16 +64,13 @@ def run_isolated(job: Job, log: Path, echo: bool = False) -> Result:
             assert supervisor.stdout is not None
             reply = supervisor.stdout.read()
         notes = [*job.notes, *filter(str.strip, notes_file.read().splitlines())]
-    status, exit_code = Status.FAILED, None
-    if reply:
-        outcome = json.loads(reply)
-        status, exit_code = Status(outcome["status"]), outcome["exit_code"]
-        if outcome["survivors"]:
-            status = Status.FAILED
-            notes.append(f"processes {outcome['survivors']} could not be killed")
-    else:
+    outcome = json.loads(reply) if reply else {"status": "failed", "exit_code": None, "survivors": []}
+    if not reply:
         notes.append("the process that watched this job died, so its descendants may still be running")
-    return Result(job.name, status, time.monotonic() - started, exit_code, tuple(notes), log)
+    if outcome["survivors"]:
+        notes.append(f"processes {outcome['survivors']} could not be killed")
+    status = Status.FAILED if outcome["survivors"] else Status(outcome["status"])
+    return Result(job.name, status, time.monotonic() - started, outcome["exit_code"], tuple(notes), log)
 
 
 @contextlib.contextmanager
@@ -82,13 +79,7 @@ def supervised(job: Job, log: Path) -> Iterator[subprocess.Popen[str]]:
 
     The process that is yielded prints the outcome as JSON, and ends once every descendant has.
     """
-    request = {
-        "command": [str(word) for word in job.command],
-        "env": None if job.env is None else dict(job.env),
-        "cwd": job.cwd and str(job.cwd),
-        "timeout": job.timeout,
-        "grace": job.grace,
-    }
+    request = asdict(replace(job, env=None if job.env is None else dict(job.env)))
     with (
         log.open("ab") as output,
         # In a session of its own, a terminal's Ctrl-C reaches the runner alone.
@@ -99,12 +90,12 @@ def supervised(job: Job, log: Path) -> Iterator[subprocess.Popen[str]]:
             stderr=output,
             text=True,
             start_new_session=True,
-            pass_fds=cleaner_pipes(),
+            pass_fds=tuple(cleaner_pipes),
         ) as supervisor,
     ):
         assert supervisor.stdin is not None
         try:
-            print(json.dumps(request), file=supervisor.stdin, flush=True)
+            print(json.dumps(request, default=str), file=supervisor.stdin, flush=True)
             yield supervisor
         finally:
             with contextlib.suppress(BrokenPipeError):

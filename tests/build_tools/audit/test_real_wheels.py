@@ -9,8 +9,8 @@ from build_tools.audit import fatbin
 from build_tools.audit.check import check_wheel
 from build_tools.descriptions.target import Architecture
 from build_tools.fetch.index import list_files
-from build_tools.fetch.nccl import unpack_nccl
 from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import unpack_nccl
 from build_tools.making.host import describe_host
 from build_tools.native.prune import prune
 from build_tools.support.files import chunks
@@ -44,7 +44,7 @@ def test_weak_symbol_does_not_raise_the_tag():
 
 
 def test_nccl_pruned_for_the_default_wheel_is_small_and_still_loads(tmp_path):
-    library = unpack_nccl(Store(), LOCKS.inputs().nccl).library
+    library = unpack_nccl(Store(), LOCKS.inputs().nccl)[0]
     pruned = tmp_path / "libnccl.so.2"
     assert prune(
         library, pruned, tuple(map(Architecture.parse, ["8.0", "9.0", "10.0", "12.0"]))

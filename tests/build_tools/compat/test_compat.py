@@ -11,7 +11,7 @@ from build_tools.automation.compat.matrix import NEWEST_PYTHON, Pair, choose_pai
 from build_tools.automation.compat.newest import newest_requirement
 from build_tools.fetch.environments import create_environment
 from build_tools.support.errors import UsageError
-from build_tools.support.interpreters import find_python
+from build_tools.support.machine import find_python
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from checkout import ROOT
 from loopback_mirror import Mirror, client
 
 from build_tools.descriptions.locks import LockedFile
+from build_tools.fetch.condarc import read_condarc
 from build_tools.fetch.index import list_files
-from build_tools.fetch.settings import conda_settings
 from build_tools.fetch.store import Store
 from build_tools.support.errors import ToolError
 
@@ -228,8 +228,8 @@ def test_conda_packages_come_from_the_users_channel(store, mirror, pip_variables
 @pytest.mark.parametrize("condarc", ["channels: [", "custom_channels: [a]", "channel_alias: [a]", "proxy_servers: a"])
 def test_a_mistake_in_condas_settings_is_named_with_its_file(pip_variables, tmp_path, condarc):
     (tmp_path / ".condarc").write_text(condarc)
-    with pytest.raises(ToolError, match=r"\.condarc is not a valid conda configuration"):
-        conda_settings()
+    with pytest.raises(ToolError, match=r"\.condarc is not valid"):
+        read_condarc()
 
 
 def test_a_file_that_no_index_has_is_named(store, file):

@@ -27,7 +27,7 @@ def test_the_job_after_a_hang_runs_and_every_outcome_is_reported(tmp_path, capsy
     assert rows[1].endswith("stand-in [bold]<&>")
     assert len(list(tmp_path.glob("*.log"))) == 3
 
-    report = ET.parse(suite.junit).find("testsuite")
+    report = ET.parse(tmp_path / "junit.xml").find("testsuite")
     assert [report.get(key) for key in ("tests", "failures", "skipped")] == ["4", "2", "1"]
     hangs, passes, fails, skipped = report
     assert hangs.find("failure").get("type") == "timed out"
@@ -92,7 +92,8 @@ def test_a_job_does_not_start_while_gpu_memory_stays_held(tmp_path, monkeypatch)
 @pytest.mark.gpu
 def test_memory_of_a_killed_daemon_is_seen_and_comes_back(tmp_path):
     holder = "import time, torch; x = torch.ones(1 << 30, device='cuda'); open('held', 'w'); time.sleep(300)"
-    reader = "from build_tools.support.isolation import gpu, add_note; add_note(str(sum(gpu.used_memory().values())))"
+    reader = "from build_tools.support.isolation import gpu, pass_on\n"
+    reader += "pass_on([sum(gpu.used_memory().values())], failed=False)"
     script = '(cd "$1"; setsid "$0" -c "$2") & until [ -e "$1/held" ]; do sleep 0.1; done; "$0" -c "$3"'
     with Suite("demo", tmp_path) as suite:
         command = ["sh", "-c", script, sys.executable, tmp_path, holder, reader]

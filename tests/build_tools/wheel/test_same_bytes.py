@@ -13,7 +13,7 @@ from build_tools.fetch.environments import locked_environment
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
-from build_tools.support.interpreters import find_python
+from build_tools.support.machine import find_python
 
 _ODD_SETTINGS = {
     "TZ": "Pacific/Kiritimati",

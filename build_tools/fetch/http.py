@@ -10,17 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
-from urllib.request import url2pathname
-
-import requests
-import urllib3
 
 from build_tools.fetch.settings import PipSettings
 from build_tools.support.console import log, progress
 from build_tools.support.errors import ToolError
 from build_tools.support.files import CHUNK
+
+if TYPE_CHECKING:
+    from requests import Response
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,7 +59,7 @@ def local_path(url: str) -> Path | None:
     except ValueError:
         raise _unusable(url) from None
     if parts.scheme == "file":
-        return Path(url2pathname(parts.path))
+        return Path(unquote(parts.path))
     return None if parts.scheme else Path(os.path.expanduser(url))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
@@ -75,21 +74,12 @@ def _retried(attempt: Callable[Concatenate["Client", str, P], T]) -> Callable[Co
         while True:
             try:
                 return attempt(client, url, *arguments, **keywords)
-            except requests.exceptions.SSLError as error:
-                raise FetchError(
-                    f"{redacted(url)} failed the TLS check: {redacted(str(error))}\nName your CA bundle in PIP_CERT."
-                ) from None
-            except ValueError:  # which is also what requests raises for an address that it cannot use
-                raise _unusable(url) from None
-            except (_TransientError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            except _TransientError as error:
                 if (failures := failures + 1) > client.settings.retries:
-                    raise FetchError(
-                        f"{redacted(url)} failed {failures} times ({_reason(error)}). "
-                        "Check the network and your mirror settings, then run the command again."
-                    ) from None
-                asked = error.wait_s if isinstance(error, _TransientError) else 0
-                wait_s = min(max(asked, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
-                log.warning("%s: %s. Trying again in %.2g s.", redacted(url), _reason(error), wait_s)
+                    cure = "Check the network and your mirror settings, then run the command again."
+                    raise FetchError(f"{redacted(url)} failed {failures} times ({error}). {cure}") from None
+                wait_s = min(max(error.wait_s, _FIRST_WAIT_S * 2 ** (failures - 1)), _LONGEST_WAIT_S)
+                log.warning("%s: %s. Trying again in %.2g s.", redacted(url), error, wait_s)
                 time.sleep(wait_s)
 
     return retrying
@@ -99,8 +89,9 @@ class Client:
     """HTTP under pip's settings, with a bounded number of retries."""
 
     def __init__(self, settings: PipSettings) -> None:
-        self.settings = settings
-        self._session = requests.Session()
+        import requests  # Not before it is needed: a build with nothing to fetch should not wait for it.
+
+        self.settings, self._session = settings, requests.Session()
 
     @_retried
     def page(self, url: str, accept: str) -> tuple[str, str, str]:
@@ -149,19 +140,21 @@ class Client:
             return b"".join(self._body(got, length)), size
 
     @contextmanager
-    def _get(self, url: str, headers: Mapping[str, str]) -> Iterator[requests.Response]:
-        settings, parts = self.settings, urlsplit(url)
-        trusted = {parts.hostname, _origin(parts)[1]} & set(settings.trusted_hosts)
-        with self._session.get(
-            url,
-            headers=headers,
-            auth=self._credentials(url),
-            stream=True,
-            timeout=settings.timeout,
-            verify=False if trusted else settings.cert or _system_ca_bundle(),
-            cert=settings.client_cert,
-            proxies={"http": settings.proxy, "https": settings.proxy} if settings.proxy else None,
-        ) as response:
+    def _get(self, url: str, headers: Mapping[str, str]) -> Iterator["Response"]:
+        settings = self.settings
+        with _explained(url):
+            is_trusted = not {urlsplit(url).hostname, _origin(urlsplit(url))[1]}.isdisjoint(settings.trusted_hosts)
+            response = self._session.get(
+                url,
+                headers=headers,
+                auth=self._credentials(url),
+                stream=True,
+                timeout=settings.timeout,
+                verify=False if is_trusted else settings.cert or _system_ca_bundle(),
+                cert=settings.client_cert,
+                proxies={"http": settings.proxy, "https": settings.proxy} if settings.proxy else None,
+            )
+        with response, _explained(url):
             status = f"HTTP {response.status_code}"
             if response.status_code in (408, 429) or response.status_code >= 500:
                 raise _TransientError(status, _retry_after(response.headers.get("Retry-After", "")))
@@ -179,7 +172,7 @@ class Client:
         nearest = max(known, key=lambda it: len(os.path.commonpath([it.path or "/", wanted.path or "/"])), default=None)
         return nearest and (unquote(nearest.username or ""), unquote(nearest.password or ""))
 
-    def _body(self, response: requests.Response, limit: int) -> Iterator[bytes]:
+    def _body(self, response: "Response", limit: int) -> Iterator[bytes]:
         received, checkpoint, since = 0, 0, time.monotonic()
         while chunk := response.raw.read1(_READ_SIZE, decode_content=True):
             received += len(chunk)
@@ -214,6 +207,29 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    from requests import exceptions
+    from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
+
+    try:
+        yield
+    except exceptions.SSLError as error:
+        cure = "Name your CA bundle in PIP_CERT."
+        raise FetchError(f"{redacted(url)} failed the TLS check: {redacted(str(error))}\n{cure}") from None
+    except ValueError:  # which is also what requests raises for an address that it cannot use
+        raise _unusable(url) from None
+    except (exceptions.RequestException, HTTPError) as error:
+        reasons = {
+            (exceptions.Timeout, ReadTimeoutError): "it stalled",
+            (ProtocolError,): "the connection was cut",
+            (exceptions.ProxyError,): "no connection to the proxy",
+            (exceptions.ConnectionError,): "no connection",
+        }
+        reason = next((reasons[kinds] for kinds in reasons if isinstance(error, kinds)), redacted(str(error)))
+        raise _TransientError(reason) from None
+
+
 def _unusable(url: str) -> FetchError:
     # An unescaped password is the likeliest cause, and `redacted` cannot tell where that ends.
     return FetchError(
@@ -232,7 +248,7 @@ def _system_ca_bundle() -> str | bool:
     return named or ssl.get_default_verify_paths().cafile or True
 
 
-def _content_range(response: requests.Response) -> tuple[int, int]:
+def _content_range(response: "Response") -> tuple[int, int]:
     match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
     return (int(match[1]), int(match[2])) if match else (-1, -1)
 
@@ -242,13 +258,3 @@ def _retry_after(value: str) -> float:
         return int(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
     except ValueError:
         return 0
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, requests.Timeout | urllib3.exceptions.TimeoutError):
-        return "it stalled"
-    if isinstance(error, urllib3.exceptions.ProtocolError):
-        return "the connection was cut"
-    if isinstance(error, requests.ConnectionError):
-        return "no connection to the proxy" if isinstance(error, requests.exceptions.ProxyError) else "no connection"
-    return redacted(str(error))

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from build_tools.support.disk import cache_folders
+
 log = logging.getLogger("build_tools")
 
 VERBOSE_VARIABLE = "PINION_VERBOSE"
@@ -46,9 +48,7 @@ class _LogFile(logging.Handler):
                 self.path, self._unwritten = path, []
 
     def _new_path(self) -> Path:
-        from build_tools.support.cache import Cache  # `dist_tests --current-env` may lack its libraries.
-
-        folder = Cache.from_environment().folder("logs").resolve()  # A rebuild links it to one that lasts.
+        folder = (cache_folders()["ENGINE_COMPILE_CACHE"] / "logs").resolve()  # A rebuild links it to one that lasts.
         folder.mkdir(parents=True, exist_ok=True)
         for old in sorted(folder.glob("*.log"), reverse=True)[_LOGS_KEPT - 1 :]:
             old.unlink(missing_ok=True)

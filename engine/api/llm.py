@@ -5,8 +5,7 @@ import threading
 import weakref
 import zlib
 from array import array
-from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -20,14 +19,12 @@ from engine.config import EngineConfig, own_options
 from engine.errors import EngineError, GenerationError, RequestError
 from engine.executor.torchrun import TorchrunExecutor
 from engine.loop.core import Engine
-from engine.loop.driver import Driver
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-from engine.loop.stream import Stream
-from engine.scheduling.adapters import Adapter
+from engine.loop.turns import Turns
 from engine.scheduling.scheduler import Counters
-from engine.text.chat import Chat
-from engine.text.tokenizer import Conversation
+from engine.text.chat import Chat, Conversation
+from engine.text.tokenizer import Messages
 from engine.text.tools import Offer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -41,8 +38,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine = Engine.load(EngineConfig(cast(str, model), **own_options("LLM", options)))
-        self.config, self.limits = self._engine.config, self._engine.limits
-        self._driver = Driver(self._engine)
+        self.config, self.limits, self._model = self._engine.config, self._engine.limits, self._engine.model
+        self._turns = Turns(self._engine)
         # Under torchrun every rank must plan the same steps, which the timing of threads would upset.
         in_step = isinstance(self._engine.executor, TorchrunExecutor)
         self._alone: AbstractContextManager[object] = threading.RLock() if in_step else nullcontext()
@@ -84,7 +81,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -99,24 +96,23 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list, through the model's chat template."""
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
-        chat = Chat(self._engine.need_tokenizer(), chat_template)
+        chat = Chat(self._model.need_tokenizer(), chat_template)
         offer = Offer.of(tools, tool_choice, parallel=parallel_tool_calls)
-        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-
-        def prepare(messages: Conversation, params: SamplingParams, adapter: Adapter | None) -> Request:
-            prompt = chat.prompt(messages, params, offer, chat_template_kwargs, **options)
-            return self._engine.intake.prepare_chat(prompt, adapter=adapter)
-
-        conversations = cast(Sequence[Conversation], messages if several else [messages])
-        return self._run(self._prepare(conversations, sampling_params, lora_request, prepare), use_tqdm)
+        conversations = [
+            Conversation(
+                cast(Messages, each), offer, chat_template_kwargs, add_generation_prompt, continue_final_message
+            )
+            for each in (messages if several else [messages])
+        ]
+        return self._run(self._prepare(conversations, sampling_params, lora_request, chat=chat), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
-        return SamplingParams(**self._engine.generation.defaults)
+        return SamplingParams(**self._model.generation.defaults)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._engine.need_tokenizer().wrapped
+        return self._model.need_tokenizer().wrapped
 
     def get_counters(self) -> Counters:
         """Prompt tokens, those that the prefix cache supplied, and preemptions, since the start."""
@@ -141,18 +137,10 @@ class LLM:
     ) -> list[Request]:
         options = dict(tokenization or {})
         check.names("tokenization_kwargs", options, ["add_special_tokens", "truncate_prompt_tokens"])
-        special = check.flag("add_special_tokens", options.pop("add_special_tokens", True))
+        check.flag("add_special_tokens", options.get("add_special_tokens", True))
+        return self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, params, adapters, **options)
 
-        def prepare(prompt: Prompt, params: SamplingParams, adapter: Adapter | None) -> Request:
-            return self._engine.intake.prepare(
-                prompt, replace(params, **options) if options else params, add_special_tokens=special, adapter=adapter
-            )
-
-        return self._prepare([prompts] if isinstance(prompts, str | Mapping) else prompts, params, adapters, prepare)
-
-    def _prepare(
-        self, prompts: Sequence[object], params: Params, adapters: Adapters, prepare: Callable[..., Request]
-    ) -> list[Request]:
+    def _prepare(self, prompts: Sequence[Any], params: Params, adapters: Adapters, **how: Any) -> list[Request]:
         self._require_open()
         if not isinstance(prompts, Sequence):
             check.refuse("prompts", "a prompt or a list of prompts", prompts)
@@ -162,21 +150,20 @@ class LLM:
         requests = []
         for index, (prompt, its_params, lora) in enumerate(zip(prompts, each, loras, strict=True)):
             try:
-                if not isinstance(its_params, SamplingParams):
-                    check.refuse("sampling_params", "a SamplingParams", its_params)
-                requests.append(prepare(prompt, its_params, adapter=self._engine.adapters.get(lora)))
+                adapter = self._model.adapters.get(lora)
+                requests.append(self._engine.intake.prepare(prompt, its_params, adapter=adapter, **how))
                 requests[-1].compile()
             except RequestError as error:
                 raise error.about(f"Request {index}") if len(prompts) > 1 else error from None
-        self._engine.generation.warn_if_replaced(each)
+        self._model.generation.warn_if_replaced(each)
         return requests
 
-    def _run(self, requests: Sequence[Request], use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         with self._alone, closing(self._results(requests)) as results:
             progress = tqdm(results, total=len(requests), unit="prompt", disable=None if use_tqdm else True)
             return sorted(progress, key=lambda result: result.index)
 
-    def _results(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
+    def _results(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         self._require_open()
         if failure := self._engine.executor.failure:
             raise failure
@@ -184,34 +171,28 @@ class LLM:
             raise RequestError(
                 "Under torchrun, every rank must make the same calls with the same prompts and parameters."
             )
-        places = {request: index for index, request in enumerate(requests)}
-        stream = Stream(requests)
-        results: dict[int, RequestOutput] = {}
-        ended: deque[Request] = deque()
+        results: dict[Request, RequestOutput] = {}
 
-        def take() -> Generator[RequestOutput, None, None]:
-            ended.extend({piece.request: None for piece in stream.take()})
-            while ended:
-                result = replace(stream.result(ended[0]), index=places[ended[0]])
-                ended.popleft()
-                # Another thread may have been telling of its n choices as they were taken.
-                if result.finished:
-                    results[result.index] = result
+        def ended(among: Iterable[Request]) -> Generator[RequestOutput, None, None]:
+            for request in among:
+                if request not in results and (result := stream.result(request)).finished:
+                    results[request] = result
                     yield result
 
+        stream = self._engine.submit(requests)
         try:
-            self._driver.submit(stream)
             while stream.unfinished:
                 self._require_open()
                 with self._alone:
-                    self._driver.work_until(stream.has_news)
-                yield from take()
+                    self._turns.work_until(stream.has_news)
+                yield from ended(piece.request for piece in stream.take())
         except KeyboardInterrupt:
-            yield from take()
+            stream.take()
+            yield from ended(requests)
             raise
         finally:
-            self._driver.cancel(stream)
-        _raise_failures([results[index] for index in range(len(requests))])
+            self._engine.cancel(stream)
+        _raise_failures([results[request] for request in requests])
 
 
 def _one_each(given: Given | Sequence[Given], prompts: int, kind: str) -> Sequence[Given]:

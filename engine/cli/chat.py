@@ -18,9 +18,10 @@ from engine.common.decoding import as_text
 from engine.common.sampling_params import SamplingParams
 from engine.config import EngineConfig
 from engine.errors import ContextLengthError, GenerationError, RequestError
+from engine.text.events import Reasoning, Text
 
 if TYPE_CHECKING:
-    from engine.loop.driver import Driver
+    from engine.loop.core import Engine
     from engine.loop.request import Request
 
 _HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
@@ -37,17 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from engine.loop.core import Engine
-    from engine.loop.driver import Driver
-    from engine.text.chat import Chat
+    from engine.text.chat import Chat, Conversation
 
     given = given_flags(args, SamplingParams, "max_tokens")
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
     with closing(Engine.load(EngineConfig(**engine_options(args)))) as engine:
-        chat, driver = Chat(engine.need_tokenizer(), template), Driver(engine)
-        params = SamplingParams(**{"max_tokens": None, **engine.generation.defaults, **given})
-        chat.render([*start, {"role": "user", "content": "Hello"}])  # A model with no template is refused at once.
+        chat = Chat(engine.model.need_tokenizer(), template)
+        params = SamplingParams(**{"max_tokens": None, **engine.model.generation.defaults, **given})
+        chat.render(Conversation([*start, {"role": "user", "content": "Hi"}]))  # With no template, it stops here.
         history = start
         for line in _lines():
             if line == "/clear":
@@ -55,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                request = engine.intake.prepare_chat(chat.prompt(asked, params, add_generation_prompt=True))
-                reply = _answer(driver, request)
+                reply = _answer(engine, engine.intake.prepare(Conversation(asked), params, chat=chat))
                 history = [*asked, {"role": "assistant", "content": reply}]
             except (RequestError, GenerationError) as error:
                 cure = " /clear starts afresh." if isinstance(error, ContextLengthError) else ""
@@ -82,16 +81,12 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _answer(driver: "Driver", request: "Request") -> str:
+def _answer(engine: "Engine", request: "Request") -> str:
     """Print a reply as it comes, with any reasoning on standard error, and return as much as was printed."""
-    from engine.loop.stream import Stream
-    from engine.text.events import Reasoning, Text
-
-    stream, shown = Stream([request], live=True), []
-    driver.submit(stream)
+    stream, shown = engine.submit([request], live=True), []
     try:
-        while stream.unfinished:
-            driver.work_until(stream.has_news)
+        while stream.unfinished or engine.busy:
+            engine.advance()
             for event in (event for piece in stream.take() for event in piece.events):
                 if isinstance(event, Reasoning):
                     print(event.text, end="", file=sys.stderr, flush=True)
@@ -99,7 +94,8 @@ def _answer(driver: "Driver", request: "Request") -> str:
                     shown.append(event.text)
                     print(event.text, end="", flush=True)
     except KeyboardInterrupt:
-        driver.cancel(stream)
+        engine.reset()
+        engine.cancel(stream)
     print(flush=True)
     if request.error:
         raise GenerationError(request.error)

@@ -32,9 +32,9 @@ def server_config(args: argparse.Namespace, **others: Any) -> ServerConfig:
     """From the flags that the command has, and `others` for the fields that no flag gives as it is."""
     if args.lora_modules and not getattr(args, "enable_lora", False):
         raise ConfigError("--lora-modules needs --enable-lora. Give both.")
-    options = given_flags(args, ServerConfig, "lora_modules") | {"names": args.served_model_name or [args.model]}
+    options = given_flags(args, ServerConfig, "lora_modules")
     options["chat_template"] = read_template(options.get("chat_template"))
-    return ServerConfig(**options, **others)
+    return ServerConfig(args.served_model_name or [args.model], **options, **others)
 
 
 def read_template(given: str | None) -> str | None:

@@ -70,6 +70,8 @@ class Composed(StructuredOutputsParams):
 
     parts: tuple[str, ...]
     """A format and a text, and then those of the grammar that it calls `answer`."""
+    parameter: str
+    """What it was made from."""
 
     @functools.cached_property
     def source(self) -> tuple[str, ...]:

@@ -1,37 +1,46 @@
-"""The engine loop."""
+"""The engine: requests go in, steps run, and each caller's stream hears of its own."""
 
 import copy
 import logging
 import math
+import queue
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from engine.config import EngineConfig
-from engine.errors import RequestError
 from engine.loop.intake import Intake
 from engine.loop.loading import LoadedModel, load_model
 from engine.loop.request import Completion, Request
+from engine.loop.share import Share
+from engine.loop.stream import Observer, Stream, wake
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
 from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
 from engine.text.guides import Guides
-from engine.text.tokenizer import Tokenizer
 
 _NOT_FINITE = (
     "The model gave NaN or infinite logits. The likely causes are an overflow in float16 (use the dtype bfloat16 or "
     "float32), weights that are damaged or come from a training run that diverged, and faulty memory."
 )
+# How often an idle engine looks whether a rank has died.
+_IDLE_SECONDS = 0.1
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Add what `intake` has prepared, and call `step` while `busy`. One thread at a time."""
+    """Any thread may `submit` what `intake` has prepared, `cancel` and `stop`. The rest is for one at a time."""
 
     def __init__(self, model: LoadedModel) -> None:
         self.model, self.config, self.executor, self.limits = model, model.config, model.executor, model.executor.limits
-        self.tokenizer, self.adapters, self.generation = model.tokenizer, model.adapters, model.generation
-        self.intake = Intake(self.limits, self.tokenizer, self.generation, model.own_adapter)
+        self.intake = Intake(model)
+        self.streams: dict[Request, Stream] = {}
+        self.shares: dict[Stream, Share] = {}
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Stream], None], Stream]] = queue.SimpleQueue()
+        self._stopped = False
+        self.failure: BaseException | None = None
         self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching)
         self._completions: dict[Sequence, Completion] = {}
         self._in_flight: deque[Step] = deque()
@@ -48,10 +57,52 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._completions or self._in_flight)
 
-    def need_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError("This needs the tokenizer. Drop skip_tokenizer_init.")
-        return self.tokenizer
+    def submit(
+        self, requests: list[Request], *, live: bool = False, observer: Observer | None = None, leave_room: bool = False
+    ) -> Stream:
+        """With `leave_room`, the requests never take the whole engine."""
+        stream = Stream(requests, live=live, observer=observer)
+        self._inbox.put((self._share if leave_room and len(requests) > 1 else self._open, stream))
+        if self.failure:
+            raise self.failure
+        return stream
+
+    def cancel(self, stream: Stream) -> None:
+        """Abort what is left of it."""
+        if stream.unfinished:
+            self._inbox.put((self._cancel, stream))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def run(self) -> None:
+        """Until `stop`, or until a step fails."""
+        self.guides.shared = True
+        while not self._stopped:
+            self.advance(wait=0 if self.busy or self.shares else _IDLE_SECONDS)
+
+    def advance(self, wait: float = 0) -> bool:
+        """Take in what was submitted, run a step, and tell the streams. Returns whether a request has ended."""
+        with suppress(queue.Empty):
+            for _ in range(self._inbox.qsize() or wait > 0):
+                act, stream = self._inbox.get(timeout=wait)
+                act(stream)
+        if failure := self.executor.failure:
+            raise failure
+        for stream, share in list(self.shares.items()):
+            for request in share.due():
+                self.add(request)
+            if not share.held:
+                del self.shares[stream]
+        return self._tell(self.step())
+
+    def fail(self, failure: BaseException) -> None:
+        """For good: every stream that is open or still to come raises this."""
+        self.failure = failure
+        streams = [*self.streams.values(), *(self._inbox.get()[1] for _ in range(self._inbox.qsize()))]
+        for stream in streams:
+            stream.failure = failure
+        wake(streams)
 
     def add(self, request: Request) -> None:
         self._completions.update((completion.sequence, completion) for completion in request.completions)
@@ -88,19 +139,48 @@ class Engine:
         return list(dict.fromkeys(advanced + failed)) if failed else advanced
 
     def reset(self) -> None:
-        """Drop every request and the prefix cache. It mends whatever an exception in mid-step left half done."""
+        """Mend whatever an exception in mid-step left half done. Requests start again, without the prefix cache."""
+        self._tell([request for request in self.streams if request.finished])
         self._completions, self._in_flight = {}, deque()
         self._undrawn = None
         self.guides.clear()
+        self.shares.clear()
         counters = self.scheduler.counters
         self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching, counters=counters)
         self.executor.reset()
+        for request in self.streams:
+            self.intake.rewind(request)
+            self.add(request)
 
     def close(self) -> None:
         self.guides.clear()
         if self.intake.grammars:
             self.intake.grammars.close()
         self.executor.close()
+
+    def _open(self, stream: Stream) -> None:
+        self.streams |= dict.fromkeys(stream.requests, stream)
+        for request in stream.requests:
+            self.add(request)
+
+    def _share(self, stream: Stream) -> None:
+        self.streams |= dict.fromkeys(stream.requests, stream)
+        self.shares[stream] = Share(stream.requests, self.limits)
+
+    def _cancel(self, stream: Stream) -> None:
+        self.shares.pop(stream, None)
+        for request in (running := [request for request in stream.requests if request in self.streams]):
+            self.abort(request)
+        self._tell(running)
+
+    def _tell(self, requests: list[Request]) -> bool:
+        streams, before = [self.streams[request] for request in requests], len(self.streams)
+        for request, stream in zip(requests, streams, strict=True):
+            stream.hear(request, finished := request.finished)
+            if finished:
+                del self.streams[request]
+        wake(streams)
+        return len(self.streams) < before
 
     def _gather_masks(self) -> list[Request]:
         """Returns the requests whose grammars have failed."""
@@ -173,8 +253,9 @@ class Engine:
 
     def _end(self, request: Request, reason: str) -> None:
         for completion in request.completions:
-            if completion.sequence in self._completions:
+            if not completion.finish_reason:
                 completion.finish(reason)
+            if completion.sequence in self._completions:
                 self._retire(completion.sequence)
 
     def _retire(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""Turns a prompt into a request that is sure to run, or refuses it."""
+"""The one way in: it turns a prompt or a conversation into a request that is sure to run, or refuses it."""
 
 import hashlib
 import itertools
@@ -9,19 +9,19 @@ from functools import lru_cache, partial
 from typing import Any
 
 from engine.common.sampling_params import SamplingParams, check
+from engine.common.structured_outputs import Composed
 from engine.config import BLOCK_SIZE
 from engine.errors import ContextLengthError, RequestError, option
-from engine.loop.generation_config import GenerationConfig
+from engine.loop.loading import LoadedModel
 from engine.loop.request import Completion, Request
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
-from engine.scheduling.plan import Limits
 from engine.scheduling.sequence import Sequence
-from engine.text.chat import ChatPrompt
+from engine.text.chat import Chat, Conversation
 from engine.text.grammars import Grammars
 from engine.text.guides import Constraint
 from engine.text.reply_parsers import Syntax
-from engine.text.tokenizer import Tokenizer
+from engine.text.response_forms import HARMONY, MESSAGE_END
 
 Prompt = str | list[int] | Mapping[str, Any]
 
@@ -31,12 +31,9 @@ _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 class Intake:
     """It touches none of the engine's state, so any thread may call it."""
 
-    def __init__(
-        self, limits: Limits, tokenizer: Tokenizer | None, generation: GenerationConfig, adapter: Adapter | None
-    ) -> None:
-        """`adapter` is for the requests that name none."""
-        self._adapter = adapter
-        self._limits, self._tokenizer, self._end_tokens = limits, tokenizer, generation.end_tokens
+    def __init__(self, model: LoadedModel) -> None:
+        limits, tokenizer, generation = model.executor.limits, model.tokenizer, model.generation
+        self._model, self._limits, self._end_tokens = model, limits, generation.end_tokens
         self._sequence = partial(Sequence, banned=generation.banned, banned_first=generation.banned_first)
         self._ids = itertools.count()
         # Every prompt of a call has the same ones.
@@ -51,20 +48,28 @@ class Intake:
 
     def prepare(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Conversation,
         params: SamplingParams,
         *,
-        new_message: bool = False,
-        syntax: Syntax | None = None,
-        add_special_tokens: bool = True,
+        chat: Chat | None = None,
+        add_special_tokens: bool | None = None,
         adapter: Adapter | None = None,
+        cache_salt: str | None = None,
+        owner: str = "",
+        **changes: Any,
     ) -> Request:
-        """What is left to do is `Request.compile`, which alone can take long."""
+        """What is left to do is `Request.compile`, which alone can take long. `changes` are made to `params`.
+
+        The request shares the prefix cache only with those of its `owner`, whatever salts the others choose.
+        """
         if not isinstance(params, SamplingParams):
             check.refuse("sampling_params", "a SamplingParams", params)
-        params = replace(params)  # A checked copy, which the caller's later changes do not reach.
+        params, syntax = replace(params, **changes), None  # A checked copy, which the caller cannot reach.
+        if isinstance(prompt, Conversation):
+            prompt, params, syntax = (chat or Chat(self._model.need_tokenizer())).prompt(prompt, params)
         fields = _fields(prompt)
-        text, tokens = self._read(fields, add_special_tokens=add_special_tokens)
+        # A chat template writes the special tokens itself.
+        text, tokens = self._read(fields, special=not syntax if add_special_tokens is None else add_special_tokens)
         if (kept := params.truncate_prompt_tokens) == -1:
             longest = min(self._limits.max_model_len, self.longest_cached + 1)
             if (kept := longest - (params.max_tokens or 1)) < 1:
@@ -75,22 +80,11 @@ class Intake:
         if kept and kept < len(tokens):
             text, tokens = None, tokens[-kept:]
         self._check(params)
-        request = Request(str(next(self._ids)), text, tokens, params, self._tokenizer)
-        request.new_message, request.syntax = new_message, syntax
-        request.adapter, request.constraint = adapter or self._adapter, self._constraint(params)
-        request.salt = _salt(fields.get("cache_salt"))
-        if request.adapter:
-            request.salt = hashlib.blake2b(request.salt, key=request.adapter.digest, digest_size=32).digest()
+        adapter = adapter or self._model.own_adapter
+        salt = _salt(fields.get("cache_salt", cache_salt), owner, adapter)
+        tokenizer, constraint = self._model.tokenizer, self._constraint(params, syntax)
+        request = Request(str(next(self._ids)), text, tokens, params, tokenizer, syntax, constraint, adapter, salt)
         self.rewind(request)
-        return request
-
-    def prepare_chat(
-        self, chat: ChatPrompt, *, cache_salt: str | None = None, adapter: Adapter | None = None
-    ) -> Request:
-        prompt = {"prompt": chat.text, "prompt_token_ids": chat.tokens, "cache_salt": cache_salt}
-        request = self.prepare(prompt, chat.params, new_message=chat.new_message, syntax=chat.syntax, adapter=adapter)
-        if chat.holds_calls and request.constraint:
-            request.constraint.parameter = "tools"
         return request
 
     def rewind(self, request: Request) -> None:
@@ -112,32 +106,33 @@ class Intake:
         request.completions = [Completion(request, sequence) for sequence in sequences]
         request.prompt_logprobs, request.error, request.at_fault = [None], None, None
 
-    def _constraint(self, params: SamplingParams) -> Constraint | None:
-        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
+    def _constraint(self, params: SamplingParams, syntax: Syntax | None) -> Constraint | None:
+        form, grammar, closing = params.structured_outputs, None, []
+        if syntax and syntax.reasoning and syntax.reasoning_budget:
+            tag = MESSAGE_END if syntax.reasoning == HARMONY else syntax.reasoning.closing
+            closing = self._model.need_tokenizer().encode(tag, add_special_tokens=False)
+        if not (form or closing or params.allowed_token_ids or params.bad_words):
             return None
-        grammar = None
-        if params.structured_outputs:
-            self._need_tokenizer("structured_outputs", "Structured output")
+        if form:
+            self._model.need_tokenizer("Structured output", "structured_outputs")
             assert self.grammars is not None
-            grammar = self.grammars, params.structured_outputs.source
+            grammar = self.grammars, form.source
         words = self._spell(tuple(params.bad_words)) if params.bad_words else []
         size = self.grammars.size if self.grammars else self._limits.vocab_size
-        return Constraint(size, self._end_tokens, params.allowed_token_ids, words, grammar)
+        parameter = form.parameter if isinstance(form, Composed) else "structured_outputs"
+        return Constraint(size, params.allowed_token_ids, words, grammar, parameter, closing)
 
     def _spellings(self, words: tuple[str, ...]) -> list[list[int]]:
-        encode = self._need_tokenizer("bad_words", "A bad word").encode
+        encode = self._model.need_tokenizer("A bad word", "bad_words").encode
         forms = (form for word in words for form in ((word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,)))
         return [tokens for form in forms if (tokens := encode(form, add_special_tokens=False, parameter="bad_words"))]
 
-    def _read(self, fields: Mapping[str, Any], *, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+    def _read(self, fields: Mapping[str, Any], *, special: bool) -> tuple[str | None, list[int]]:
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if ids is None:
             if not isinstance(text, str):
                 check.refuse("prompt", "a string", text)
-            ids = []
-            if text:
-                tokenizer = self._need_tokenizer("prompt", "A text prompt")
-                ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            ids = text and self._model.need_tokenizer("A text", "prompt").encode(text, add_special_tokens=special)
         if not isinstance(ids, Iterable):
             check.refuse("prompt", "a list of token ids", ids)
         tokens = self._token_ids("prompt", ids)
@@ -152,7 +147,7 @@ class Intake:
         if params.n > self._limits.max_num_seqs:
             check.refuse("n", f"at most max_num_seqs ({self._limits.max_num_seqs})", params.n)
         if params.stop:
-            self._need_tokenizer("stop", "A stop string")
+            self._model.need_tokenizer("A stop string", "stop")
 
     def _max_length(self, prompt: int, params: SamplingParams) -> int:
         context = self._limits.max_model_len
@@ -182,18 +177,6 @@ class Intake:
         except RequestError as error:
             raise RequestError(str(error), name) from None
 
-    def _need_tokenizer(self, parameter: str, subject: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError(f"{subject} needs the tokenizer. Use token ids, or drop skip_tokenizer_init.", parameter)
-        return self._tokenizer
-
-
-def keep_apart(request: Request, owner: str) -> None:
-    """Let it share the prefix cache only with this owner's requests, whatever salts the others choose."""
-    request.salt = hashlib.blake2b(request.salt + _salt(owner), person=b"owner", digest_size=32).digest()
-    for completion in request.completions:
-        completion.sequence.salt = request.salt
-
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:
     if isinstance(prompt, str | list):
@@ -203,10 +186,9 @@ def _fields(prompt: Prompt) -> Mapping[str, Any]:
     return prompt
 
 
-def _salt(given: object) -> bytes:
-    if given is None:
-        return b""
-    if not isinstance(given, str) or not given:
+def _salt(given: object, owner: str, adapter: Adapter | None) -> bytes:
+    if given is not None and (not isinstance(given, str) or not given):
         check.refuse("cache_salt", "a string that is not empty", given)
+    parts = given, owner, adapter and adapter.digest
     # Not sha256, or a salt could be chosen to equal the digest of another's prefix.
-    return hashlib.blake2b(given.encode(errors="surrogatepass"), digest_size=32).digest()
+    return hashlib.blake2b(repr(parts).encode(), digest_size=32).digest() if any(parts) else b""

@@ -11,7 +11,7 @@ from engine.checkpoints.tensors import open_checkpoint
 from engine.common import logs
 from engine.config import EngineConfig
 from engine.distributed.sharding import check_ranks
-from engine.errors import loading
+from engine.errors import RequestError, loading
 from engine.executor import launch
 from engine.executor.base import Executor
 from engine.loop.adapters import AdapterStore, base_of
@@ -33,6 +33,11 @@ class LoadedModel:
     """The one that was given as the model."""
     folder: Path
     tokenizer_folder: Path
+
+    def need_tokenizer(self, subject: str = "This", parameter: str | None = None) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{subject} needs the tokenizer. Use token ids, or drop skip_tokenizer_init.", parameter)
+        return self.tokenizer
 
 
 def load_model(config: EngineConfig) -> LoadedModel:

@@ -1,7 +1,8 @@
 """A request's progress, and its output so far."""
 
+import asyncio
 import ctypes
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine.common.outputs import Logprob, Logprobs
 from engine.common.sampling_params import SamplingParams
@@ -9,7 +10,7 @@ from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
 from engine.text.detokenizer import Detokenizer
-from engine.text.events import Event
+from engine.text.events import Event, Reasoning
 from engine.text.guides import Constraint
 from engine.text.reply_parsers import ChatParser, ReplyParser, Syntax
 from engine.text.tokenizer import Tokenizer
@@ -29,16 +30,17 @@ class Completion:
         self.stop_reason: str | int | None = None
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
+        self.reasoning_tokens = 0
         # A grammar starts on a whole character, whatever bytes the prompt ends with.
         tokenizer, whole = request.tokenizer, request.prompt is not None or bool(request.params.structured_outputs)
-        before = [] if request.new_message else sequence.tokens
-        tags = request.syntax.tags if request.syntax else {}
+        syntax = request.syntax or Syntax(new_message=False)
+        before, tags = [] if syntax.new_message else sequence.tokens, syntax.tags
         self._detokenizer = tokenizer and Detokenizer(tokenizer, before, request.params, whole_prompt=whole, tags=tags)
-        self._parser = ReplyParser(self._detokenizer or Transcript())
-        if self._detokenizer and request.syntax:
+        self._parser, self._budget = ReplyParser(self._detokenizer or Transcript()), syntax.reasoning_budget
+        if self._detokenizer and (syntax.reasoning or syntax.offer.callable):
             # Under torchrun each rank puts the calls' ids into its next prompt, and those must be equal.
             seed = repr((request.id, sequence.index, hash(tuple(request.prompt_token_ids))))
-            self._parser = ChatParser(self._detokenizer, request.syntax, seed)
+            self._parser = ChatParser(self._detokenizer, syntax, seed)
         self.events: list[Event] = self._parser.events
 
     @property
@@ -61,6 +63,10 @@ class Completion:
             self._parser.read()
         for event in self.events[known:]:
             _untrack(event)
+            if type(event) is Reasoning:
+                self.reasoning_tokens = len(self.tokens)
+        if self._budget and (constraint := self.request.constraint):
+            constraint.overdue[sequence.index] = self._parser.is_reasoning and len(self.tokens) >= self._budget
         if self._detokenizer and self._detokenizer.stop is not None:
             self.finish("stop", self._detokenizer.stop)
         elif ends:
@@ -82,26 +88,31 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     tokenizer: Tokenizer | None
+    syntax: Syntax | None
+    """Of a chat: how to tell a reply's text from its reasoning and tool calls."""
+    constraint: Constraint | None
+    adapter: Adapter | None
+    salt: bytes
     completions: list[Completion] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: str | None = None
     at_fault: str | None = None
     """The request's own parameter that caused the error, if one did."""
-    new_message: bool = False
-    """The output is a text of its own, as a chat reply is, and does not go on from the prompt's."""
-    salt: bytes = b""
-    constraint: Constraint | None = None
-    syntax: Syntax | None = None
-    """How to tell a reply's text from its reasoning and tool calls."""
-    adapter: Adapter | None = None
-
-    @property
-    def compiled(self) -> bool:
-        return self.constraint is None or self.constraint.compiled
 
     def compile(self) -> None:
         if self.constraint:
             self.constraint.compile()
+
+    async def compile_aside(self) -> None:
+        """Only a grammar that is new to the engine waits here."""
+        if self.constraint and self.constraint.grammar and not self.constraint.compiled:
+            await asyncio.wrap_future(self.constraint.grammar[0].threads.submit(self.compile))
+
+    def shorten(self, max_tokens: int) -> None:
+        """Before it is submitted."""
+        self.params = replace(self.params, max_tokens=max_tokens)
+        for sequence in (each.sequence for each in self.completions):
+            sequence.max_length = min(sequence.max_length, sequence.prompt_length + max_tokens)
 
     @property
     def finished(self) -> bool:

@@ -1,9 +1,12 @@
-"""Who is let in: the queue's limit, and the end of service. It lives on the event loop."""
+"""Who is let in: the key, the queue's limit, and the end of service. It lives on the event loop."""
 
 import asyncio
-from collections.abc import Iterator
+import hmac
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from starlette.datastructures import Headers
 
 from engine.server.api.errors import ApiError
 
@@ -20,6 +23,10 @@ class Ticket:
     seats: int = 0
     body_bytes: int = 0
 
+    def revoke(self, error: ApiError) -> None:
+        if not self.revoked.done():
+            self.revoked.set_result(error)
+
 
 class Admission:
     """A sequence holds a seat from before it is tokenised until its last byte is sent."""
@@ -31,11 +38,7 @@ class Admission:
         self._most_requests = connections - min(connections // 8, 64)
         self.closed_because: str | None = None
         """Once it is set, new requests are refused."""
-        self._tickets: set[Ticket] = set()
-
-    @property
-    def open_requests(self) -> int:
-        return len(self._tickets)
+        self.tickets: set[Ticket] = set()
 
     def require_open(self) -> None:
         if self.closed_because:
@@ -50,14 +53,14 @@ class Admission:
     def enter(self) -> Iterator[Ticket]:
         self.require_open()
         self.require_room(1)
-        if self.open_requests >= self._most_requests:
-            message = f"The server has its limit of {self.open_requests} open requests. Try again shortly."
+        if len(self.tickets) >= self._most_requests:
+            message = f"The server has its limit of {self._most_requests} open requests. Try again shortly."
             raise ApiError(429, message, code="queue_full")
-        self._tickets.add(ticket := Ticket(asyncio.get_running_loop().create_future()))
+        self.tickets.add(ticket := Ticket(asyncio.get_running_loop().create_future()))
         try:
             yield ticket
         finally:
-            self._tickets.remove(ticket)
+            self.tickets.remove(ticket)
             self.taken -= ticket.seats
             self._free_bytes += ticket.body_bytes
 
@@ -77,6 +80,19 @@ class Admission:
     def evict(self, reason: str) -> None:
         """Refuse new requests, and fail the open ones."""
         self.closed_because = reason
-        for ticket in self._tickets:
-            if not ticket.revoked.done():
-                ticket.revoked.set_result(ApiError(503, reason, code="unavailable"))
+        for ticket in self.tickets:
+            ticket.revoke(ApiError(503, reason, code="unavailable"))
+
+
+def authorise(headers: Headers, keys: Sequence[str]) -> str:
+    """The key that was presented, which owns a prefix cache even where the server asks for none."""
+    scheme, _, credential = headers.get("authorization", "").partition(" ")
+    presented = {credential.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")}
+    if keys:
+        presented = {each for each in presented if any(hmac.compare_digest(each.encode(), k.encode()) for k in keys)}
+        if not presented:
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+    elif scheme.lower() != "bearer":  # It is for a proxy in front, and tells clients apart all the same.
+        presented.add(headers.get("authorization", ""))
+    return "\n".join(sorted(presented - {""}))

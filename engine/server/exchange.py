@@ -1,148 +1,155 @@
-"""One request with a body, from the first byte of its body to the last of its reply."""
+"""One HTTP request, from its header to its line in the log."""
 
 import asyncio
 import logging
+import re
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.loop.intake import keep_apart
+from engine.errors import RequestError
 from engine.loop.stream import Piece, Stream
 from engine.server.admission import Ticket
-from engine.server.api.errors import ApiError, raise_failure
-from engine.server.api.replies import Reply
-from engine.server.gateway import record_of
+from engine.server.api.bodies import Posted
+from engine.server.api.errors import ApiError, as_api_error, raise_failure
+from engine.server.api.fields import parse
+from engine.server.api.replies import Reply, encode
 from engine.server.service import Service
 
-Reader = Callable[[bytes], Reply | bytes]
-"""From a body to a reply that is still to be generated, or to a finished one's JSON."""
-
+_REQUEST_ID = re.compile(r"[ -~]{1,200}")
+_ID_HEADERS = ("x-request-id", "request-id")
+# nginx's status for a client that left before it had one.
+_UNANSWERED = 499
 _LARGE_BODY_BYTES = 256 * 1024
 _LARGE_REPLY_SCORES = 512
 _PART_BYTES = 64 * 1024
 # Bytes a second. A client that falls behind this by --client-timeout is dropped, so none can trickle for ever.
 _SLOWEST = 16 * 1024
-_JSON = [(b"content-type", b"application/json")]
-_EVENTS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_EVENTS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 logger = logging.getLogger(__name__)
 
 
-class Exchange(Response):
-    """It speaks ASGI itself. FastAPI would parse on the event loop, and miss a disconnect unless streaming."""
+class Exchange:
+    """It reads and writes bodies itself. FastAPI would parse on the event loop, and miss a client that leaves."""
 
-    def __init__(self, service: Service, reader: Reader, threads: Executor | None = None) -> None:
-        super().__init__()
-        self._service, self._reader, self._threads = service, reader, threads
-        self._arrived = time.monotonic()
-        self._streaming: Reply | None = None
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service, self._scope, self._receive, self._send = service, scope, receive, send
+        self._arrived, self._headers = time.monotonic(), Headers(scope=scope)
+        given = self._headers.get("x-request-id", "")
+        self._id, self._status = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, _UNANSWERED
+        self._note = ""
+        """For the log, so never a client's text."""
+        self._names: Mapping[str, str] = {}
+        self._reply: Reply | None = None
         self._patience = service.config.client_timeout
+        self._waits_since: float | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._receive, self._send, self._record = receive, send, record_of(scope)
+    async def run(self, routes: ASGIApp) -> None:
+        self._scope["pinion.exchange"] = self
+        try:
+            await routes(self._scope, self._receive, self._send_with_id)
+        except (ApiError, RequestError) as error:
+            await self._fail(as_api_error(error, self._names))
+        except Exception:
+            logger.exception("%s met a fault of the server.", self._id)
+            await self._fail(
+                ApiError(500, f"The server failed. Its log has the cause, under the request id {self._id}.")
+            )
+        finally:
+            self._log()
+
+    async def post(self, kind: type[Posted], key: str, threads: Executor | None) -> None:
+        """Until it is answered, or its client leaves or stalls, or the server ends."""
         with self._service.admission.enter() as ticket:
-            self._abandoned: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-            answering = asyncio.create_task(self._answer(Headers(scope=scope), ticket))
-            endings: list[asyncio.Future[Any]] = [answering, self._abandoned, ticket.revoked]
+            answering = asyncio.create_task(self._answer(kind, key, threads, ticket))
+            endings: list[asyncio.Future[Any]] = [answering, ticket.revoked]
             try:
-                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                while not any(each.done() for each in endings):
+                    left = self._patience - (time.monotonic() - self._waits_since if self._waits_since else 0)
+                    if left <= 0 and self._waits_since:
+                        if self._status != _UNANSWERED:
+                            raise ApiError(_UNANSWERED, "the client stopped reading")
+                        raise ApiError(408, "The body stopped arriving, or came too slowly. Send the request again.")
+                    await asyncio.wait(endings, timeout=max(left, 0.1), return_when=asyncio.FIRST_COMPLETED)
             finally:
                 was_cut_short = answering.cancel()
-        if not was_cut_short:
-            answering.result()
-        elif self._abandoned.done():
-            self._record.note = self._abandoned.result()
-        else:
-            await self._fail(ticket.revoked.result())
+        if was_cut_short:
+            raise ticket.revoked.result()
+        answering.result()
 
-    async def _answer(self, headers: Headers, ticket: Ticket) -> None:
-        service = self._service
-        raw = await self._body(int(headers.get("content-length", 0)), ticket)
-        watching = asyncio.create_task(self._watch())
+    async def _answer(self, kind: type[Posted], key: str, threads: Executor | None, ticket: Ticket) -> None:
+        service, raw = self._service, await self._body(ticket)
+
+        def translate() -> Reply | bytes:
+            self._names = (body := parse(kind, raw)).names()
+            return reply if isinstance(reply := body.answer(service.models, key), Reply) else encode(reply).encode()
+
+        watching = asyncio.create_task(self._watch(ticket))
         try:
             service.admission.seat(ticket, 1)
-            threads = self._threads or (service.large_bodies if len(raw) > _LARGE_BODY_BYTES else service.small_bodies)
-            reply = await asyncio.wrap_future(threads.submit(self._reader, raw))
-            if isinstance(reply, bytes):
+            threads = threads or (service.large_bodies if len(raw) > _LARGE_BODY_BYTES else service.small_bodies)
+            if isinstance(reply := await asyncio.wrap_future(threads.submit(translate)), bytes):
                 await self._write_json(reply)
                 return
             service.admission.seat(ticket, reply.choices)
-            for request in reply.requests:
-                if self._record.key:
-                    keep_apart(request, self._record.key)
-                if not request.compiled:  # Only a grammar that is new to the server waits here.
-                    await asyncio.wrap_future(service.grammars.submit(request.compile))
-                if service.config.enable_log_requests:
-                    logger.info("%s prompt: %r", self._record.id, request.prompt or request.prompt_token_ids)
             await self._generate(reply)
         finally:
             watching.cancel()
 
-    async def _body(self, declared: int, ticket: Ticket) -> bytes:
+    async def _body(self, ticket: Ticket) -> bytes:
         limit, body, more = self._service.config.max_body_size, bytearray(), True
-        while more and max(declared, len(body)) <= limit:
-            try:
-                since = time.monotonic()
-                message = await asyncio.wait_for(self._receive(), self._patience)
-            except asyncio.TimeoutError:
-                raise ApiError(408, "The body stopped arriving, or came too slowly. Send the request again.") from None
-            if message["type"] == "http.disconnect":
-                self._abandon("the client left")
-                await asyncio.Future()  # Until this task is cancelled.
-            body += message.get("body", b"")
+        while max(int(self._headers.get("content-length", 0)), len(body)) <= limit:
+            if not more:
+                self._patience = self._service.config.client_timeout
+                return bytes(body)
+            self._waits_since = time.monotonic()
+            if (message := await self._receive())["type"] == "http.disconnect":
+                raise ApiError(_UNANSWERED, "the client left")
+            body += (part := message.get("body", b""))
             more = message.get("more_body", False)
-            self._waited(since, len(message.get("body", b"")))
+            self._waited(len(part))
             self._service.admission.hold(ticket, len(body))
-        if max(declared, len(body)) > limit:
-            raise ApiError(413, f"The body is over the limit of {limit} bytes. Send less.", code="request_too_large")
-        self._patience = self._service.config.client_timeout
-        return bytes(body)
+        raise ApiError(413, f"The body is over the limit of {limit} bytes. Send less.", code="request_too_large")
 
-    def _waited(self, since: float, size: int) -> None:
-        earned = size / _SLOWEST - (time.monotonic() - since)
-        self._patience = min(self._patience + earned, self._service.config.client_timeout)
+    async def _watch(self, ticket: Ticket) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        ticket.revoke(ApiError(_UNANSWERED, "the client left"))
 
     async def _generate(self, reply: Reply) -> None:
-        driver, observer = self._service.driver, self._service.metrics.observer(self._arrived)
-        stream = Stream(reply.requests, live=reply.streamed, loop=asyncio.get_running_loop(), observer=observer)
-        driver.submit(stream, leave_room=True)
+        engine, observer = self._service.engine, self._service.metrics.observer(self._arrived)
+        for request in reply.requests:
+            await request.compile_aside()
+            if self._service.config.enable_log_requests:
+                logger.info("%s prompt: %r", self._id, request.prompt or request.prompt_token_ids)
+        self._reply = reply
+        stream = engine.submit(reply.requests, live=reply.streamed, observer=observer, leave_room=True)
         try:
-            await (self._stream if reply.streamed else self._reply)(stream, reply)
-        except ApiError as error:
-            self._record.note = str(error)
-            await self._fail(error)
-            return
+            await (self._stream if reply.streamed else self._collect)(stream, reply)
         finally:
-            driver.cancel(stream)
+            engine.cancel(stream)
         usage = stream.usage()
-        self._record.note = f"{usage.prompt} prompt tokens, {usage.output} output tokens"
+        self._note = f"{usage.prompt} prompt tokens, {usage.output} output tokens"
 
-    async def _reply(self, stream: Stream, reply: Reply) -> None:
+    async def _collect(self, stream: Stream, reply: Reply) -> None:
         pieces: list[Piece] = []
         while stream.unfinished:
-            pieces += await _read(stream)
+            pieces += raise_failure(await stream.read())
         await self._write_json(await self._render(partial(reply.whole, usage=stream.usage()), pieces))
 
-    async def _write_json(self, body: bytes) -> None:
-        await self._start([*_JSON, (b"content-length", b"%d" % len(body))])
-        await self._write(body, last=True)
-
     async def _stream(self, stream: Stream, reply: Reply) -> None:
-        await self._start(_EVENTS)
-        self._streaming = reply
+        await self._start(200, _EVENTS)
         await self._write(reply.opening())
         while stream.unfinished:
-            await self._write(await self._render(reply.events, await _read(stream)))
+            await self._write(await self._render(reply.events, raise_failure(await stream.read())))
         await self._write(reply.closing(stream.usage()), last=True)
 
     async def _render(self, write: Callable[[Sequence[Piece]], bytes], pieces: Sequence[Piece]) -> bytes:
@@ -152,39 +159,43 @@ class Exchange(Response):
             return await asyncio.wrap_future(self._service.large_replies.submit(write, pieces))
         return write(pieces)
 
-    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def _fail(self, error: ApiError) -> None:
+        if self._reply or error.status == _UNANSWERED:
+            self._note = str(error)
+        if self._status == _UNANSWERED != error.status:
+            body = error.anthropic_body() if "/v1/messages" in self._scope["path"] else error.body()
+            await self._write_json(encode(body).encode(), error.status, error.headers)
+        elif self._reply and self._reply.streamed and error.status != _UNANSWERED:
+            await self._write(self._reply.failure(error), last=True)
+
+    async def _write_json(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        await self._start(status, {"content-type": "application/json", "content-length": str(len(body)), **headers})
+        await self._write(body, last=True)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        await self._send_with_id({"type": "http.response.start", "status": status, "headers": Headers(headers).raw})
+
+    async def _send_with_id(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            message["headers"] = [*message["headers"], *Headers(dict.fromkeys(_ID_HEADERS, self._id)).raw]
+        await self._send(message)
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         """In parts, so that a reader who has stopped is noticed, and the reply does not wait in a buffer for ever."""
-        loop = asyncio.get_running_loop()
         for start in range(0, len(data) or last, _PART_BYTES):
-            end, since = min(start + _PART_BYTES, len(data)), time.monotonic()
-            timer = loop.call_later(self._patience, self._abandon, "the client stopped reading")
-            try:
-                more = not last or end < len(data)
-                await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more})
-            finally:
-                timer.cancel()
-            self._waited(since, end - start)
+            part, more = data[start : start + _PART_BYTES], not last or start + _PART_BYTES < len(data)
+            self._waits_since = time.monotonic()
+            await self._send({"type": "http.response.body", "body": part, "more_body": more})
+            self._waited(len(part))
 
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._abandon("the client left")
+    def _waited(self, size: int) -> None:
+        earned, self._waits_since = size / _SLOWEST - (time.monotonic() - (self._waits_since or 0)), None
+        self._patience = min(self._patience + earned, self._service.config.client_timeout)
 
-    def _abandon(self, reason: str) -> None:
-        if not self._abandoned.done():
-            self._abandoned.set_result(reason)
-
-    async def _fail(self, error: ApiError) -> None:
-        if not self._streaming:
-            raise error
-        self._record.note = str(error)
-        await self._write(self._streaming.failure(error), last=True)
-
-
-async def _read(stream: Stream) -> list[Piece]:
-    pieces = await stream.read()
-    raise_failure(piece.request for piece in pieces)
-    return pieces
+    def _log(self) -> None:
+        self._service.metrics.responses.labels(self._status).inc()
+        method, path, seconds = self._scope["method"], self._scope["path"], time.monotonic() - self._arrived
+        level = logging.DEBUG if (method, self._status) == ("GET", 200) and "/v1/" not in path else logging.INFO
+        path, note = quote(path[:200], errors="replace"), self._note and f": {self._note}"
+        logger.log(level, "%s %s %s %d in %.3f s%s", self._id, method, path, self._status, seconds, note)

@@ -11,7 +11,7 @@ from engine.checkpoints.files import weight_files
 from engine.config import EngineConfig
 from engine.loop.loading import LoadedModel
 from engine.scheduling.adapters import Adapter
-from engine.server.config import ServerConfig
+from engine.server.config import ReplyConfig
 
 _SETTINGS = ("config.json", "*quant*_config.json")
 _TOKENIZER = ("tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "tekken.json")
@@ -27,7 +27,7 @@ _CHANGE_NO_ANSWER = {
 class Fingerprint:
     """It goes by content, so a model may be moved or copied, and one that is saved over its folder is another."""
 
-    def __init__(self, model: LoadedModel, server: ServerConfig) -> None:
+    def __init__(self, model: LoadedModel, server: ReplyConfig) -> None:
         config, generation = model.config, model.generation
         files = [*_matching(model.folder, _SETTINGS), *_matching(model.tokenizer_folder, _TOKENIZER)]
         with ThreadPoolExecutor() as threads:

@@ -15,12 +15,11 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import cast
 
 import uvicorn
 
-from engine.common import logs
 from engine.config import EngineConfig
 from engine.errors import ConfigError
 from engine.loop.core import Engine
@@ -42,16 +41,14 @@ logger = logging.getLogger(__name__)
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns once a signal has drained the server, and raises if the engine fails."""
-    logs.configure()
-    if torchrun.is_follower(engine_config):
-        torchrun.follow(engine_config)
+    if torchrun.has_followed(engine_config):
         return
     if config.updates_adapters and not config.api_keys:
         logger.warning("Any client may load adapters from this machine and from the hub. Set --api-key to prevent it.")
     if config.max_connections:
         connection_limit(config.max_connections)  # Refused before the wait for a model.
     # Bound first, so that a taken port does not cost the wait for a model, but closed to probes until that is over.
-    with _bind(config) as listener, closing(Engine.load(engine_config)) as engine, torchrun.leading(engine):
+    with _bind(config) as listener, torchrun.leading(engine_config) as engine:
         front = _Front(engine, config)
         # Whatever exists now stays, and a collection that walked it all would pause every stream.
         gc.freeze()
@@ -93,7 +90,7 @@ class _Front:
         serving = ThreadPoolExecutor(1, "server-http").submit(self._run_http, listener)
         logger.info("Serving %s on http://%s:%d", self._config.names[0], f"[{host}]" if ":" in host else host, port)
         try:
-            self._service.driver.run()
+            self._service.engine.run()
         except BaseException:
             self._loop.call_soon_threadsafe(self._fail)
             raise
@@ -106,7 +103,7 @@ class _Front:
         try:
             self._loop.run_until_complete(self._serve(listener))
         finally:
-            self._service.driver.stop()
+            self._service.engine.stop()
             self._watchdog.start()
 
     def _drain(self) -> None:
@@ -115,7 +112,7 @@ class _Front:
         self._deadline = time.monotonic() + patience
         admission = self._service.admission
         admission.closed_because = "The server is shutting down. Try again."
-        logger.info("Shutting down. Waiting up to %g s for %d open request(s).", patience, admission.open_requests)
+        logger.info("Shutting down. Waiting up to %g s for %d open request(s).", patience, len(admission.tickets))
 
     def _fail(self) -> None:
         if not self._service.failed:
@@ -137,7 +134,7 @@ class _Front:
     def _is_over(self) -> bool:
         if self._deadline is None:
             return False
-        return time.monotonic() >= self._deadline or not (self._service.failed or self._service.admission.open_requests)
+        return time.monotonic() >= self._deadline or not (self._service.failed or self._service.admission.tickets)
 
     def _give_up(self) -> None:
         reason = f"The engine's last step did not end within {_LAST_STEP_SECONDS} s of the shutdown."

@@ -1,15 +1,15 @@
 """What /metrics reports."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from engine.loop.core import Engine
-from engine.loop.driver import Driver
 from engine.loop.request import Request
+from engine.loop.stream import Observer
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _VLLM_NAMES = {
@@ -27,10 +27,10 @@ _VLLM_NAMES = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, driver: Driver, vllm_model_name: str | None = None) -> None:
+    def __init__(self, engine: Engine, vllm_model_name: str | None = None) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(scheduler := _SchedulerCollector(engine, driver))
+        registry.register(scheduler := _SchedulerCollector(engine))
 
         def seconds(name: str, description: str) -> Histogram:
             return Histogram(f"pinion_{name}_seconds", description, buckets=_SECONDS, registry=registry)
@@ -48,7 +48,7 @@ class Metrics:
             sources = [scheduler, self.first_token, self.next_token, self.duration, self.generated]
             registry.register(_VllmNames(sources, vllm_model_name))
 
-    def observer(self, arrived: float) -> Callable[[Request, bool], None]:
+    def observer(self, arrived: float) -> Observer:
         """For the stream of an HTTP call that came at this time."""
         latest: dict[Request, float] = {}
 
@@ -85,8 +85,8 @@ class _VllmNames(Collector):
 class _SchedulerCollector(Collector):
     """Reads only sizes and counts, which is safe while the engine's thread changes them."""
 
-    def __init__(self, engine: Engine, driver: Driver) -> None:
-        self._engine, self._driver = engine, driver
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
@@ -94,11 +94,8 @@ class _SchedulerCollector(Collector):
         used = pool.num_blocks - pool.num_free
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield gauge("pinion_sequences_running", "In the running batch.", len(scheduler.running))
-        yield gauge(
-            "pinion_sequences_waiting",
-            "Queued for a seat or for KV blocks.",
-            len(scheduler.waiting) + self._driver.held,
-        )
+        held = sum(len(share.held) for share in list(self._engine.shares.values()))
+        yield gauge("pinion_sequences_waiting", "Queued for a seat or for KV blocks.", len(scheduler.waiting) + held)
         yield gauge("pinion_kv_blocks", "The size of the KV cache.", pool.num_blocks)
         yield gauge("pinion_kv_blocks_used", "Held by sequences; merely cached ones are free.", used)
         yield gauge("pinion_kv_cache_usage_ratio", "The share of blocks that sequences hold.", used / pool.num_blocks)

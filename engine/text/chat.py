@@ -3,21 +3,20 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-from engine.common.sampling_params import SamplingParams
+from engine.common.sampling_params import SamplingParams, check
 from engine.common.structured_outputs import Composed, rewriting
-from engine.errors import RequestError
+from engine.errors import ContextLengthError, RequestError
 from engine.text import response_forms as forms
 from engine.text import tools
 from engine.text.reply_grammars import ReplyGrammar
 from engine.text.reply_parsers import Syntax
-from engine.text.tokenizer import Conversation, Tokenizer, text_of
+from engine.text.tokenizer import Messages, Tokenizer, text_of
 from engine.text.tools import Message, Offer
 
-_NO_TOOLS = Offer()
 _MESSAGE_BODIES = {"content", "tool_calls"}
 _INSTRUCTING = {"system", "developer"}
 _REQUIRE = 'Use the tool_choice "required" or a name, or start the server with --tool-call-parser.'
@@ -25,14 +24,20 @@ _REQUIRE = 'Use the tool_choice "required" or a name, or start the server with -
 logger = logging.getLogger(__name__)
 
 
-class ChatPrompt(NamedTuple):
-    text: str
-    tokens: list[int]
-    params: SamplingParams
-    syntax: Syntax | None
-    new_message: bool
-    holds_calls: bool
-    """The grammar in `params` was made from the tools."""
+@dataclass
+class Conversation:
+    """What `LLM.chat` and every API turn their messages, tools and wishes for reasoning into."""
+
+    messages: Messages
+    offer: Offer = field(default_factory=Offer)
+    variables: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    effort: str | None = None
+    """The template must be able to apply it."""
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    """Variables that ask for no more than a model does by default, so that a template need not read them."""
+    reasoning_budget: int | None = None
 
 
 class Chat:
@@ -47,7 +52,7 @@ class Chat:
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
         source = str(template or tokenizer.wrapped.chat_template)
-        self.template_words = set(re.findall(r"\w+", source))
+        self._words = set(re.findall(r"\w+", source))
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", source))
         self._one_call = "tool_calls[0]" in source
         self._short_ids = bool(re.search(r"length *!= *9", source))
@@ -66,23 +71,21 @@ class Chat:
         if self._reasoning == forms.HARMONY or self._calls == forms.CALL_FORMS["openai"]:
             self._calls, self._reasoning = forms.CALL_FORMS["openai"], forms.HARMONY
 
-    def render(
-        self,
-        messages: Conversation,
-        offer: Offer = _NO_TOOLS,
-        variables: Mapping[str, Any] | None = None,
-        *,
-        as_list: bool = False,
-        **options: bool,
-    ) -> tuple[str, list[int]]:
+    def render(self, given: Conversation, params: SamplingParams | None = None) -> str:
+        messages, offer = given.messages, given.offer
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
-        history = [self._with_reasoning(tools.with_decoded_calls(dict(message))) for message in messages]
+        size = sum(len(str(value)) for message in messages for key, value in message.items() if key != "role")
+        if size > (most := self._tokenizer.limit.characters):
+            raise ContextLengthError(f"The messages have {size} characters, and the limit is {most}.", "messages")
+        history = [self._as_the_template_has_it(tools.with_decoded_calls(dict(message))) for message in messages]
         history = tools.one_call_each(history) if self._one_call else history
         history = list(map(tools.with_short_ids, history)) if self._short_ids else history
         # Some templates show past calls and their results, and know nothing of an offer.
-        if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self.template_words):
-            history = tools.in_plain_text(history, offer, as_list=as_list)
+        if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self._words):
+            history = tools.in_plain_text(history, offer, as_list=_lists_calls(offer, params))
+        variables = self._variables(given)
+        options = {name: getattr(given, name) for name in ("add_generation_prompt", "continue_final_message")}
         for (shown, offered), _ in groupby(_attempts(history, list(offer.tools) if self._knows_tools else [])):
             try:
                 return self._tokenizer.render_chat(shown, self._template, variables, tools=offered, **options)
@@ -90,26 +93,13 @@ class Chat:
                 refusal = error
         raise refusal
 
-    def prompt(
-        self,
-        messages: Conversation,
-        params: SamplingParams,
-        offer: Offer = _NO_TOOLS,
-        variables: Mapping[str, Any] | None = None,
-        *,
-        add_special_tokens: bool = False,
-        **options: bool,
-    ) -> ChatPrompt:
-        listed = offer.forced or bool(offer.callable and params.structured_outputs)
-        text, tokens = self.render(messages, offer, variables, as_list=listed, **options)
-        if add_special_tokens:
-            tokens = self._tokenizer.encode(text)
-        new_message = not options.get("continue_final_message")
+    def prompt(self, given: Conversation, params: SamplingParams) -> tuple[str, SamplingParams, Syntax]:
+        """Its text, the parameters with any grammar for the whole reply, and how to read that."""
+        text, offer, listed = self.render(given, params), given.offer, _lists_calls(given.offer, params)
         answer = params.structured_outputs.source if params.structured_outputs else None
         if answer and offer.callable and answer[0] != "json":
             raise RequestError(f"tools cannot be combined with a {answer[0]}. Leave out one of the two.", "tools")
-        begun = "" if new_message else text_of(messages[-1].get("content"))
-        syntax = self._syntax(offer, text, begun, held=listed or bool(answer))
+        syntax = self._syntax(given, text, held=listed or bool(answer))
         strict = not listed and any(map(offer.is_strict, offer.callable))
         if offer.callable and not listed and not self._calls:
             raise RequestError(f"How this model writes tool calls is not known. {_REQUIRE}", "tool_choice")
@@ -126,12 +116,31 @@ class Chat:
                 raise RequestError(str(error), "tools") from None
             except (TypeError, ValueError, AttributeError, RecursionError) as error:
                 raise RequestError(f"A tool's parameters are not a valid schema: {error}.", "tools") from None
-            params = replace(params, structured_outputs=Composed(parts=source))
-        parsed = syntax.reasoning or offer.callable
-        return ChatPrompt(text, tokens, params, syntax if parsed else None, new_message, listed or strict)
+            parameter = "tools" if listed or strict else "structured_outputs"
+            params = replace(params, structured_outputs=Composed(parts=source, parameter=parameter))
+        return text, params, syntax
 
-    def _syntax(self, offer: Offer, prompt: str, begun: str, *, held: bool) -> Syntax:
-        """`begun` is the part of the reply that the prompt ends with."""
+    def _variables(self, given: Conversation) -> dict[str, Any]:
+        effort, variables = given.effort, {} if given.variables is None else given.variables
+        if not isinstance(variables, Mapping):
+            check.refuse("chat_template_kwargs", "a dictionary", variables)
+        if effort and "reasoning_effort" not in (words := self._words):
+            # A mere switch is off, or on at OpenAI's default. With none, a model always thinks or never does.
+            possible = ["none", "medium"] if "enable_thinking" in words else [] if "think" in words else ["none"]
+            if effort not in possible:
+                others = "".join(f', or send "{value}"' for value in possible)
+                message = f'This model\'s chat template cannot apply the reasoning effort "{effort}". Leave it out'
+                raise RequestError(f"{message}{others}.", "reasoning_effort")
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        for name, value in implied.items():
+            if variables.get(name, value) != value:
+                message = f"The reasoning effort contradicts {name} in chat_template_kwargs. Leave out one of the two."
+                raise RequestError(message, "reasoning_effort")
+        return {**given.hints, **variables, **implied}
+
+    def _syntax(self, given: Conversation, prompt: str, *, held: bool) -> Syntax:
+        offer, goes_on = given.offer, given.continue_final_message
+        begun = text_of(given.messages[-1].get("content")) if goes_on else ""
         reasoning, calls, opened = self._reasoning, self._calls if offer.callable and not held else None, False
         if reasoning == forms.HARMONY:
             reasoning, calls = None if begun else reasoning, self._calls
@@ -142,7 +151,7 @@ class Chat:
         words = " ".join([*(reasoning or ()), *((calls.opening, calls.closing, *calls.other_tags) if calls else ())])
         added = self._tokenizer.added_tokens.items()
         tags = {token: each.content for token, each in added if each.special and each.content in words}
-        return Syntax(offer, calls, reasoning, opened, held, tags)
+        return Syntax(offer, calls, reasoning, opened, held, tags, not goes_on, given.reasoning_budget)
 
     def _unmatched(self, syntax: Syntax) -> dict[str, int]:
         """llguidance takes an added token in angle brackets for a special one too."""
@@ -152,8 +161,10 @@ class Chat:
             if token in syntax.tags or (not each.special and each.content[0] + each.content[-1] == "<>")
         }
 
-    def _with_reasoning(self, message: Message) -> Message:
-        """Clients and templates differ in what they call it."""
+    def _as_the_template_has_it(self, message: Message) -> Message:
+        """Clients and templates differ in what they call instructions and reasoning."""
+        if message["role"] == "developer" and "developer" not in self._words:
+            message["role"] = "system"
         names = ["reasoning", "reasoning_content", "thinking"]
         if reasoning := next(filter(None, map(message.get, names)), None):
             message |= dict.fromkeys(names, reasoning)
@@ -161,6 +172,11 @@ class Chat:
             # Its template shows either as the analysis, and refuses both.
             message["content"] = "\n".join(filter(None, [message.pop("thinking", None), text_of(message["content"])]))
         return message
+
+
+def _lists_calls(offer: Offer, params: SamplingParams | None) -> bool:
+    """Whether a grammar will hold any calls to a JSON list."""
+    return offer.forced or bool(offer.callable and params and params.structured_outputs)
 
 
 def _is_message(given: object) -> bool:

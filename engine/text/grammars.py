@@ -14,7 +14,7 @@ import time
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -106,6 +106,8 @@ class Grammars:
         self._verdicts: dict[Source, Future[None]] = {}
         self._compiling = self._queued = 0
         self._starting, self._keeping = threading.Lock(), threading.Condition()
+        self.threads = ThreadPoolExecutor(4096, "engine-grammars")
+        """For `check`, apart from all others, so that slow grammars hold up nothing else."""
 
     def warm_up(self) -> None:
         """Reading the vocabulary takes a second or two, so whoever streams begins it at the start."""
@@ -198,7 +200,7 @@ class Grammars:
                 package = importlib.util.find_spec("llguidance")
                 if package is None or package.origin is None:
                     raise InstallationError("Structured output needs llguidance. Run `pip install llguidance`.")
-                backend = copy.copy(getattr(self._tokenizer.wrapped, "backend_tokenizer", None))
+                backend = copy.copy(self._tokenizer.backend)
                 if backend is None or not self._end_tokens:
                     raise RequestError("Structured output needs a model with a tokenizer.json and an end token.")
                 backend.no_padding()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +30,15 @@ class Constraint:
     """What a request's completions have in common."""
 
     size: int
-    end_tokens: frozenset[int]
     allowed: Iterable[int] | None = None
     bad_words: Iterable[list[int]] = ()
     grammar: tuple[Grammars, Source] | None = None
     parameter: str = "structured_outputs"
     """What a refusal calls the grammar."""
+    closing: list[int] = field(default_factory=list)
+    """The tokens that end reasoning which has spent its budget."""
+    overdue: dict[int, bool] = field(default_factory=dict)
+    """For each completion, whether it must write those now."""
 
     def __post_init__(self) -> None:
         self.width = mask_bytes(self.size)
@@ -68,7 +71,11 @@ class Constraint:
             if end - length >= sequence.prompt_length
             for token in self._last_tokens.get(tuple(tokens[end - length :]), ())
         ]
-        for other in (self._allowed, ~self._bits(barred) if barred else None):
+        closing = None
+        if self.overdue.get(sequence.index):
+            written = max(n for n in range(len(self.closing)) if tokens[end - n :] == self.closing[:n])
+            closing = self._bits([self.closing[written]])
+        for other in (closing, self._allowed, ~self._bits(barred) if barred else None):
             if other is not None and (both := mask & other).any():
                 mask[:] = both
 

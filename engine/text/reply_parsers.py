@@ -41,6 +41,9 @@ class Syntax:
     """A grammar holds all of the answer, and any calls are a JSON list."""
     tags: Mapping[int, str] = field(default_factory=dict)
     """The special tokens among the forms' tags, which are decoded whatever `skip_special_tokens` says."""
+    new_message: bool = True
+    """The reply is a text of its own, and does not go on from the prompt's."""
+    reasoning_budget: int | None = None
 
 
 class ReplyParser:
@@ -50,6 +53,7 @@ class ReplyParser:
         self.events: list[Event] = []
         self.text = ""
         """All that the model wrote, as `skip_special_tokens` has it."""
+        self.is_reasoning = False
         self._source = source
 
     def read(self, *, ended_itself: bool = False) -> None:
@@ -104,7 +108,7 @@ class ChatParser(ReplyParser):
         """Returns its closing tag, if a call came first."""
         scan, self._at_edge = self._scan, True
         openings = (self._form.opening,) if self._offer.callable and not self._syntax.held else ()
-        while word := (yield from scan.until((closing, *openings), self._think)):
+        while word := (yield from self._think_until(closing, *openings)):
             if (yield from self._take_tag(closing)):
                 break
             if word == closing or self._form.shipped:
@@ -155,11 +159,11 @@ class ChatParser(ReplyParser):
                 yield from self._try_calls(recipient=recipient[1])
             elif "final" in header and self._syntax.held:
                 break
-            out = self._say if recipient or "analysis" not in header else self._think
-            while (word := (yield from scan.until((forms.MESSAGE_END, forms.MESSAGE_START), out))) and not (
-                self._is_tag(word)
-            ):
-                out((yield from scan.take(word)))
+            thinks, ends = "analysis" in header and not recipient, (forms.MESSAGE_END, forms.MESSAGE_START)
+            while word := (yield from self._think_until(*ends) if thinks else scan.until(ends, self._say)):
+                if self._is_tag(word):
+                    break
+                self._say((yield from scan.take(word)), Reasoning if thinks else Text)
             yield from scan.take(forms.MESSAGE_END)
             self._space, self._at_edge = self._space or "\n" * self._has_text, True
         self._at_edge &= not self._syntax.held
@@ -188,6 +192,12 @@ class ChatParser(ReplyParser):
 
     def _think(self, text: str) -> None:
         self._say(text, Reasoning)
+
+    def _think_until(self, *words: str) -> Reading[str]:
+        self.is_reasoning = True
+        word = yield from self._scan.until(words, self._think)
+        self.is_reasoning = False
+        return word
 
     def _try_calls(self, *, in_reasoning: bool = False, recipient: str = "") -> Reading[bool]:
         """Returns whether there were any. What is no call is passed on, and not read again."""

@@ -12,13 +12,14 @@ from engine.errors import RequestError
 from engine.text.limits import TextLimit, bounded_templates
 from engine.text.tokenizer_files import load_tokenizer
 
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
     def __init__(self, folder: Path, config: Any = None, context: int = 2**20) -> None:
         self.limit = TextLimit(context)
         self.wrapped: Any = load_tokenizer(folder, config)
+        self.backend = getattr(self.wrapped, "backend_tokenizer", None)
         self._lead = self.encode("a", add_special_tokens=False)
         self._pieces: dict[int, str] = {}
         # transformers takes its own options and the template's variables in one set of keywords.
@@ -40,8 +41,8 @@ class Tokenizer:
         return list(encode(text))
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
-        if backend := getattr(self.wrapped, "backend_tokenizer", None):
-            return str(backend.decode(tokens, skip_special_tokens))
+        if self.backend is not None:
+            return str(self.backend.decode(tokens, skip_special_tokens))
         return str(self.wrapped.decode(tokens, skip_special_tokens, clean_up_tokenization_spaces=False))
 
     def piece(self, token: int) -> str:
@@ -52,14 +53,13 @@ class Tokenizer:
 
     def render_chat(
         self,
-        messages: Conversation,
+        messages: Messages,
         template: str | None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, Any],
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         **options: bool,
-    ) -> tuple[str, list[int]]:
-        """The prompt, as text and as ids. The template writes the special tokens, so the tokenizer adds none."""
+    ) -> str:
         if template is None and self.wrapped.chat_template is None:
             raise RequestError(
                 "This model has no chat template. Use plain completion, or put a chat_template.jinja in its folder.",
@@ -69,9 +69,6 @@ class Tokenizer:
             check.refuse("chat_template", "the text of a Jinja template", template)
         for name, value in options.items():
             check.flag(name, value)
-        variables = {} if variables is None else variables
-        if not isinstance(variables, Mapping):
-            check.refuse("chat_template_kwargs", "a dictionary", variables)
         if taken := sorted(variables.keys() & (self._reserved | ({"tools"} if tools else set()))):
             raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
         variables = {**variables, "tools": list(tools)} if tools else variables
@@ -84,7 +81,7 @@ class Tokenizer:
                 )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
-        return text, self.encode(text, add_special_tokens=False, parameter="messages")
+        return str(text)
 
 
 def is_jinja(template: object) -> bool:

@@ -1,1 +1,1 @@
-"""OpenAI's wire format: from a body to the engine's requests, and from their progress to a reply."""
+"""The wire protocols. Each only translates: a body to prompts and parameters, and a stream's pieces to bytes."""

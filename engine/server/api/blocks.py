@@ -2,14 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from engine.loop.request import Request
 from engine.loop.stream import End, Piece, Usage
-from engine.server.api.replies import Reply, encode, event
+from engine.server.api.replies import Json, Reply, encode, event
 from engine.text.events import Arguments, Call, CallEnd, Event, Reasoning, Text, merged, settled
 
-Json = dict[str, Any]
 Block = Reasoning | Text | Call
 """A block goes by the event that began it."""
 

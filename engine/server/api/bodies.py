@@ -1,17 +1,22 @@
 """What the APIs' bodies share. Types are checked here, and the ranges of sampling options by SamplingParams."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import fields
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
-
-from engine.common.sampling_params import check
+from engine.common.sampling_params import SamplingParams, check
 from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import RequestError
+from engine.loop.intake import Prompt
+from engine.loop.request import Request
+from engine.server.api import limits
 from engine.server.api.fields import Entries, Few, Lacking, Object
-from engine.text.tools import Offer
+from engine.server.api.models import Models
+from engine.server.api.replies import Json, Reply
+from engine.text.chat import Conversation
 
+_PARAMETERS = {each.name for each in fields(SamplingParams)}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # What shapes a reply in one of our APIs, or at vLLM, SGLang or llama.cpp. A body that does not apply one refuses it.
@@ -39,9 +44,25 @@ SHAPING: Lacking = {
 }
 
 
-class Sampling(Object):
-    """The fields that pass to SamplingParams as they are, in every API."""
+class Posted(Object):
+    """A route's body."""
 
+    @abstractmethod
+    def answer(self, models: Models, owner: str = "", /) -> Reply | Json:
+        """A reply that is still to be generated, or a finished one. It does not belong on the event loop."""
+
+    def names(self) -> Mapping[str, str]:
+        """What it calls the engine's parameters, for its refusals."""
+        return {}
+
+
+class Body(Posted):
+    """Asks for generation. A field that SamplingParams has too passes to it, unless `params` says otherwise."""
+
+    lacking: ClassVar = SHAPING
+    own_names: ClassVar[dict[str, str]]
+    usual_length: ClassVar[int | None] = None
+    model: str
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -58,48 +79,56 @@ class Sampling(Object):
     allowed_token_ids: Few[int] | None = None
     bad_words: Few[str] | None = None
     truncate_prompt_tokens: int | None = None
-
-
-class Body(Sampling):
-    """Asks for generation."""
-
-    lacking: ClassVar = SHAPING
-    model: str
     logit_bias: Entries | None = None
     structured_outputs: Entries | None = None
+    add_special_tokens: bool | None = None
     cache_salt: str | None = None
     stream: bool = False
 
-    def sampling(self, schema: Mapping[str, Any] | None, schema_field: str, **own: Any) -> dict[str, Any]:
-        """The arguments of SamplingParams that were given. `own` are those that this API spells in its own way."""
-        given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+    @abstractmethod
+    def prompts(self) -> Sequence[Prompt | Conversation]: ...
+
+    @abstractmethod
+    def form(self) -> Mapping[str, Any] | None:
+        """The JSON schema that it asks for in its API's own way."""
+
+    @abstractmethod
+    def reply(self, requests: list[Request], models: Models, /) -> Reply: ...
+
+    def params(self) -> dict[str, Any]:
+        """The arguments of SamplingParams that were given."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & _PARAMETERS}
         if self.logit_bias:
             given["logit_bias"] = {_token_id(token): bias for token, bias in self.logit_bias.items()}
-        form = {name: value for name, value in (self.structured_outputs or {}).items() if value not in (None, False)}
-        if form and schema is not None:
-            raise RequestError(f"Send only one of {schema_field} and structured_outputs.", schema_field)
+        form = {
+            name: value for name, value in given.pop("structured_outputs", {}).items() if value not in (None, False)
+        }
+        if (schema := self.form()) is not None and form:
+            own = self.own_names["structured_outputs"]
+            raise RequestError(f"Send only one of {own} and structured_outputs.", own)
         if form or schema is not None:
             given["structured_outputs"] = StructuredOutputsParams(**form or {"json": schema})
-        return given | {name: value for name, value in own.items() if value is not None}
+        return given
 
     def names(self) -> Mapping[str, str]:
-        """What this body calls the engine's parameters, for its refusals."""
-        return {}
+        return self.own_names | ({"structured_outputs": "structured_outputs"} if self.structured_outputs else {})
 
-
-@dataclass
-class Conversation:
-    """What every API's messages, tools and wishes for reasoning are turned into."""
-
-    messages: list[dict[str, Any]]
-    offer: Offer
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    effort: str | None = None
-    """The template must be able to apply it."""
-    hints: Mapping[str, Any] = field(default_factory=dict)
-    """Variables that ask for no more than a model does by default, so that a template need not read them."""
-    options: Mapping[str, bool] = field(default_factory=lambda: {"add_generation_prompt": True})
-    add_special_tokens: bool = False
+    def answer(self, models: Models, owner: str = "") -> Reply | Json:
+        engine, adapter, given, prompts = models.engine, models.require(self.model), self.params(), self.prompts()
+        params = SamplingParams(**{"max_tokens": self.usual_length, **engine.model.generation.defaults, **given})
+        limits.check_choices(params, len(prompts), models.max_choices)
+        how: dict[str, Any] = self.model_dump(include={"add_special_tokens", "cache_salt"})
+        requests, tokens, asked = [], 0, given.get("max_tokens")
+        for index, prompt in enumerate(prompts):
+            try:
+                request = engine.intake.prepare(prompt, params, chat=models.chat, adapter=adapter, owner=owner, **how)
+                limits.check_room(len(request.prompt_token_ids), asked or 0, engine.limits.max_model_len)
+            except RequestError as error:
+                raise error.about(f"Prompt {index}") if len(prompts) > 1 else error from None
+            requests.append(request)
+            limits.check_prompt_tokens(tokens := tokens + params.n * len(request.prompt_token_ids))
+        limits.bound_scores(requests, streamed=self.stream, asked=asked is not None)
+        return self.reply(requests, models)
 
 
 class Part(Object):
@@ -112,11 +141,6 @@ class TextPart(Part):
 
 def text_in(content: str | Sequence[Part] | None) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
-
-
-class DetokenizeBody(Object):
-    model: str | None = None
-    tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
 def _token_id(key: str) -> int:

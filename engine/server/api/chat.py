@@ -1,4 +1,4 @@
-"""OpenAI's chat API, and /tokenize, which takes its messages."""
+"""OpenAI's chat API."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -9,12 +9,13 @@ from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import Piece, Usage
 from engine.server.api import logprobs
-from engine.server.api.bodies import Conversation, Effort, TextPart, text_in
+from engine.server.api.bodies import Effort, TextPart, text_in
 from engine.server.api.completions import ChoicesBody, ChoicesReply, TopCount
 from engine.server.api.fields import Entries, Few, Items, Object, refusal
-from engine.server.api.logprobs import Vocabulary
+from engine.server.api.models import Models
 from engine.server.config import MAX_MESSAGES
-from engine.text.events import Arguments, Call, Reasoning, Text, merged, settled
+from engine.text.chat import Conversation
+from engine.text.events import Arguments, Call, Reasoning, Text, settled
 from engine.text.tools import MAX_TOOLS, Offer
 
 
@@ -68,7 +69,7 @@ class Tool(Object):
 Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
-class _Rendering(Object):
+class Rendering(Object):
     """What shapes a prompt, beside its messages."""
 
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
@@ -79,59 +80,39 @@ class _Rendering(Object):
     continue_final_message: bool = False
     chat_template_kwargs: Entries = Field(default_factory=dict)
 
-    def _conversation(self, messages: list[Message], *, add_special_tokens: bool) -> Conversation:
+    def conversation(self, messages: list[Message]) -> Conversation:
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
         return Conversation(
             [each.model_dump(exclude_none=True) | {"content": text_in(each.content)} for each in messages],
             Offer.of(tools, self.tool_choice, parallel=self.parallel_tool_calls),
             self.chat_template_kwargs,
+            self.add_generation_prompt,
+            self.continue_final_message,
             self.reasoning_effort,
-            options={name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message")},
-            add_special_tokens=add_special_tokens,
         )
 
 
-class TokenizeBody(_Rendering):
-    """It has either `prompt` or `messages`."""
-
-    lacking: ClassVar = {"chat_template": (), "documents": ([],)}
-    model: str | None = None
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-    def content(self) -> str | Conversation:
-        if self.messages is not None and self.prompt is None:
-            return self._conversation(self.messages, add_special_tokens=bool(self.add_special_tokens))
-        if self.prompt is None or not self.model_fields_set.isdisjoint(["messages", *_Rendering.model_fields]):
-            raise RequestError("Send either prompt, or messages with the fields of a chat.", "prompt")
-        return self.prompt
-
-
-class ChatBody(ChoicesBody, _Rendering):
+class ChatBody(ChoicesBody, Rendering):
     messages: Messages
-    add_special_tokens: bool = False
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
-    def conversation(self) -> Conversation:
-        return self._conversation(self.messages, add_special_tokens=self.add_special_tokens)
+    def prompts(self) -> list[Conversation]:
+        return [self.conversation(self.messages)]
 
-    def params(self, **own: Any) -> dict[str, Any]:
+    def params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if self.max_completion_tokens is not None:
-            own["max_tokens"] = self.max_completion_tokens
-        return super().params(logprobs=self.top_logprobs if self.logprobs else None, **own)
+        newer = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
+        return super().params() | {"logprobs": self.top_logprobs if self.logprobs else None} | newer
 
     def names(self) -> Mapping[str, str]:
         newer = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
         return {**super().names(), "prompt": "messages", "logprobs": "top_logprobs", **newer}
 
-    def reply(self, request: Request, vocabulary: Vocabulary) -> "ChatReply":
-        return ChatReply(self, [request], vocabulary)
+    def reply(self, requests: list[Request], models: Models) -> "ChatReply":
+        return ChatReply(self, requests, models.tokenizer)
 
 
 class ChatReply(ChoicesReply):
@@ -148,7 +129,7 @@ class ChatReply(ChoicesReply):
     def _content(self, piece: Piece) -> dict[str, Any]:
         content, reasoning = "", ""
         calls: dict[int, dict[str, Any]] = {}
-        for each in (merged if self.streamed else settled)(piece.events):
+        for each in piece.events if self.streamed else settled(piece.events):
             if isinstance(each, Text):
                 content += each.text
             elif isinstance(each, Reasoning):
@@ -157,7 +138,7 @@ class ChatReply(ChoicesReply):
                 function = {"name": each.name, "arguments": ""}
                 calls[each.index] = {"id": each.id, "type": "function", "function": function}
             elif isinstance(each, Arguments):
-                calls.setdefault(each.index, {"function": {}})["function"]["arguments"] = each.text
+                calls.setdefault(each.index, {"function": {"arguments": ""}})["function"]["arguments"] += each.text
         message: dict[str, Any] = {"content": content}
         if reasoning:  # Clients know it by one name or the other.
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
@@ -165,7 +146,7 @@ class ChatReply(ChoicesReply):
             listed = [{"index": index, **call} if self.streamed else call for index, call in calls.items()]
             message |= {"content": content or None, "tool_calls": listed}
         top = piece.request.params.logprobs
-        scores = None if top is None else logprobs.for_chat(self._vocabulary, piece.tokens, piece.logprobs, top)
+        scores = None if top is None else logprobs.for_chat(self._tokenizer, piece.tokens, piece.logprobs, top)
         if self.streamed:
             return {"delta": message, "logprobs": scores}
         return {"message": {"role": "assistant", **message, "refusal": None}, "logprobs": scores}

@@ -3,8 +3,9 @@
 import time
 import uuid
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -12,14 +13,16 @@ from engine.common.sampling_params import MAX_STOP_STRINGS
 from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import Piece, Usage
-from engine.server.api import logprobs
+from engine.server.api import limits, logprobs
 from engine.server.api.bodies import Body
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Items, Object
-from engine.server.api.logprobs import Offsets, Vocabulary
+from engine.server.api.logprobs import Offsets
+from engine.server.api.models import Models
 from engine.server.api.replies import Reply, encode, event
 from engine.server.config import MAX_CHOICES, MAX_N, MAX_TOP_LOGPROBS
 from engine.text.events import Text
+from engine.text.tokenizer import Tokenizer
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -42,50 +45,57 @@ class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def definition(self) -> Mapping[str, Any] | None:
-        if (self.type == "json_schema") != bool(self.json_schema):
-            raise RequestError('The type "json_schema" and the field json_schema go together.', "response_format")
-        return self.json_schema.definition if self.json_schema else None if self.type == "text" else {"type": "object"}
-
 
 class ChoicesBody(Body):
+    own_names: ClassVar = {"structured_outputs": "response_format"}
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     max_tokens: int | None = None
     stop: str | Annotated[Items[str], Field(max_length=MAX_STOP_STRINGS)] | None = None
     prompt_logprobs: TopCount | None = None
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     # A client's own labels, which change no answer at OpenAI either.
     user: str | None = None
     metadata: Entries | None = None
 
-    def params(self, **own: Any) -> dict[str, Any]:
+    def form(self) -> Mapping[str, Any] | None:
+        kind, schema = self.response_format.type, self.response_format.json_schema
+        if (kind == "json_schema") != bool(schema):
+            raise RequestError('The type "json_schema" and the field json_schema go together.', "response_format")
+        return schema.definition if schema else None if kind == "text" else {"type": "object"}
+
+    def params(self) -> dict[str, Any]:
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
-        shared = {name: getattr(self, name) for name in ("n", "max_tokens", "stop", "prompt_logprobs")}
-        schema = self.response_format.definition() if self.response_format else None
-        return self.sampling(schema, "response_format", **shared | own)
-
-    def names(self) -> Mapping[str, str]:
-        return {} if self.structured_outputs else {"structured_outputs": "response_format"}
+        return super().params()
 
 
 class CompletionBody(ChoicesBody):
+    usual_length: ClassVar = 16
     prompt: (
         str
         | Items[int]
         | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
         | Annotated[Items[Items[int]], Field(max_length=MAX_CHOICES)]
     )
-    add_special_tokens: bool = True
     echo: bool = False
     logprobs: TopCount | None = None
 
-    def params(self, **own: Any) -> dict[str, Any]:
+    def prompts(self) -> Sequence[str | list[int]]:
+        several = isinstance(self.prompt, list) and len(self.prompt) > 0 and not isinstance(self.prompt[0], int)
+        return cast(Sequence[str | list[int]], self.prompt if several else [self.prompt])
+
+    def params(self) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
-            own["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        return super().params(logprobs=self.logprobs, **own)
+            return super().params() | {"prompt_logprobs": max(self.logprobs, self.prompt_logprobs or 0)}
+        return super().params()
+
+    def reply(self, requests: list[Request], models: Models) -> Reply:
+        if self.echo:
+            echoed = Counter(token for request in requests for token in request.prompt_token_ids)
+            limits.check_spelling(models.tokenizer, echoed, "echo", times=self.n)
+        return CompletionReply(self, requests, models.tokenizer)
 
     def names(self) -> Mapping[str, str]:
         return {**super().names(), **({"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {})}
@@ -98,9 +108,9 @@ class ChoicesReply(Reply):
     objects: ClassVar[tuple[str, str]]
     """Of a whole reply, and of a chunk."""
 
-    def __init__(self, body: ChoicesBody, requests: list[Request], vocabulary: Vocabulary) -> None:
+    def __init__(self, body: ChoicesBody, requests: list[Request], tokenizer: Tokenizer) -> None:
         super().__init__(requests, streamed=body.stream)
-        self._vocabulary, self._options = vocabulary, body.stream_options
+        self._tokenizer, self._options = tokenizer, body.stream_options
         self._prompt_top, self._with_ids = body.prompt_logprobs, body.return_token_ids
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -154,12 +164,11 @@ class ChoicesReply(Reply):
 class CompletionReply(ChoicesReply):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, body: CompletionBody, requests: list[Request], vocabulary: Vocabulary) -> None:
-        super().__init__(body, requests, vocabulary)
+    def __init__(self, body: CompletionBody, requests: list[Request], tokenizer: Tokenizer) -> None:
+        super().__init__(body, requests, tokenizer)
         self._top = body.logprobs
         self._offsets: dict[int, Offsets] = {}
-        decode = vocabulary.tokenizer.decode
-        self._echoes = {each: each.prompt or decode(each.prompt_token_ids) for each in requests if body.echo}
+        self._echoes = {each: each.prompt or tokenizer.decode(each.prompt_token_ids) for each in requests if body.echo}
 
     def _content(self, piece: Piece) -> dict[str, Any]:
         request = piece.request
@@ -172,12 +181,12 @@ class CompletionReply(ChoicesReply):
         request = piece.request
         if piece.is_first:
             skipping = request.params.skip_special_tokens
-            self._offsets[piece.choice] = Offsets(self._vocabulary, skip_special_tokens=skipping)
+            self._offsets[piece.choice] = Offsets(self._tokenizer, skip_special_tokens=skipping)
         prompt, scores = ([], []) if echo is None else (request.prompt_token_ids, request.prompt_logprobs)
         offsets = [] if echo is None else self._offsets[piece.choice].of_prompt(prompt, echo)
         offsets += self._offsets[piece.choice].of_output(piece.tokens)
         tokens, entries = [*prompt, *piece.tokens], [*scores, *piece.logprobs]
-        return logprobs.for_completion(self._vocabulary, tokens, entries, offsets, top)
+        return logprobs.for_completion(self._tokenizer, tokens, entries, offsets, top)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

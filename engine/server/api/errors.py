@@ -1,12 +1,10 @@
 """An error, in OpenAI's shape and in Anthropic's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from starlette.responses import JSONResponse
-
 from engine.errors import ContextLengthError, RequestError
-from engine.loop.request import Request
+from engine.loop.stream import Piece
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -32,6 +30,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, *, parameter: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.parameter, self.code = status, parameter, code
+        self.headers = _FINAL if code == "generation_failed" else _HEADERS.get(status, {})
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
@@ -42,21 +41,18 @@ class ApiError(Exception):
         named = f"{self.parameter}: " if self.parameter and self.parameter not in str(self) else ""
         return {"type": "error", "error": {"type": kind, "message": f"{named}{self}"}}
 
-    def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        usual = _FINAL if self.code == "generation_failed" else _HEADERS.get(self.status)
-        return JSONResponse(
-            self.anthropic_body() if "/v1/messages" in path else self.body(), self.status, headers or usual
-        )
 
-
-def refusal(error: RequestError) -> ApiError:
+def as_api_error(error: ApiError | RequestError, names: Mapping[str, str]) -> ApiError:
+    """With its parameter named as the client did."""
+    error.parameter = names.get(error.parameter or "", error.parameter)
     code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-    return ApiError(400, str(error), parameter=error.parameter, code=code)
+    return error if isinstance(error, ApiError) else ApiError(400, str(error), parameter=error.parameter, code=code)
 
 
-def raise_failure(requests: Iterable[Request]) -> None:
+def raise_failure(pieces: list[Piece]) -> list[Piece]:
     """Clients and proxies retry after a 500, which is futile where the request's own grammar failed."""
-    for request in requests:
-        if request.error:
+    for piece in pieces:
+        if (request := piece.request).error:
             status = 400 if request.at_fault else 500
             raise ApiError(status, request.error, parameter=request.at_fault, code="generation_failed")
+    return pieces

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from engine.common.sampling_params import SamplingParams
-from engine.errors import RequestError
+from engine.errors import ContextLengthError, RequestError
 from engine.loop.request import Request
 from engine.text.tokenizer import Tokenizer
 
@@ -15,16 +15,26 @@ MAX_SPELLED_CHARACTERS = 2**24
 MAX_ENTRIES_A_STEP = 2**16
 
 
-def check_entries(params: SamplingParams, prompts: int) -> None:
-    """The host goes through them for each choice in every step, while all other requests wait."""
+def check_choices(params: SamplingParams, prompts: int, most: int) -> None:
+    if (choices := prompts * params.n) > most:
+        message = f"The request asks for {choices} choices (prompts times n), and the limit is {most}. Split it."
+        raise RequestError(message, "n" if params.n > 1 else "prompt")
+    # The host goes through these for each choice in every step, while all other requests wait.
     sizes = {name: len(getattr(params, name) or ()) for name in ("logit_bias", "stop_token_ids", "allowed_token_ids")}
     sizes |= {"stop": len(params.stop or ()), "bad_words": sum(map(len, params.bad_words or ()))}
-    if (entries := prompts * params.n * sum(sizes.values())) > MAX_ENTRIES_A_STEP:
+    if (entries := choices * sum(sizes.values())) > MAX_ENTRIES_A_STEP:
         raise RequestError(
             f"Over all choices, logit_bias, stop, stop_token_ids, allowed_token_ids and the characters of bad_words "
             f"come to {entries} entries, and the limit is {MAX_ENTRIES_A_STEP}. Send fewer, or ask for fewer choices.",
             max(sizes, key=sizes.__getitem__),
         )
+
+
+def check_room(prompt: int, asked: int, context: int) -> None:
+    """The engine would cut the output short at the end of the context, where OpenAI refuses."""
+    if prompt + asked > context:
+        message = f"The model's maximum context length is {context} tokens, and the prompt has {prompt}. Shorten it"
+        raise ContextLengthError(f"{message}, or ask for at most {context - prompt} tokens.", "max_tokens")
 
 
 def check_prompt_tokens(count: int) -> None:
@@ -42,11 +52,8 @@ def check_spelling(tokenizer: Tokenizer, tokens: Counter[int], parameter: str, t
         raise RequestError(message, parameter)
 
 
-def tokens_within_scores(requests: Sequence[Request], *, streamed: bool, asked: bool) -> int | None:
-    """The max_tokens that keeps a reply's log-probabilities within their limit, where the request's own does not.
-
-    It is refused if its prompts' scores alone pass the limit, or if the client `asked` for its length.
-    """
+def bound_scores(requests: Sequence[Request], *, streamed: bool, asked: bool) -> None:
+    """Shorten the outputs to keep their log-probabilities within the limit, unless the client `asked` for a length."""
     params, limit = requests[0].params, MAX_STREAMED_SCORES if streamed else MAX_SCORES
     of_prompt, of_output = (
         0 if top is None else params.n * (top + 1) for top in (params.prompt_logprobs, params.logprobs)
@@ -56,9 +63,11 @@ def tokens_within_scores(requests: Sequence[Request], *, streamed: bool, asked: 
         sequences = [request.completions[0].sequence for request in requests]
         later = of_output * sum(each.max_length - each.prompt_length for each in sequences)
         if scores + later <= limit:
-            return None
+            return
         if not asked and (fitting := (limit - scores) // (of_output * len(requests))) >= max(1, params.min_tokens):
-            return fitting
+            for request in requests:
+                request.shorten(fitting)
+            return
         scores += later
     raise RequestError(
         f"The reply could hold {scores} log-probabilities, and the limit is {limit}. "

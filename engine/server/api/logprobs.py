@@ -1,6 +1,7 @@
 """Log-probabilities, in the two shapes that OpenAI gives them."""
 
 import codecs
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -23,36 +24,25 @@ class Spelling(NamedTuple):
     special: bool
 
 
-class Vocabulary:
-    """Tokens as OpenAI writes them: one that is only part of a character reads `bytes:\\xe2\\x80`."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self._special = {token for token, added in tokenizer.wrapped.added_tokens_decoder.items() if added.special}
-        self._known: dict[int, Spelling] = {}
-
-    def __getitem__(self, token: int) -> Spelling:
-        if token not in self._known:
-            text = self.tokenizer.piece(token)
-            data = text.encode()
-            if "\ufffd" in text and (stored := self._stored_bytes(token)) not in (None, data):
-                data = stored or data
-                text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-            self._known[token] = Spelling(text, data, token in self._special)
-        return self._known[token]
-
-    def _stored_bytes(self, token: int) -> bytes | None:
-        entry = self.tokenizer.wrapped.convert_ids_to_tokens(token)
-        if match := _BYTE_TOKEN.fullmatch(entry):
-            return bytes.fromhex(match[1])
-        return bytes(_BYTE_OF[letter] for letter in entry) if set(entry) <= _BYTE_OF.keys() else None
+@functools.cache
+def _spelling(tokenizer: Tokenizer, token: int) -> Spelling:
+    """As OpenAI writes it: a token that is only part of a character reads `bytes:\\xe2\\x80`."""
+    data = (text := tokenizer.piece(token)).encode()
+    if "\ufffd" in text:
+        if match := _BYTE_TOKEN.fullmatch(entry := tokenizer.wrapped.convert_ids_to_tokens(token)):
+            data = bytes.fromhex(match[1])
+        elif set(entry) <= _BYTE_OF.keys():
+            data = bytes(_BYTE_OF[letter] for letter in entry)
+    if data != text.encode():
+        text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    return Spelling(text, data, token in tokenizer.added_tokens and tokenizer.added_tokens[token].special)
 
 
 class Offsets:
     """Where each token starts in a choice's text."""
 
-    def __init__(self, vocabulary: Vocabulary, *, skip_special_tokens: bool) -> None:
-        self._vocabulary, self._skip_special_tokens = vocabulary, skip_special_tokens
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._position = 0
 
@@ -60,7 +50,7 @@ class Offsets:
         offsets = []
         for token in tokens:
             offsets.append(min(self._position, len(text)))
-            spelling = self._vocabulary[token]
+            spelling = _spelling(self._tokenizer, token)
             piece = self._decoder.decode(spelling.data)
             if not text.startswith(piece, self._position):
                 # The tokenizer added something: a start token, or a space before the first word.
@@ -73,34 +63,34 @@ class Offsets:
         offsets = []
         for token in tokens:
             offsets.append(self._position)
-            spelling = self._vocabulary[token]
+            spelling = _spelling(self._tokenizer, token)
             if not (spelling.special and self._skip_special_tokens):
                 self._position += len(self._decoder.decode(spelling.data))
         return offsets
 
 
 def for_completion(
-    vocabulary: Vocabulary, tokens: list[int], entries: list[Logprobs | None], offsets: list[int], top: int
+    tokenizer: Tokenizer, tokens: list[int], entries: list[Logprobs | None], offsets: list[int], top: int
 ) -> dict[str, Any]:
     """Each token's alternatives are the `top` likeliest, and the token itself."""
 
     def alternatives(token: int, entry: Logprobs) -> dict[str, float]:
         # Least likely first, so that of two tokens that read alike, the likelier has the last word.
         listed = reversed([*_likeliest(entry, top), token])
-        return dict(reversed({vocabulary[other].text: _finite(entry[other]) for other in listed}.items()))
+        return dict(reversed({_spelling(tokenizer, other).text: _finite(entry[other]) for other in listed}.items()))
 
     pairs = list(zip(tokens, entries, strict=True))
     return {
-        "tokens": [vocabulary[token].text for token in tokens],
+        "tokens": [_spelling(tokenizer, token).text for token in tokens],
         "token_logprobs": [entry and _finite(entry[token]) for token, entry in pairs],
         "top_logprobs": [entry and alternatives(token, entry) for token, entry in pairs],
         "text_offset": offsets,
     }
 
 
-def for_chat(vocabulary: Vocabulary, tokens: list[int], entries: list[Logprobs], top: int) -> dict[str, Any]:
+def for_chat(tokenizer: Tokenizer, tokens: list[int], entries: list[Logprobs], top: int) -> dict[str, Any]:
     def describe(token: int, entry: Logprobs) -> dict[str, Any]:
-        spelling = vocabulary[token]
+        spelling = _spelling(tokenizer, token)
         return {"token": spelling.text, "logprob": _finite(entry[token]), "bytes": list(spelling.data)}
 
     content = [

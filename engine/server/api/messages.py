@@ -10,15 +10,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from engine.common.sampling_params import MAX_STOP_STRINGS
+from engine.common.sampling_params import MAX_STOP_STRINGS, SamplingParams
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
-from engine.server.api.blocks import Block, BlockReply, Json, function, joined, past_call
-from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, TextPart, text_in
+from engine.server.api.blocks import Block, BlockReply, function, joined, past_call
+from engine.server.api.bodies import SHAPING, Body, Effort, TextPart, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, refusal
-from engine.server.api.replies import event
+from engine.server.api.models import Models
+from engine.server.api.replies import Json, event
 from engine.server.config import MAX_MESSAGES
+from engine.text.chat import Conversation
 from engine.text.events import Call, Reasoning, Text
 from engine.text.tools import MAX_TOOLS, Offer
 
@@ -98,6 +100,7 @@ class ToolChoice(Object):
 class Thinking(Object):
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] = "summarized"
+    budget_tokens: Annotated[int, Field(ge=1)] | None = None
 
 
 class OutputFormat(Object):
@@ -110,11 +113,12 @@ class OutputConfig(Object):
     format: OutputFormat | None = None
 
 
-class CountBody(Body):
+class MessagesBody(Body):
+    own_names: ClassVar = {"prompt": "messages", "stop": "stop_sequences", "structured_outputs": "output_config.format"}
     lacking: ClassVar = SHAPING | {"mcp_servers": ([],), "container": (), "compaction": (), "thread": ()}
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Few[TextPart] = ""
-    max_tokens: int | None = None
+    max_tokens: int
     stop_sequences: Annotated[Items[str], Field(max_length=MAX_STOP_STRINGS)] | None = None
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -129,7 +133,7 @@ class CountBody(Body):
     speed: str | None = None
 
     @model_validator(mode="after")
-    def _can_be_honoured(self) -> "CountBody":
+    def _can_be_honoured(self) -> "MessagesBody":
         edits = self.context_management.get("edits") or []
         if not isinstance(edits, list) or not all(isinstance(e, dict) and e.get("keep") == "all" for e in edits):
             raise refusal("context_management", "is not supported. Leave it out, and shorten the messages yourself")
@@ -137,7 +141,7 @@ class CountBody(Body):
             raise refusal("output_format", "and output_config.format say the same. Send only one")
         return self
 
-    def conversation(self) -> Conversation:
+    def prompts(self) -> list[Conversation]:
         first = [{"role": "system", "content": text_in(self.system)}] if self.system else []
         messages = joined([*first, *(part for turn in self.messages for part in turn.parts())])
         # A last message of the assistant's is the start of the reply.
@@ -156,23 +160,29 @@ class CountBody(Body):
             effort = "none"
         elif effort == "high":  # Anthropic's default.
             effort, hints = None, hints | {"reasoning_effort": effort}
-        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
-        return Conversation(messages, offer, self.chat_template_kwargs, effort, hints, options)
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return [Conversation(messages, offer, self.chat_template_kwargs, not goes_on, goes_on, effort, hints, budget)]
+
+    def form(self) -> Mapping[str, Any] | None:
+        return form.definition if (form := self.output_config.format or self.output_format) else None
 
     def params(self) -> dict[str, Any]:
-        form = self.output_config.format or self.output_format
-        schema = form.definition if form else None
-        return self.sampling(schema, "output_config.format", max_tokens=self.max_tokens, stop=self.stop_sequences)
+        """Clients must name a length, and by default name one beyond many a model's context. So it is only a bound."""
+        stop = {} if self.stop_sequences is None else {"stop": self.stop_sequences}
+        return super().params() | stop | {"max_tokens": None}
 
-    def names(self) -> Mapping[str, str]:
-        return {"prompt": "messages", "stop": "stop_sequences"}
+    def reply(self, requests: list[Request], _: Models) -> "MessagesReply":
+        requests[0].shorten(self.max_tokens)
+        return MessagesReply(self, requests[0])
 
 
-class MessagesBody(CountBody):
-    max_tokens: int
+class CountBody(MessagesBody):
+    max_tokens: int = 0
 
-    def reply(self, request: Request, _: object) -> "MessagesReply":
-        return MessagesReply(self, request)
+    def answer(self, models: Models, _: str = "") -> Json:
+        models.require(self.model)
+        text = models.chat.render(self.prompts()[0], SamplingParams(**self.params()))
+        return {"input_tokens": len(models.tokenizer.encode(text, add_special_tokens=bool(self.add_special_tokens)))}
 
 
 def _omitted(signature: str) -> str:

@@ -9,6 +9,8 @@ from engine.loop.request import Request
 from engine.loop.stream import Piece, Usage
 from engine.server.api.errors import ApiError
 
+Json = dict[str, Any]
+
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -35,6 +37,6 @@ class Reply(ABC):
         """The last event of a stream that fails, whose status is sent already."""
 
 
-def event(payload: dict[str, Any]) -> bytes:
+def event(payload: Json) -> bytes:
     name = f"event: {payload['type']}\n" if "type" in payload else ""
     return f"{name}data: {encode(payload)}\n\n".encode()

@@ -15,12 +15,14 @@ from pydantic import Field, model_validator
 from engine.errors import RequestError
 from engine.loop.request import Request
 from engine.loop.stream import End, Usage
-from engine.server.api.blocks import Block, BlockReply, Json, function, joined, past_call
-from engine.server.api.bodies import SHAPING, Body, Conversation, Effort, Part, text_in
+from engine.server.api.blocks import Block, BlockReply, function, joined, past_call
+from engine.server.api.bodies import SHAPING, Body, Effort, Part, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, near_miss, refusal
-from engine.server.api.replies import event
+from engine.server.api.models import Models
+from engine.server.api.replies import Json, event
 from engine.server.config import MAX_MESSAGES
+from engine.text.chat import Conversation
 from engine.text.events import Call, Reasoning, Text
 from engine.text.tools import MAX_TOOLS, Offer
 
@@ -137,6 +139,12 @@ class _Offered(NamedTuple):
 
 class ResponsesBody(Body):
     lacking: ClassVar = SHAPING | {"background": (False,), "truncation": ("disabled",), "context_management": ([],)}
+    own_names: ClassVar = {
+        **dict.fromkeys(("prompt", "messages"), "input"),
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "structured_outputs": "text.format",
+    }
     input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -174,28 +182,25 @@ class ResponsesBody(Body):
             raise RequestError("Two tools have the same name. Rename one.", "tools")
         return named
 
-    def conversation(self) -> Conversation:
+    def prompts(self) -> list[Conversation]:
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         first = [{"role": "system", "content": self.instructions}] if self.instructions else []
         effort = self.reasoning.effort
         hints = {"reasoning_effort": effort, "enable_thinking": True} if effort == "medium" else {}
         messages = joined([*first, *map(self._part, items)])
-        return Conversation(messages, self._offer(), self.chat_template_kwargs, None if hints else effort, hints)
+        effort = None if hints else effort
+        return [Conversation(messages, self._offer(), self.chat_template_kwargs, effort=effort, hints=hints)]
+
+    def form(self) -> Mapping[str, Any] | None:
+        return {"type": "object"} if self.text.format.type == "json_object" else self.text.format.definition
 
     def params(self) -> dict[str, Any]:
         if "message.output_text.logprobs" in self.include:
             raise RequestError("Log-probabilities are not supported here. Use /v1/chat/completions.", "include")
-        form = self.text.format
-        schema = {"type": "object"} if form.type == "json_object" else form.definition
-        return self.sampling(schema, "text.format", max_tokens=self.max_output_tokens)
+        return super().params() | ({} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens})
 
-    def names(self) -> Mapping[str, str]:
-        names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
-        names["reasoning_effort"] = "reasoning.effort"
-        return names if self.structured_outputs else names | {"structured_outputs": "text.format"}
-
-    def reply(self, request: Request, _: object) -> "ResponsesReply":
-        return ResponsesReply(self, request)
+    def reply(self, requests: list[Request], _: Models) -> "ResponsesReply":
+        return ResponsesReply(self, requests[0])
 
     def _part(self, item: InputItem) -> Json:
         if item.type == "message":

@@ -15,7 +15,7 @@ SCHEME = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "flo
 
 
 def runner(llm):
-    return llm._driver._engine.executor.runner
+    return llm._engine.executor.runner
 
 
 def mean_error(model, results):

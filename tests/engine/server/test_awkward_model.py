@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import openai
 import pytest
@@ -13,8 +12,9 @@ from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.loop.core import Engine
 from engine.server.api.chat import ChatBody
+from engine.server.api.fields import parse
+from engine.server.api.models import Models
 from engine.server.api.responses import ResponsesBody
-from engine.server.api.translate import Translator
 from engine.server.config import ServerConfig
 
 GREETING = {"max_tokens": 2, "logit_bias": {"258": 100}}
@@ -105,12 +105,12 @@ def engine(awkward_model):
 def test_reasoning_effort_is_applied_or_refused(engine, template, effort, variables, expected):
     fields = {"reasoning_effort": effort, "chat_template_kwargs": variables}
     body = json.dumps({"model": NAME, "messages": QUESTION, **fields})
-    translate = partial(Translator(engine, ServerConfig([NAME], chat_template=template), 1).chat, ChatBody)
+    models = Models(engine, ServerConfig([NAME], chat_template=template))
     if " " not in expected:
-        assert translate(body).requests[0].prompt == expected
+        assert parse(ChatBody, body).answer(models).requests[0].prompt == expected
         return
     with pytest.raises(RequestError, match=expected) as caught:
-        translate(body)
+        parse(ChatBody, body).answer(models)
     assert caught.value.parameter == "reasoning_effort"
 
 
@@ -121,7 +121,7 @@ def test_late_instructions_join_the_users_turn_only_if_the_template_refuses_them
     body = json.dumps({"model": NAME, field: [{"role": each, "content": str(at)} for at, each in enumerate(roles)]})
 
     def prompt(source):
-        return Translator(engine, ServerConfig([NAME], chat_template=source), 1).chat(kind, body).requests[0].prompt
+        return parse(kind, body).answer(Models(engine, ServerConfig([NAME], chat_template=source))).requests[0].prompt
 
     assert prompt(template.read_text()) == "system:0\n\n1\nuser:2\nassistant:3\nuser:4\n\n5\n"
     assert prompt(None).endswith("[assistant]3[system]4[user]5")

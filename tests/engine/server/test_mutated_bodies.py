@@ -12,9 +12,10 @@ from engine import RequestError
 from engine.config import EngineConfig
 from engine.loop.core import Engine
 from engine.server.api.errors import ApiError
+from engine.server.api.fields import parse
 from engine.server.api.messages import MessagesBody
+from engine.server.api.models import Models
 from engine.server.api.responses import ResponsesBody
-from engine.server.api.translate import Translator
 from engine.server.config import ServerConfig
 
 CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
@@ -46,16 +47,16 @@ MESSAGES = {
 
 
 @pytest.fixture(scope="module")
-def translator(tmp_path_factory):
+def models(tmp_path_factory):
     config = EngineConfig(save_agent(tmp_path_factory.mktemp("agent")), device="cpu", num_kv_blocks=512)
     with closing(Engine.load(config)) as engine:
-        yield Translator(engine, ServerConfig(["m"]), 1)
+        yield Models(engine, ServerConfig(["m"]))
 
 
 @pytest.mark.parametrize(("kind", "body"), [(ResponsesBody, RESPONSES), (MessagesBody, MESSAGES)])
-def test_a_mutated_body_is_accepted_or_refused(translator, kind, body):
+def test_a_mutated_body_is_accepted_or_refused(models, kind, body):
     def attempt(chance):
         mutated = mutated_settings(json.loads(json.dumps(body | {"model": "m", "stream": True})), chance)
-        translator.chat(kind, json.dumps(mutated).encode()).opening()
+        parse(kind, json.dumps(mutated).encode()).answer(models).opening()
 
     assert outcomes(range(600), attempt, (RequestError, ApiError)) == {None, "refused"}

@@ -19,7 +19,7 @@ import transformers
 
 from engine import RequestError, SamplingParams, StructuredOutputsParams
 from engine.common.schemas import Shape
-from engine.text.chat import Chat
+from engine.text.chat import Chat, Conversation
 from engine.text.detokenizer import Detokenizer
 from engine.text.events import collect
 from engine.text.grammar_program import START
@@ -105,11 +105,11 @@ class World:
     def reply(self, forms, text, seed=None, *, prompt="Hi", tools=None, tool_choice=None, **form):
         params = SamplingParams(structured_outputs=StructuredOutputsParams(**form) if form else None)
         offer, messages = Offer.of(tools, tool_choice, parallel=True), [{"role": "user", "content": prompt}]
-        chat = Chat(self.tokenizer, TEMPLATE, *forms).prompt(messages, params, offer)
-        assert "strict" not in chat.text
-        if (tokens := self.write(chat.params.structured_outputs.source, text, seed)) is None:
+        prompt, held, syntax = Chat(self.tokenizer, TEMPLATE, *forms).prompt(Conversation(messages, offer), params)
+        assert "strict" not in prompt
+        if (tokens := self.write(held.structured_outputs.source, text, seed)) is None:
             return None
-        parser = ChatParser(source := Detokenizer(self.tokenizer, [], params, tags=chat.syntax.tags), chat.syntax)
+        parser = ChatParser(source := Detokenizer(self.tokenizer, [], params, tags=syntax.tags), syntax)
         for token in tokens:
             source.add(token)
         source.finish()

@@ -10,7 +10,6 @@ from oracle import OPTIONS, prompt
 from server_process import wait_until
 
 from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from engine.loop.stream import Stream
 from engine.runner.runner import Runner
 
 
@@ -37,10 +36,10 @@ def before_each_step(monkeypatch, action):
 
 
 def test_calls_from_threads_share_their_steps(llm, monkeypatch):
-    expected, driver = [tokens(llm, seed) for seed in range(6)], llm._driver
+    expected, engine = [tokens(llm, seed) for seed in range(6)], llm._engine
 
     def await_the_others(step):
-        wait_until(lambda: step > 1 or len(driver._streams) + driver._inbox.qsize() == 6)
+        wait_until(lambda: step > 1 or len(engine.streams) + engine._inbox.qsize() == 6)
 
     plans = before_each_step(monkeypatch, await_the_others)
     with ThreadPoolExecutor(6) as pool:
@@ -54,7 +53,7 @@ def test_an_interrupted_call_costs_another_threads_nothing(llm, monkeypatch):
     def act(step):
         if step == 1:
             other.append(pool.submit(tokens, llm, 1, 9))
-            wait_until(llm._driver._inbox.qsize)
+            wait_until(llm._engine._inbox.qsize)
         if step == 5:
             assert threading.current_thread() is threading.main_thread()
             raise KeyboardInterrupt
@@ -78,7 +77,7 @@ def test_a_second_ctrl_c_during_the_recovery_leaves_the_engine_usable(llm, monke
     expected = tokens(llm, 1, 9)
     before_each_step(monkeypatch, interrupt)
     other = llm._engine.intake.prepare(prompt(5, 1), greedy(9))
-    llm._driver.submit(Stream([other]))
+    llm._engine.submit([other])
     results = llm.stream(prompt(5), greedy(99))
     monkeypatch.setattr(llm._engine.intake, "rewind", rewind_fails_once)
     with pytest.raises(KeyboardInterrupt):
@@ -150,7 +149,7 @@ def test_cancelling_aborting_and_closing_end_an_async_request(tiny_model, device
             return task
 
         cancelled = await begin("a")
-        (request,) = llm._background.driver._streams
+        (request,) = llm._engine.streams
         with pytest.raises(RequestError, match="still running"):
             await anext(llm.generate("Hi", greedy(1), "a"))
         cancelled.cancel()

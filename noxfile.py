@@ -1,6 +1,5 @@
 """The entry points. `nox -s VERB -- OPTIONS` runs `python -m build_tools VERB OPTIONS` in the locked environment."""
 
-import ast
 import logging
 import os
 import signal
@@ -14,6 +13,7 @@ import nox
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
 
+from build_tools import commands  # noqa: E402
 from build_tools.descriptions.locks import Locks  # noqa: E402
 from build_tools.fetch.environments import locked_environment  # noqa: E402
 from build_tools.support.console import reporting  # noqa: E402
@@ -62,10 +62,10 @@ def wait_for(verb: "subprocess.Popen[bytes]") -> int:
         raise
 
 
-for module in sorted((ROOT / "build_tools" / "commands").glob("[!_]*.py")):
+for name in sorted(commands.VERBS):
 
     def verb_session(session: nox.Session) -> None:
         run_verb(session)
 
-    verb_session.__doc__ = ast.get_docstring(ast.parse(module.read_bytes()))
-    nox.session(name=module.stem, venv_backend="none")(verb_session)
+    verb_session.__doc__ = commands.description(name)
+    nox.session(name=name, venv_backend="none")(verb_session)

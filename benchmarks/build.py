@@ -3,7 +3,6 @@
 The commit at HEAD is built, in temporary clones and with caches of their own.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -13,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from build_tools.commands._checkout import ROOT
-from build_tools.commands._options import add_content_options, build_options
+from build_tools.arguments.checkout import ROOT
+from build_tools.arguments.content import CrossContent
+from build_tools.arguments.parser import Parser, call
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support.errors import ToolError
 from build_tools.support.files import to_json, write_text
@@ -129,13 +129,13 @@ def _append(path: Path, line: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.build", description=__doc__)
-    add_content_options(parser)
+    parser = Parser(prog="python -m benchmarks.build", description=__doc__)
+    parser.declare(CrossContent)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     args = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory(prefix="pinion-bench-") as folder:
-            results, kernel = measure(build_options(args), Path(folder))
+            results, kernel = measure(call(CrossContent, vars(args)).options(), Path(folder))
     except ToolError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

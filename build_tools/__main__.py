@@ -1,17 +1,16 @@
 """Build, prove and ship wheels."""
 
-import argparse
 import importlib
 import io
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from build_tools import commands
-from build_tools.commands._parser import Parser
+from build_tools.arguments.parser import Parser, call
 from build_tools.support.console import reporting
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import explained_os_errors
@@ -19,41 +18,45 @@ from build_tools.support.files import explained_os_errors
 _DISTRIBUTION = "pinion-build"
 
 
-def _parser(argv: Sequence[str], is_standalone: bool) -> argparse.ArgumentParser:
-    verbs = [module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")]
+def parse(argv: Sequence[str], is_standalone: bool = False) -> dict[str, Any]:
+    """The values of the options, and under "run" the function that takes them."""
+    program, verb = _DISTRIBUTION if is_standalone else "python -m build_tools", argv[0] if argv else ""
+    if verb not in commands.VERBS:
+        _overview(program, is_standalone).parse_args(argv[:1])  # which ends in the help, the version or an error
+    if is_standalone and verb not in commands.STANDALONE:
+        raise UsageError(f"{verb} works on a checkout of Pinion. Run `.ci/nox -s {verb}` in one.")
+    try:
+        module = importlib.import_module(commands.VERBS[verb])  # alone, so it runs without the others' libraries
+    except ModuleNotFoundError as error:
+        lack = f"{verb} needs the module {error.name}, which {sys.executable} lacks"
+        raise ToolError(f"{lack}. Install it, or use `nox -s {verb}`.") from None
+    parser = Parser(prog=f"{program} {verb}", usage=getattr(module, "USAGE", None), description=module.__doc__)
+    parser.declare(module.run)
+    if verb in commands.BUILDING:
+        parser.add_argument("--verbose", action="store_true", help="show the details that would go to a log")
+    if hasattr(module, "ACTIONS"):
+        actions = parser.add_subparsers(metavar="ACTION")
+        for action in module.ACTIONS:
+            actions.add_parser(action.__name__, help=action.__doc__).declare(action)
+    return vars(parser.parse_args(argv[1:])) | {"argv": list(argv)}
+
+
+def _overview(program: str, is_standalone: bool) -> Parser:
+    parser = Parser(prog=program, description=__doc__)
     if is_standalone:
         from importlib.metadata import metadata
 
-        if argv and argv[0] in verbs and argv[0] not in commands.STANDALONE:
-            raise UsageError(f"{argv[0]} works on a checkout of Pinion. Run `.ci/nox -s {argv[0]}` in one.")
-        about, verbs = metadata(_DISTRIBUTION), list(commands.STANDALONE)
-        parser = Parser(prog=_DISTRIBUTION, description=about["Summary"])
+        parser.description = (about := metadata(_DISTRIBUTION))["Summary"]
         parser.add_argument("--version", action="version", version=f"%(prog)s {about['Version']}")
-    else:
-        parser = Parser(prog="python -m build_tools", description=__doc__)
-    subparsers = parser.add_subparsers(metavar="VERB", required=True)
-    # Only the chosen verb is imported, so it runs without the libraries of the others.
-    for verb in [argv[0]] if argv and argv[0] in verbs else verbs:
-        try:
-            module = importlib.import_module(f"{commands.__name__}.{verb}")
-        except ModuleNotFoundError as error:
-            cure = f"needs the module {error.name}, which {sys.executable} lacks. Install it, or use `nox -s {verb}`."
-            if argv and argv[0] == verb:
-                raise ToolError(f"{verb} {cure}") from None
-            subparsers.add_parser(verb, help=cure)
-            continue
-        description = module.__doc__ or ""
-        subparser = subparsers.add_parser(verb, help=description.partition("\n")[0], description=description)
-        module.add_arguments(subparser)
-        if verb in commands.BUILDING:
-            subparser.add_argument("--verbose", action="store_true", help="show the details that would go to a log")
-        subparser.set_defaults(run=module.run, refuse=subparser.error, argv=list(argv))
+    verbs = parser.add_subparsers(metavar="VERB", required=True)
+    for verb in sorted(commands.STANDALONE if is_standalone else commands.VERBS):
+        verbs.add_parser(verb, help=commands.description(verb).partition("\n")[0])
     return parser
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(values: dict[str, Any]) -> int:
     try:
-        status: int = args.run(args) or 0
+        status: int = call(values["run"], values) or 0
         sys.stdout.flush()
     except OSError as error:
         try:
@@ -72,11 +75,9 @@ def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> i
     argv = sys.argv[1:] if argv is None else argv
     try:
         with explained_os_errors():
-            args, unknown = _parser(argv, is_standalone).parse_known_args(argv)
-            if unknown:  # Left to argparse, this would show the usage of the whole program, and not the verb's.
-                args.refuse(f"unrecognized arguments: {' '.join(unknown)}. --help describes those that it takes")
-            with reporting(argv[0], verbose=getattr(args, "verbose", False)):
-                return _run(args)
+            values = parse(argv, is_standalone)
+            with reporting(argv[0], verbose=values.get("verbose", False)):
+                return _run(values)
     except ToolError as error:
         print(f"error: {commands.without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
         return error.exit_status

@@ -2,16 +2,15 @@
 
 import logging
 import os
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
+from subprocess import PIPE, Popen
 
+from build_tools.automation.installed import installed
 from build_tools.automation.slowdown import MOST_BLOCKS, Ratio, compare
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.project import Project
-from build_tools.fetch.environments import locked_environment, overlay
 from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.shipping.history import commit_of, private_clone, repository_of
@@ -36,14 +35,13 @@ def bench_against(project: Project, options: BuildOptions, revision: str, report
     with Cache.from_environment().scratch() as scratch, private_clone(project.root) as clone, ExitStack() as stack:
         log.info("Building %s", commit[:10])
         clone.switch(commit)
-        wheels = clone.build_wheel(options.variables()), build_wheel(start_build(project, options), scratch / "dist")
-        old, new = (
-            stack.enter_context(_worker(script, wheel, locks, scratch / side, reports / f"against-{side}.log"))
-            for side, wheel, locks in zip(("old", "new"), wheels, (Locks(clone.tree), project.locks), strict=True)
+        old, new = clone.build_wheel(options.variables()), build_wheel(start_build(project, options), scratch / "dist")
+        ratios = compare(
+            _Worker(script, old, Locks(clone.tree), reports / "against-old.log", stack),
+            _Worker(script, new, project.locks, reports / "against-new.log", stack),
         )
-        ratios = compare(old, new)
     figures = {name: asdict(ratio) | {"verdict": ratio.verdict} for name, ratio in ratios.items()}
-    document = {"format_version": FORMAT_VERSION, "against": commit, "wheel": wheels[1].name, "workloads": figures}
+    document = {"format_version": FORMAT_VERSION, "against": commit, "wheel": new.name, "workloads": figures}
     write_text(reports / "against.json", to_json(document))
     judge(ratios, commit[:10])
 
@@ -63,10 +61,20 @@ def judge(ratios: dict[str, Ratio], commit: str) -> None:
         )
 
 
-@dataclass(frozen=True)
 class _Worker:
-    process: "subprocess.Popen[bytes]"
-    log: Path
+    """benchmarks/worker.py on one wheel. It lives as long as `stack`."""
+
+    def __init__(self, script: Path, wheel: Path, locks: Locks, log: Path, stack: ExitStack) -> None:
+        environment = stack.enter_context(installed(locks, wheel, "runtime"))
+        folder, self._log = environment.path.parent, log
+        copy(script, folder / script.name)  # Away from its neighbours, whose names would hide installed packages.
+        variables = environment.variables() | _VARIABLES | {"TMPDIR": str(folder)}
+        with log.open("wb") as errors:
+            command = [environment.python, folder / script.name]
+            self._process = Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=errors, bufsize=0)
+        stack.callback(stack.enter_context(self._process).kill)
+        # Cores differ in speed and in their neighbours, so both sides take turns on the same one.
+        os.sched_setaffinity(self._process.pid, {max(os.sched_getaffinity(0))})
 
     def load(self) -> list[str]:
         return self._ask("load").split()
@@ -75,35 +83,11 @@ class _Worker:
         return float(self._ask(workload))
 
     def _ask(self, request: str) -> str:
-        assert self.process.stdin is not None
-        assert self.process.stdout is not None
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
         with suppress(BrokenPipeError):
-            self.process.stdin.write(f"{request}\n".encode())
-        if not (reply := self.process.stdout.readline()):
-            said = "\n".join(log_tail(self.log).splitlines()[-5:])
-            raise ToolError(f"a benchmark ended with status {self.process.wait()}:\n{said}\nIts log is {self.log}.")
+            self._process.stdin.write(f"{request}\n".encode())
+        if not (reply := self._process.stdout.readline()):
+            said = "\n".join(log_tail(self._log).splitlines()[-5:])
+            raise ToolError(f"a benchmark ended with status {self._process.wait()}:\n{said}\nIts log is {self._log}.")
         return str(reply.decode())
-
-
-@contextmanager
-def _worker(script: Path, wheel: Path, locks: Locks, folder: Path, log: Path) -> Iterator[_Worker]:
-    environment = overlay(locked_environment(locks, "runtime"), folder)
-    environment.install("--no-deps", wheel)
-    copy(script, folder / script.name)  # Away from its neighbours, whose names would hide installed packages.
-    with (
-        log.open("wb") as errors,
-        subprocess.Popen(
-            [environment.python, folder / script.name],
-            env=environment.variables() | _VARIABLES | {"TMPDIR": str(folder)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            bufsize=0,
-        ) as process,
-    ):
-        try:
-            # Cores differ in speed and in their neighbours, so both sides take turns on the same one.
-            os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
-            yield _Worker(process, log)
-        finally:
-            process.kill()

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from build_tools.descriptions.project import Project
+from build_tools.arguments.checkout import checkout, chosen_wheel, wheel_file
 from build_tools.fetch.environments import Environment, choose_lock
 from build_tools.shipping.bisection.surroundings import Surroundings
 from build_tools.support.errors import ToolError
@@ -21,8 +21,9 @@ class Locked(Surroundings):
     wheel_options = ("--no-deps",)
 
     @classmethod
-    def of_project(cls, project: Project, wheel: Path) -> "Locked":
-        lock = project.locks.path(choose_lock(project.locks, "test", f"cp3{sys.version_info.minor}"))
+    def around(cls, given: Path | None) -> "Locked":
+        wheel, locks = chosen_wheel(given and wheel_file(str(given))), checkout().locks
+        lock = locks.path(choose_lock(locks, "test", f"cp3{sys.version_info.minor}"))
         return cls(sys.executable, platform.python_version(), [], [lock], wheel)
 
     def conditions(self) -> dict[str, object]:

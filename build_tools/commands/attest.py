@@ -4,26 +4,15 @@ Run it where the wheel was built: it says that this machine built it. Without a 
 through Sigstore. With a key it uses no network.
 """
 
-import argparse
-import os
+from pathlib import Path
 
+from build_tools.arguments.parser import argument, option
 from build_tools.shipping.provenance.attestation import attest
-from build_tools.support.files import expanded
-
-KEY_VARIABLE = "ENGINE_SIGNING_KEY"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("wheels", nargs="+", type=expanded, metavar="WHEEL")
-    parser.add_argument(
-        "--key",
-        type=expanded,
-        default=os.environ.get(KEY_VARIABLE) or None,
-        metavar="PEM",
-        help=f"the file of a P-256 private key (default: {KEY_VARIABLE})",
-    )
-
-
-def run(args: argparse.Namespace) -> None:
-    for wheel in args.wheels:
-        print(attest(wheel, args.key))
+def run(
+    wheels: list[Path] = argument("WHEEL"),
+    key: Path | None = option("PEM", "the file of a P-256 private key", variable="ENGINE_SIGNING_KEY"),
+) -> None:
+    for wheel in wheels:
+        print(attest(wheel, key))

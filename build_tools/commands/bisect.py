@@ -6,27 +6,18 @@ checkout of Pinion, and a copy of the active one elsewhere. Exit status 0 is goo
 is bad. The last line of the output is the answer. An interrupted run resumes when it is started again.
 """
 
-import argparse
 import shutil
 import sys
 import zipfile
 from pathlib import Path
 
-from packaging.utils import InvalidName, canonicalize_name
+from packaging.utils import canonicalize_name
 
+from build_tools.arguments.checkout import IN_CHECKOUT, IN_PROJECT, ROOT, checkout, reports_option
+from build_tools.arguments.content import Content
+from build_tools.arguments.parser import argument, flag, option
+from build_tools.arguments.values import existing_file, interpreter, reader, timeout_option, version
 from build_tools.automation.bisecting import Locked
-from build_tools.commands._checkout import IN_CHECKOUT, IN_PROJECT, ROOT, checkout
-from build_tools.commands._options import (
-    add_content_options,
-    add_reports_option,
-    add_timeout_option,
-    build_options,
-    chosen_wheel,
-    given_content_options,
-    interpreter,
-    version,
-    wheel_file,
-)
 from build_tools.fetch.index import list_releases
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools
@@ -35,94 +26,61 @@ from build_tools.shipping.bisection.releases import Releases, candidates
 from build_tools.shipping.bisection.surroundings import Surroundings
 from build_tools.shipping.history import private_clone, repository_of
 from build_tools.support.errors import UsageError
-from build_tools.support.files import expanded
 from build_tools.support.isolation import DEFAULT_TIMEOUT
 
+USAGE = """%(prog)s NAME --good VERSION --bad VERSION [options] -- COMMAND...
+       %(prog)s --commits --good REV --bad REV [options] -- COMMAND..."""
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "%(prog)s NAME --good VERSION --bad VERSION [options] -- COMMAND...\n"
-        "       %(prog)s --commits --good REV --bad REV [options] -- COMMAND..."
-    )
-    parser.add_argument("name", metavar="NAME", help="a package on pip's configured indexes").required = False
-    parser.add_argument("--commits", action="store_true", help="search the commits of this folder's repository")
-    parser.add_argument("--good", required=True, metavar="VERSION", help="a release or commit that passes")
-    parser.add_argument("--bad", required=True, metavar="VERSION", help="a later one that fails")
-    parser.add_argument("--python", type=interpreter, help="an interpreter or a virtual environment, which is copied")
-    parser.add_argument(
-        *("-r", "--requirements"),
-        type=_file,
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="install these in place of copying any packages; may be repeated",
-    )
-    parser.add_argument("--wheel", type=_file, metavar="FILE", help="also install this; in place of Pinion's own build")
-    add_timeout_option(parser, "each run of the command", DEFAULT_TIMEOUT)
-    add_reports_option(parser, "bisect")
-    parser.add_argument("--restart", action="store_true", help="forget the trials of an interrupted run")
-    if IN_PROJECT:
-        add_content_options(parser, cross=False)
-    help_ = "run without a shell, in the current folder"
-    parser.add_argument("command", nargs="+", metavar="COMMAND", help=help_).required = False
+_package = reader(lambda text: canonicalize_name(text, validate=True), "a package name. Give it alone, as in torch")
 
 
-def run(args: argparse.Namespace) -> None:
-    print(_first_commit(args) if args.commits else _first_release(args))
+def run(
+    *,
+    name: str | None = argument("NAME", "a package on pip's configured indexes", required=False),
+    command: list[str] = argument("COMMAND", "run without a shell, in the current folder", required=False, default=[]),
+    commits: bool = flag("search the commits of this folder's repository"),
+    good: str = option("VERSION", "a release or commit that passes", required=True),
+    bad: str = option("VERSION", "a later one that fails", required=True),
+    python: str | None = option(None, "an interpreter or a virtual environment, which is copied", interpreter),
+    requirements: list[Path] = option(
+        "FILE", "install these in place of copying any packages; may be repeated", existing_file, short="-r"
+    ),
+    wheel: Path | None = option("FILE", "also install this; in place of Pinion's own build", existing_file),
+    timeout: float = timeout_option("each run of the command", DEFAULT_TIMEOUT),
+    reports: Path = reports_option("bisect"),
+    restart: bool = flag("forget the trials of an interrupted run"),
+    content: Content,
+    argv: list[str],
+) -> None:
+    if not commits:
+        if not (name and command):
+            raise UsageError("name a package or pass --commits, and end with -- COMMAND.")
+        content.refuse("only --commits builds with options. For a release, build a wheel with them, and pass --wheel")
+        name, ends = _package(name), (version(good), version(bad))
+        releases = candidates(name, list_releases(name), *ends)
+        surroundings = _own(python, requirements, wheel) or Locked.around(wheel)
+        print(Releases(command, timeout, reports / name, releases, name, surroundings).bisect(restart=restart))
+        return
 
-
-def _first_release(args: argparse.Namespace) -> str:
-    if not args.command:
-        args.refuse("name a package or pass --commits, and end with -- COMMAND")
-    if IN_PROJECT and (given := given_content_options(args)):
-        args.refuse(f"{given[0]} goes with --commits. Build a wheel with it, and pass that as --wheel")
-    try:
-        name, good, bad = _project_name(args.name), version(args.good), version(args.bad)
-        own = _own(args)
-        given_wheel = wheel_file(str(args.wheel)) if args.wheel and not own else None
-    except argparse.ArgumentTypeError as error:
-        args.refuse(str(error))
-    releases = candidates(name, list_releases(name), good, bad)
-    surroundings = own or Locked.of_project(checkout(), chosen_wheel(given_wheel))
-    experiment = Releases(args.command, args.timeout, args.reports / name, releases, name, surroundings)
-    return experiment.bisect(restart=args.restart)
-
-
-def _first_commit(args: argparse.Namespace) -> str:
     # argparse has taken the command's first word for NAME.
-    command = args.argv[args.argv.index("--") + 1 :] if "--" in args.argv else []
-    if command[:1] != [args.name] or len(args.command or ()) >= len(command):
-        args.refuse("--commits takes no NAME, and ends with -- COMMAND")
-    if args.wheel:
-        args.refuse("--commits builds each commit's wheel. Leave out --wheel")
+    words = argv[argv.index("--") + 1 :] if "--" in argv else []
+    if words[:1] != [name] or len(command) >= len(words):
+        raise UsageError("--commits takes no NAME, and ends with -- COMMAND.")
+    if wheel:
+        raise UsageError("--commits builds each commit's wheel. Leave out --wheel.")
     repository = repository_of(Path.cwd())
-    commits = commits_between(repository, args.good, args.bad)
-    own = _own(args)
-    options = build_options(args, defaults=BuildOptions.for_this_machine(checkout())) if IN_PROJECT else None
-    variables = options.variables() if options else {}
+    history, own = commits_between(repository, good, bad), _own(python, requirements, None)
+    variables = content.options(defaults=BuildOptions.for_this_machine(checkout())).variables() if IN_PROJECT else {}
     with private_clone(Path.cwd() if IN_PROJECT and Path.cwd() == ROOT else repository) as clone:
-        if options and (given := given_content_options(args)) and not clone.declares_libraries(commits[-1]):
-            args.refuse(f"{given[0]} is for a project with [tool.pinion], and {args.bad} is built by its own backend")
-        experiment = Commits(command, args.timeout, args.reports / "_commits", commits, clone, own, variables)
-        return experiment.bisect(restart=args.restart)
+        if not (IN_PROJECT and clone.declares_libraries(history[-1])):
+            content.refuse(f"{bad} has no [tool.pinion] here, and so is built by its own backend")
+        experiment = Commits(words, timeout, reports / "_commits", history, clone, own, variables)
+        print(experiment.bisect(restart=restart))
 
 
-def _own(args: argparse.Namespace) -> Surroundings | None:
-    if IN_CHECKOUT and has_own_tools(ROOT) and not (args.python or args.requirements):
+def _own(python: str | None, requirements: list[Path], wheel: Path | None) -> Surroundings | None:
+    if IN_CHECKOUT and has_own_tools(ROOT) and not (python or requirements):
         return None
-    if args.wheel and not zipfile.is_zipfile(args.wheel):
-        raise UsageError(f"{args.wheel} is not a wheel. Download or build it again.")
-    return Surroundings.of(args.python or shutil.which("python3") or sys.executable, args.requirements, args.wheel)
-
-
-def _file(text: str) -> Path:
-    if not (path := expanded(text)).is_file():
-        raise argparse.ArgumentTypeError(f"{text} is not a file")
-    return path
-
-
-def _project_name(text: str) -> str:
-    try:
-        return canonicalize_name(text, validate=True)
-    except InvalidName:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a package name. Give the name alone, as in torch") from None
+    if wheel and not zipfile.is_zipfile(wheel):
+        raise UsageError(f"{wheel} is not a wheel. Download or build it again.")
+    return Surroundings.of(python or shutil.which("python3") or sys.executable, requirements, wheel)

@@ -3,25 +3,23 @@
 It reads their files, and runs none of them. It exits 1 if any is broken.
 """
 
-import argparse
 import shlex
 
+from build_tools.arguments.parser import argument, flag
+from build_tools.arguments.values import interpreter
 from build_tools.audit.report import printable
 from build_tools.commands._extension import program
-from build_tools.commands._options import interpreter
 from build_tools.making.host import describe_host
 from build_tools.shipping.environment.check import Checker, Verdict
 from build_tools.shipping.environment.cure import Cure, cure_for
 from build_tools.support.files import to_json
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("python", type=interpreter, metavar="PYTHON", help="an interpreter, or an environment's folder")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def run(args: argparse.Namespace) -> int:
-    checker = Checker(describe_host(args.python))
+def run(
+    python: str = argument("PYTHON", "an interpreter, or an environment's folder", interpreter),
+    json: bool = flag("print the result as JSON"),
+) -> int:
+    checker = Checker(describe_host(python))
     python, torch = str(checker.host.python), checker.installed.torch
     lines, entries, broken = [f"{python} has {torch or 'no torch'}."], [], 0
     for verdict in checker.extensions():
@@ -35,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
             {"name": verdict.name, "version": verdict.version, "passed": not verdict.problems}
             | {"problems": verdict.problems, "notes": notes, "command": command, "advice": cure.advice or None}
         )
-    if args.json:
+    if json:
         about = {"format_version": 1, "python": python, "torch": torch and torch.version, "passed": not broken}
         print(to_json(about | {"extensions": entries}), end="")
     else:

@@ -4,30 +4,28 @@ Build records, pins and dependencies come first, then members, ELF sections, sym
 how the two are packed. Exits 0 if the files are the same, and 1 if they differ.
 """
 
-import argparse
-import json
 from dataclasses import asdict
 from itertools import groupby
+from json import dumps
+from pathlib import Path
 
+from build_tools.arguments.parser import argument, flag
 from build_tools.audit.report import printable
 from build_tools.shipping.reproduce.compare import compare
-from build_tools.support.files import expanded
 
 FORMAT_VERSION = 1
 _SHOWN_OF_A_KIND, _SHOWN_OF_PACKING = 30, 5
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", type=expanded, metavar="A")
-    parser.add_argument("second", type=expanded, metavar="B")
-    parser.add_argument("--json", action="store_true", help="print every difference in full, as JSON")
-
-
-def run(args: argparse.Namespace) -> int:
-    found = compare(args.first, args.second)
-    if args.json:
-        document = {"format_version": FORMAT_VERSION, "first": args.first.name, "second": args.second.name}
-        print(json.dumps(document | {"same": not found, "differences": list(map(asdict, found))}, indent=2))
+def run(
+    first: Path = argument("A"),
+    second: Path = argument("B"),
+    json: bool = flag("print every difference in full, as JSON"),
+) -> int:
+    found = compare(first, second)
+    if json:
+        document = {"format_version": FORMAT_VERSION, "first": first.name, "second": second.name}
+        print(dumps(document | {"same": not found, "differences": list(map(asdict, found))}, indent=2))
         return int(bool(found))
     for kind, group in groupby(found, key=lambda each: each.kind):
         print(f"{kind}:")

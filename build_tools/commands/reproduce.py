@@ -4,31 +4,28 @@ Without FILE, builds this checkout's wheel and sdist twice. With FILE, rebuilds 
 The second build shares only downloads with the first. On a difference, names the member and the ELF section.
 """
 
-import argparse
+from pathlib import Path
 
-from build_tools.commands._checkout import ROOT, checkout
-from build_tools.commands._options import add_content_options, build_options, given_content_options
+from build_tools.arguments.checkout import ROOT, checkout
+from build_tools.arguments.content import CrossContent
+from build_tools.arguments.parser import argument, option
 from build_tools.shipping.reproduce.verify import build_twice, rebuild_wheel
 from build_tools.support.errors import UsageError
-from build_tools.support.files import expanded
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("wheel", nargs="?", type=expanded, metavar="FILE", help="a wheel to rebuild")
-    parser.add_argument("--source", metavar="SPEC", help="for a wheel of build_extension: where its source is now")
-    add_content_options(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+def run(
+    content: CrossContent,
+    wheel: Path | None = argument("FILE", "a wheel to rebuild", nargs="?"),
+    source: str | None = option("SPEC", "for a wheel of build_extension: where its source is now"),
+) -> None:
     """Print the hashes that both builds have, or the differences."""
     evidence = ROOT / "reports" / "reproduce"
-    if args.wheel is None:
-        if args.source is not None:
-            args.refuse("--source goes with a wheel of build_extension")
-        hashes = build_twice(checkout(), build_options(args), evidence)
-    elif given := given_content_options(args):
-        raise UsageError(f"A wheel is rebuilt with the options in its record. Leave out {' and '.join(given)}.")
+    if wheel:
+        content.refuse("A wheel is rebuilt with the options in its record")
+        hashes = rebuild_wheel(wheel, checkout, source, evidence)
+    elif source is not None:
+        raise UsageError("--source goes with a wheel of build_extension.")
     else:
-        hashes = rebuild_wheel(args.wheel, checkout, args.source, evidence)
+        hashes = build_twice(checkout(), content.options(), evidence)
     for name, sha256 in hashes.items():
         print(f"reproduced {sha256}  {name}")

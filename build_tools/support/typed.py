@@ -3,7 +3,7 @@
 A type is a `Table`, a msgspec `Struct` or a dataclass. `Annotated[str, Meta(pattern=..., description="a colour")]`
 narrows a value, and the error then says that it must be a colour. A `ValueError` of `__post_init__` is shown as it is.
 
-noxfile.py and `dist_tests --current-env` run without msgspec, so what they import must not import this.
+noxfile.py runs without msgspec, so what it imports must not import this.
 """
 
 import dataclasses

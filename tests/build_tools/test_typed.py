@@ -71,8 +71,14 @@ def test_stored_json_that_is_newer_or_damaged_is_refused(tmp_path, text, error, 
         read_json(tmp_path / "a.json", Stored, "Make it again.", format_version=1)
 
 
-@pytest.mark.parametrize("module", ["build_tools.commands.dist_tests", "noxfile"])
-def test_what_runs_outside_the_locked_environments_needs_no_msgspec(module):
-    subprocess.run(
-        [sys.executable, "-c", f"import sys, {module}; sys.exit('msgspec' in sys.modules)"], cwd=ROOT, check=True
-    )
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("noxfile", "msgspec"),
+        ("build_tools.__main__, build_tools.automation.verbs.bot", "msgspec packaging filelock"),
+        ("build_tools.__main__, build_tools.automation.verbs.dist_tests", "docker filelock elftools requests"),
+    ],
+)
+def test_what_runs_outside_the_locked_environments_needs_few_libraries(module, absent):
+    script = f"import sys, {module}; sys.exit(' '.join(sys.modules.keys() & {absent.split()}) or 0)"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

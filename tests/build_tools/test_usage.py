@@ -34,13 +34,18 @@ from build_tools.__main__ import main
         ("bisect torch==2 --good 1 --bad 2 -- true", "not a package name"),
         ("bisect torch --good one --bad 2 -- true", "not a version"),
         ("bisect torch --good 1 --bad 2", "COMMAND"),
+        ("bisect torch --commits --good 1 --bad 2 -- true", "takes no NAME"),
+        ("bisect torch --good 1 --bad 2 --nccl none -- true", "Leave out --nccl"),
+        ("reproduce a.whl --debug --arch aarch64", "Leave out --debug and --arch"),
+        ("verify a.whl", "--key or --identity"),
+        ("verify a.whl --key a.pem --identity https://a", "not allowed with"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_work(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_wheel(tmp_path, "other", "1", {})
     with pytest.raises(SystemExit, match="2"):
-        main(words.split())
+        sys.exit(main(words.split()))
     assert message in capsys.readouterr().err
 
 

@@ -3,9 +3,9 @@
 import contextlib
 
 import prerequisites
-from checkout import PINS, PROJECT
+from checkout import PINS
 
-from build_tools.automation.images import bootstrap
+from build_tools.automation.verbs import base_image
 from build_tools.making.wheel.container import BUILDER_IMAGE
 from build_tools.support.containers import runtime
 from build_tools.support.containers.images import choose_image
@@ -26,16 +26,16 @@ def local_images():
 def _provide(connection, afterwards):
     if prerequisites.ON_BUILDKITE:
         published = f"python:{PINS['python']}-slim"
-        return choose_image(connection, given=None, bootstrapped=bootstrap.BASE_IMAGE, published=published)
-    if absent := [image for image in (BUILDER_IMAGE, bootstrap.BASE_IMAGE) if not connection.has_image(image)]:
+        return choose_image(connection, given=None, bootstrapped=base_image.BASE_IMAGE, published=published)
+    if absent := [image for image in (BUILDER_IMAGE, base_image.BASE_IMAGE) if not connection.has_image(image)]:
         try:
-            bootstrap.find_debootstrap()
+            base_image.find_debootstrap()
         except ToolError as error:
             prerequisites.missing(f"needs the images of `nox -s base_image`. {error}")
         # Left behind, they would stand in for the published images in every later build.
         afterwards.callback(_remove, absent)
-        bootstrap.bootstrap(connection, PROJECT, None)
-    return bootstrap.BASE_IMAGE
+        base_image.run(mirror=None)
+    return base_image.BASE_IMAGE
 
 
 def _remove(images):

@@ -1,10 +1,11 @@
 """What the docs let a program use of whichever `engine` and `build_tools` are importable. Run it to get JSON."""
 
 import argparse
-import importlib
+import contextlib
 import inspect
+import io
 import json
-import pkgutil
+import re
 
 # They change no reply, and a body takes any such field without naming it.
 _IGNORED_FIELDS = {"safety_identifier", "prompt_cache_key"}
@@ -13,7 +14,7 @@ _IGNORED_FIELDS = {"safety_identifier", "prompt_cache_key"}
 def surface():
     """A set of facts. A release keeps a program working if it keeps every one of them."""
     import engine
-    from build_tools import commands
+    from build_tools.__main__ import main
     from engine import cli, config, errors
     from engine.server import routes
 
@@ -25,12 +26,20 @@ def surface():
     for name, body in vars(routes).items():
         if name.endswith("Body") and name != "Body":
             facts.update(f"{name} takes {field}" for field in body.model_fields.keys() - _IGNORED_FIELDS)
-    verbs = [each.name for each in pkgutil.iter_modules(commands.__path__) if not each.name.startswith("_")]
-    for verb in verbs:
-        facts.update(_options(f"nox -s {verb}", importlib.import_module(f"build_tools.commands.{verb}")))
+    for verb in re.findall(r"(?m)^    (\w+)", _help(main)):
+        for flags in re.findall(r"(?m)^  (-.*?)(?:  |$)", _help(main, verb)):
+            facts.update(f"nox -s {verb} takes {word}" for word in re.findall(r"(?<!\S)-[\w-]+", flags))
+            choices = re.findall(r"(?<=[{,])[\w.]+(?=[,}])", flags)
+            facts.update(f"nox -s {verb} takes {flags.split()[0]} {choice}" for choice in choices)
     for name, module in cli._COMMANDS.items():
         facts.update(_options(f"engine {name}", module))
     return facts
+
+
+def _help(main, *words):
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main([*words, "--help"])
+    return text.getvalue()
 
 
 def _defined_in(module):

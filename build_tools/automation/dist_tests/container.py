@@ -8,7 +8,8 @@ import xml.etree.ElementTree as ET
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools.automation.dist_tests.host import NCCL_VARIABLES
+from build_tools.arguments.checkout import ROOT
+from build_tools.automation.dist_tests.host import NCCL_VARIABLES, Demands
 from build_tools.automation.dist_tests.models import Model
 from build_tools.support.containers.runtime import Runtime
 from build_tools.support.isolation import NOTE_VARIABLE, Job, Result, Status, Suite, gpu
@@ -22,32 +23,25 @@ _FILE_VARIABLES = (*NCCL_VARIABLES, "SSL_CERT_FILE", "HF_TOKEN_PATH")
 
 @dataclass(frozen=True)
 class Container:
-    """An image that has the wheel and pytest installed. The tests are those under `root`."""
+    """An image that has the wheel and pytest installed. The tests are those of the checkout."""
 
-    root: Path
     runtime: Runtime
     image: str
-    timeout: float
-    require_weights: bool
-    require_gpu: bool
+    demands: Demands
 
     def test(self, suite: Suite, model: Model) -> Result:
-        command = ["python", "-m", "build_tools", "dist_tests", "--current-env", "--verbose"]
-        command += [f"--reports={_REPORTS}", f"--timeout={self.timeout}"]
-        if self.require_weights:
-            command.append("--require-weights")
-        if self.require_gpu or gpu.is_present():
-            command.append("--require-gpu")
+        command = ["python", "-m", "build_tools", "dist_tests", "--current-env", "--verbose", *self.demands.flags()]
+        command += [f"--reports={_REPORTS}", f"--timeout={self.demands.timeout}"]
         env = {name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)}
         env.pop(NOTE_VARIABLE, None)
         # The user has no entry in the image's /etc/passwd, where torch would look for a name.
         env |= {"TEST_DIST_MODEL": model.id, "HOME": "/tmp", "USER": "pinion"}
         notes = (f"in a container of {self.image}",)
-        job = Job(model.id, command, self.timeout + _MARGIN_SECONDS, env=env, uses_gpu=True, notes=notes)
+        job = Job(model.id, command, self.demands.timeout + _MARGIN_SECONDS, env=env, uses_gpu=True, notes=notes)
         return suite.run(job, self._run)
 
     def _run(self, job: Job, log: Path, echo: bool) -> Result:
-        variables, mounts = _shared_paths(self.root)
+        variables, mounts = _shared_paths()
         if Path(job.name).is_absolute():
             mounts[Path(job.name)] = f"{job.name}:ro"
         started = time.monotonic()
@@ -79,14 +73,14 @@ class Container:
         return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
 
 
-def _shared_paths(root: Path) -> tuple[dict[str, str], dict[Path, str]]:
+def _shared_paths() -> tuple[dict[str, str], dict[Path, str]]:
     """The variables that name this machine's files, and the mounts that keep them true inside."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folders = {"HF_HOME": cache / "huggingface"}
     folders |= {name: Path(value) for name in ("HF_HOME", "HF_HUB_CACHE") if (value := os.environ.get(name))}
     files = {name: Path(value) for name in _FILE_VARIABLES if (value := os.environ.get(name))}
     paths = {name: path.expanduser().absolute() for name, path in (folders | files).items()}
-    mounts = {root / name: f"/pinion/{name}:ro" for name in ("build_tools", "tests")}
+    mounts = {ROOT / name: f"/pinion/{name}:ro" for name in ("build_tools", "tests")}
     for name, path in paths.items():
         if name in folders:
             path.mkdir(parents=True, exist_ok=True)

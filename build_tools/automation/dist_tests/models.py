@@ -1,23 +1,32 @@
-"""The list of models in tests/distributed/models.toml, and the choice among them.
-
-It has a reader of its own, since `dist_tests --current-env` runs where there is no msgspec.
-"""
+"""The list of models in tests/distributed/models.toml, and the choice among them."""
 
 import os
 import re
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta, Struct
+
+from build_tools.arguments.checkout import ROOT
 from build_tools.support.errors import UsageError
-from build_tools.support.files import parse_toml, read_text
+from build_tools.support.typed import read_toml
 
-MODEL_LIST = Path("tests/distributed/models.toml")
-VARIANTS = ("lora", "w4a16")
+MODEL_LIST = ROOT / "tests/distributed/models.toml"
 
-_KEYS = ("size", "stand_in", "stand_in_only", "variants")
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_ID = r"(?a)^(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}\Z"
+_HubId = Annotated[str, Meta(pattern=_HUB_ID, description="a hub id")]
+
+
+class _Listed(Struct, forbid_unknown_fields=True):
+    size: Literal["small", "large"]
+    stand_in: dict[str, Any]
+    stand_in_only: bool = False
+    variants: list[Literal["lora", "w4a16"]] = []
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stand_in.get("model_type"), str):
+            raise ValueError("its stand_in needs a model_type")
 
 
 @dataclass(frozen=True)
@@ -38,43 +47,25 @@ class Model:
         return self.id.removesuffix(f"+{self.variant}") if self.variant else self.id
 
 
-def listed_models(path: Path) -> list[Model]:
+def listed_models(path: Path = MODEL_LIST) -> list[Model]:
     """Every listed model, in the file's order."""
-    try:
-        tables = parse_toml(read_text(path))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the model list {path}: {error}. Correct or restore it.") from None
-    if not tables:  # The pipeline would pass with no distributed step at all.
+    cure = 'Correct or restore it. Each model has a table whose heading is in quotes, as in ["owner/name"].'
+    if not (tables := read_toml(path, dict[_HubId, _Listed], cure)):  # The pipeline would pass with no such step.
         raise UsageError(f"{path} lists no model. Restore it, or add a table as docs/testing.md shows.")
-    return [model for model_id, table in tables.items() for model in _parse(model_id, table, path)]
+    models = []
+    for name, table in tables.items():
+        plain = Model(name, table.size == "large", table.stand_in, stand_in_only=table.stand_in_only)
+        models += [
+            plain,
+            *(replace(plain, id=f"{name}+{each}", variant=each) for each in dict.fromkeys(table.variants)),
+        ]
+    return models
 
 
-def _parse(model_id: str, table: object, path: Path) -> list[Model]:
-    for key in table if isinstance(table, dict) else ():
-        if key not in _KEYS and (meant := get_close_matches(key, _KEYS, 1)):
-            raise UsageError(f"{path}: {model_id} has the unknown key {key!r}. Did you mean {meant[0]!r}?")
-    match table:
-        case {"size": "small" | "large" as size, "stand_in": {"model_type": str()} as stand_in, **unknown}:
-            variants, only = unknown.pop("variants", []), unknown.pop("stand_in_only", False)
-            if unknown:
-                raise UsageError(f"{path}: {model_id} has unknown keys {list(unknown)}. Use {', '.join(_KEYS)}.")
-            if not isinstance(only, bool):
-                raise UsageError(f"{path}: the stand_in_only of {model_id} must be true or false.")
-            if not _HUB_ID.fullmatch(model_id):
-                raise UsageError(f'{path}: {model_id!r} is not a hub id. Write it as ["owner/name"].')
-            if not isinstance(variants, list) or any(variant not in VARIANTS for variant in variants):
-                raise UsageError(f"{path}: the variants of {model_id} must be a list of any of {list(VARIANTS)}.")
-            plain = Model(model_id, size == "large", dict(stand_in), stand_in_only=only)
-            return [plain, *(replace(plain, id=f"{model_id}+{each}", variant=each) for each in dict.fromkeys(variants))]
-    raise UsageError(
-        f'{path}: {model_id} needs size = "small" or "large", and a stand_in with a model_type. '
-        'Its heading must be in quotes, as in ["owner/name"].'
-    )
-
-
-def select_models(selection: str | None, listed: list[Model]) -> list[Model]:
-    """The models that a value of TEST_DIST_MODEL names; the small listed ones if it is unset or blank."""
-    if not selection or not selection.strip():
+def chosen_models() -> list[Model]:
+    """Those that TEST_DIST_MODEL names; the small listed ones if it is unset or blank."""
+    listed = listed_models()
+    if not (selection := os.environ.get("TEST_DIST_MODEL", "").strip()):
         models = [model for model in listed if not model.large]
     else:
         models = [_find(name, listed) for word in selection.split(",") if (name := word.strip())]
@@ -92,6 +83,6 @@ def _find(name: str, listed: list[Model]) -> Model:
         return Model(str(Path(folder).resolve()))
     if model := next((model for model in listed if model.id.lower() == name.lower()), None):
         return model
-    if not _HUB_ID.fullmatch(name):
+    if not re.match(_HUB_ID, name):
         raise UsageError(f"TEST_DIST_MODEL: {name!r} is neither a folder nor a hub id such as owner/name.")
     return Model(name)

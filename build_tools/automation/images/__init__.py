@@ -1,1 +1,1 @@
-"""The images of docker/: those that ship the wheel, and stand-ins for their bases."""
+"""What docker/Dockerfile runs as it builds an image."""

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fake_services import BOT, PULL
 
-from build_tools.automation.bot import handler, rest, settings
+from build_tools.automation.bot import rest, settings
 from build_tools.automation.bot.github import Comment
+from build_tools.automation.verbs.bot import handle
 
 
 def test_a_second_delivery_changes_nothing(github, buildkite, deliver):
@@ -30,7 +31,7 @@ def test_simultaneous_deliveries_make_one_build_and_one_reply(github, buildkite)
     github.before("POST", threading.Barrier(4, timeout=20).wait)
 
     with ThreadPoolExecutor(4) as pool:
-        outcomes = list(pool.map(handler.handle, [event] * 4))
+        outcomes = list(pool.map(handle, [event] * 4))
 
     assert outcomes.count("Already answered.") == 3
     assert len(buildkite.builds) == len(github.replies) == 1

@@ -6,7 +6,7 @@ from checkout import ROOT
 
 from build_tools.automation.ci import RUN_ALL_VARIABLE
 from build_tools.automation.ci.table import TABLE, read_table
-from build_tools.automation.dist_tests.models import MODEL_LIST, listed_models
+from build_tools.automation.dist_tests.models import listed_models
 
 
 class Repository:
@@ -56,7 +56,7 @@ def repository(tmp_path):
 @pytest.fixture
 def table():
     """The project's own table."""
-    return read_table(ROOT / TABLE, listed_models(ROOT / MODEL_LIST))
+    return read_table(ROOT / TABLE, listed_models())
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The pipeline that the project's own table gives."""
 
-import importlib
 import json
 import os
 import re
@@ -13,10 +12,9 @@ import pytest
 import yaml
 from checkout import ROOT
 
-from build_tools.__main__ import main
+from build_tools.__main__ import main, parse
 from build_tools.automation.ci.pipeline import render
-from build_tools.automation.dist_tests.models import MODEL_LIST, Model, listed_models
-from build_tools.commands._parser import Parser
+from build_tools.automation.dist_tests.models import Model, listed_models
 from build_tools.support.errors import UsageError
 
 BOOTSTRAP = ROOT / ".buildkite" / "pipeline.yml"
@@ -103,7 +101,7 @@ def test_one_wheel_a_processor_is_built_through_cibuildwheel_and_every_later_ste
 
 def test_each_model_has_a_step_that_requires_its_real_weights_if_they_can_fit(generate):
     steps = [step for step in uploaded(generate("ordinary")).values() if "dist_tests" in str(step["commands"])]
-    queues = {model.id: "pinion-gpu" if model.large else "pinion-cpu" for model in listed_models(ROOT / MODEL_LIST)}
+    queues = {model.id: "pinion-gpu" if model.large else "pinion-cpu" for model in listed_models()}
     assert {step["env"]["TEST_DIST_MODEL"]: step["agents"]["queue"] for step in steps} == queues
     excused = [step for step in steps if not step["commands"][-1].endswith(" --require-weights")]
     assert [step["env"]["TEST_DIST_MODEL"] for step in excused] == [
@@ -230,6 +228,4 @@ def test_every_command_is_a_nox_session_that_takes_those_options(table, tmp_path
         program, flag, verb, *options = shlex.split(expanded)
         assert os.access(ROOT / program, os.X_OK)
         assert (flag, verb in sessions, options[:1] in ([], ["--"])) == ("-s", True, True), command
-        parser = Parser(prog=command)
-        importlib.import_module(f"build_tools.commands.{verb}").add_arguments(parser)
-        parser.parse_args(options[1:])
+        parse([verb, *options[1:]])

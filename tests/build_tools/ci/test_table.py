@@ -6,7 +6,7 @@ import pytest
 from checkout import ROOT
 
 from build_tools.automation.ci.table import TABLE, read_table
-from build_tools.automation.dist_tests.models import MODEL_LIST, Model, listed_models
+from build_tools.automation.dist_tests.models import Model, listed_models
 from build_tools.support.errors import UsageError
 
 STEP = '[steps.a]\nrun = "true"\nminutes = 1\n'
@@ -34,7 +34,7 @@ def test_naming_a_steps_folder_is_what_makes_it_an_input(table_of):
 
 def test_a_table_saved_on_windows_reads_the_same(table, tmp_path):
     (tmp_path / "steps.toml").write_text((ROOT / TABLE).read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert read_table(tmp_path / "steps.toml", listed_models(ROOT / MODEL_LIST)) == table
+    assert read_table(tmp_path / "steps.toml", listed_models()) == table
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the whole checkout")

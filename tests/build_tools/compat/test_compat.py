@@ -7,8 +7,8 @@ from checkout import LOCKS, PINS
 from release_index import ReleaseIndex, write_wheel
 
 from build_tools.__main__ import main
-from build_tools.automation.compat.matrix import NEWEST_PYTHON, Pair, choose_pairs
-from build_tools.automation.compat.newest import newest_requirement
+from build_tools.automation.newest import newest_requirement
+from build_tools.automation.verbs.compat import NEWEST_PYTHON, Pair, choose_pairs
 from build_tools.fetch.environments import create_environment
 from build_tools.support.errors import UsageError
 from build_tools.support.machine import find_python

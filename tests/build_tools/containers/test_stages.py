@@ -17,7 +17,8 @@ from prerequisites import missing
 from release_index import write_wheel
 
 from build_tools.__main__ import main
-from build_tools.automation.images import sbom, stages
+from build_tools.automation.images import sbom
+from build_tools.automation.verbs.image import COMMIT_LABEL, WHEEL_LABEL, build, generate
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock
 from build_tools.making.wheel.build import build_wheel, start_build
@@ -110,8 +111,8 @@ def test_runtime_image_generates_without_root_or_a_compiler_and_keeps_its_depend
             assert "Paris" in caplog.text
 
             image = runtime.client.images.get(tag)
-            assert image.labels[stages.WHEEL_LABEL] == hashlib.sha256(wheel.read_bytes()).hexdigest()
-            assert re.fullmatch(r"([0-9a-f]{40}|unknown)(-dirty)?", image.labels[stages.COMMIT_LABEL])
+            assert image.labels[WHEEL_LABEL] == hashlib.sha256(wheel.read_bytes()).hexdigest()
+            assert re.fullmatch(r"([0-9a-f]{40}|unknown)(-dirty)?", image.labels[COMMIT_LABEL])
             output = []
             script = "id -u; for name in cc gcc g++ c++ clang nvcc ld; do command -v $name; done; ls /inputs 2>&-"
             runtime.run(tag, [script], entrypoint=["sh", "-c"], log=output.append, timeout=60, network=False)
@@ -122,7 +123,7 @@ def test_runtime_image_generates_without_root_or_a_compiler_and_keeps_its_depend
             assert versions["transformers"] == PINS["transformers"]
 
             with pytest.raises(ToolError, match="generating in it ended with status"):
-                stages.generate(runtime, tag, str(tmp_path))
+                generate(runtime, tag, str(tmp_path))
 
             (tmp_path / "edited").mkdir()
             edited = tmp_path / "edited" / wheel.name
@@ -130,7 +131,7 @@ def test_runtime_image_generates_without_root_or_a_compiler_and_keeps_its_depend
             with zipfile.ZipFile(edited, "a") as archive:
                 archive.writestr("engine/new_module.py", "")
             lock = choose_lock(LOCKS, "runtime", python_tag(PINS["python"]))
-            stages.build(runtime, PROJECT, edited, target="runtime", lock=lock, tag=f"{tag}:edited", base=None)
+            build(runtime, edited, target="runtime", lock=lock, tag=f"{tag}:edited", base=None)
             before, after = (
                 runtime.client.images.get(each).attrs["RootFS"]["Layers"] for each in (tag, f"{tag}:edited")
             )

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from checkout import LOCKS, PINS, PROJECT, ROOT
 
-from build_tools.automation.images import stages
+from build_tools.automation.verbs.image import build
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock
 from build_tools.making.wheel.choice import current_wheel
@@ -125,7 +125,7 @@ def test_each_model_runs_in_a_container_that_is_then_removed(dist_tests, wheel):
     tag = f"pinion-test-{uuid.uuid4().hex}"
     with connect() as runtime:
         lock = choose_lock(LOCKS, "test", python_tag(PINS["python"]))
-        stages.build(runtime, PROJECT, wheel, target="test", lock=lock, tag=tag, base=None)
+        build(runtime, wheel, target="test", lock=lock, tag=tag, base=None)
         try:
             process, (failed, passed) = dist_tests(f"org/unlisted,{GEMMA}", "--image", tag)
             assert not runtime.client.containers.list(all=True, filters={"ancestor": tag})

@@ -1,19 +1,24 @@
 import pytest
-from checkout import ROOT
 
-from build_tools.automation.dist_tests.models import MODEL_LIST, Model, listed_models, select_models
+from build_tools.automation.dist_tests.models import Model, chosen_models, listed_models
 from build_tools.support.errors import UsageError
 
 ENTRY = '["org/new-1.5b"]\nsize = "large"\nstand_in.model_type = "llama"\n'
 
 
+def chosen(selection):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEST_DIST_MODEL", selection)
+        return chosen_models()
+
+
 def ids(selection):
-    return [model.id for model in select_models(selection, listed_models(ROOT / MODEL_LIST))]
+    return [model.id for model in chosen(selection)]
 
 
-@pytest.mark.parametrize("selection", [None, "", "  "])
+@pytest.mark.parametrize("selection", ["", "  "])
 def test_the_default_is_the_small_models(selection):
-    listed = listed_models(ROOT / MODEL_LIST)
+    listed = listed_models()
     assert ids(selection) == [model.id for model in listed if not model.large]
     assert "facebook/opt-125m" in ids(selection)
     assert "meta-llama/Llama-2-7b-hf" in {model.id for model in listed} - set(ids(selection))
@@ -24,15 +29,15 @@ def test_a_list_keeps_its_order_and_drops_repeats():
 
 
 def test_only_listed_models_have_a_stand_in():
-    listed, unlisted = select_models("facebook/opt-125m,org/other", listed_models(ROOT / MODEL_LIST))
+    listed, unlisted = chosen("facebook/opt-125m,org/other")
     assert listed.stand_in["model_type"] == "opt"
     assert unlisted.stand_in is None
 
 
 def test_a_variant_is_a_model_of_its_own():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert {name, f"{name}+lora", f"{name}+w4a16"} <= set(ids(None))
-    (model,) = select_models(f"{name}+lora".lower(), listed_models(ROOT / MODEL_LIST))
+    assert {name, f"{name}+lora", f"{name}+w4a16"} <= set(ids(""))
+    (model,) = chosen(f"{name}+lora".lower())
     assert (model.source, model.variant, model.stand_in["model_type"]) == (name, "lora", "llama")
 
 
@@ -62,12 +67,12 @@ def test_one_table_adds_a_model(tmp_path, text):
     [
         (ENTRY.replace('"org/new-1.5b"', "org/new"), "line 1"),
         (ENTRY.replace('"org/new-1.5b"', "new-1.5b"), "in quotes"),
-        (ENTRY.replace("org/new", "org/$(new)"), "not a hub id"),
-        (ENTRY.replace("large", "huge"), "needs size"),
+        (ENTRY.replace("org/new", "org/$(new)"), "must be a hub id"),
+        (ENTRY.replace("large", "huge"), "size cannot be 'huge'. Choose from: small, large"),
         (ENTRY.replace("model_type", "type"), "model_type"),
         (ENTRY.replace("size", "sise"), "Did you mean 'size'"),
-        (ENTRY + "timeout = 1\n", "unknown keys"),
-        (ENTRY + 'variants = ["dora"]\n', "variants of org/new-1.5b must be"),
+        (ENTRY + "timeout = 1\n", "unknown key 'timeout'"),
+        (ENTRY + 'variants = ["dora"]\n', r"org/new-1.5b.variants\[0\] cannot be 'dora'"),
         (ENTRY + 'stand_in_only = "no"\n', "must be true or false"),
         (ENTRY + ENTRY, "twice"),
         ("", "lists no model"),

@@ -6,7 +6,7 @@ import xml.etree.ElementTree as ET
 import pytest
 from checkout import ROOT
 
-from build_tools.commands._options import _timeout
+from build_tools.arguments.values import seconds
 from build_tools.support.errors import UsageError
 from build_tools.support.isolation import Job, Status, Suite, gpu
 
@@ -105,4 +105,4 @@ def test_memory_of_a_killed_daemon_is_seen_and_comes_back(tmp_path):
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "1e12", "ten", ""])
 def test_a_senseless_timeout_is_refused(text):
     with pytest.raises(argparse.ArgumentTypeError, match="seconds"):
-        _timeout(text)
+        seconds(text)

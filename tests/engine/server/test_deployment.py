@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from sample_wheels import compile_library
 from server_process import PATIENCE, wait_until
 
-from build_tools.automation.images import stages
+from build_tools.automation.verbs.image import build
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock, locked_environment
 from build_tools.making.wheel.build import build_wheel, start_build
@@ -86,7 +86,7 @@ def test_the_runtime_image_serves_the_model_that_kserve_mounts_and_stops_on_sigt
     wheel = build_wheel(start_build(PROJECT, BuildOptions("pinned", "none", ())), tmp_path)
     tag, lock = f"pinion-serving-{uuid.uuid4().hex}", choose_lock(LOCKS, "runtime", python_tag(PINS["python"]))
     with connect() as runtime:
-        stages.build(runtime, PROJECT, wheel, target="runtime", lock=lock, tag=tag, base=None)
+        build(runtime, wheel, target="runtime", lock=lock, tag=tag, base=None)
         # Any library will do to show that the loader looks where GKE mounts the driver.
         driver = compile_library(tmp_path / "nvidia", name="libmounted.so.1").parent
         volumes = [f"{model}:/mnt/models:ro", f"{driver}:/usr/local/nvidia/lib64:ro"]

@@ -1,19 +1,23 @@
-"""The runtime and test images of docker/Dockerfile."""
+"""Build the runtime or test image on Docker or podman, and generate text in it."""
 
 import json
 import logging
 import os
+import re
 from pathlib import Path
 
+from build_tools.arguments.checkout import checkout, chosen_wheel, wheel_option
+from build_tools.arguments.parser import option
+from build_tools.arguments.values import BadValueError, matching
 from build_tools.audit.declared import record_of
 from build_tools.automation.images import sbom
-from build_tools.automation.images.bootstrap import BASE_IMAGE
-from build_tools.descriptions.derived import VERSIONS, require_no_drift
-from build_tools.descriptions.project import Project
+from build_tools.automation.verbs.base_image import BASE_IMAGE
+from build_tools.descriptions.derived import VERSIONS, python_tag, require_no_drift
+from build_tools.fetch.environments import choose_lock
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
 from build_tools.support.containers.images import build_image, choose_image
-from build_tools.support.containers.runtime import Runtime
+from build_tools.support.containers.runtime import Runtime, connect
 from build_tools.support.errors import ToolError
 from build_tools.support.files import read_text, sha256_file
 
@@ -23,16 +27,45 @@ WHEEL_LABEL = "dev.pinion.wheel.sha256"
 COMMIT_LABEL = "org.opencontainers.image.revision"
 
 _SBOM_SCRIPT = "build_tools/automation/images/sbom.py"  # where Bake finds it too
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "The capital of France is"
 _GENERATION_TIMEOUT = 900
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
+_image_name = matching(
+    r"([\w.-]+(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]{0,127})?",
+    "an image name. Use lower case, as in team/pinion:1.0",
+)
 
-def build(
-    runtime: Runtime, project: Project, wheel: Path, *, target: str, lock: str, tag: str, base: str | None
+
+def _model(text: str) -> str:
+    # pathlib would take "" for the working folder.
+    if not (os.path.isdir(text) or re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)):  # noqa: PTH112
+        raise BadValueError(f"{text!r} is neither a folder nor a hub id such as owner/name")
+    return text
+
+
+def run(
+    wheel: Path | None = wheel_option(),
+    target: str = option(None, "(default: runtime)", choices=["runtime", "test"], default="runtime"),
+    tag: str | None = option(None, "(default: pinion-TARGET)", _image_name),
+    torch: str | None = option(
+        None, "its build (default: cpu where there is no GPU and an index offers it, or cuda)", choices=["cpu", "cuda"]
+    ),
+    base: str | None = option("IMAGE", "(default: the one from `base_image` if it is here, otherwise Python's slim)"),
+    model: str = option(None, "the hub id or folder to generate from (default: %(default)s)", _model, default=_MODEL),
 ) -> None:
+    tag, abi = tag or f"pinion-{target}", python_tag(checkout().pins["python"])
+    with connect() as runtime:
+        lock = f"{target}-{torch}" if torch else choose_lock(checkout().locks, target, abi)
+        build(runtime, chosen_wheel(wheel), target=target, lock=lock, tag=tag, base=base)
+        generate(runtime, tag, model)
+    print(tag)
+
+
+def build(runtime: Runtime, wheel: Path, *, target: str, lock: str, tag: str, base: str | None) -> None:
     """Build one stage around `wheel`. Its packages are fetched out here, under the user's own index settings."""
-    source = record_of(wheel).source
+    project, source = checkout(), record_of(wheel).source
     require_no_drift(project.pins)
     versions = json.loads(read_text(project.root / VERSIONS))["variable"]
     arguments = {name: versions[name]["default"] for name in ("PYTHON_VERSION", "TORCH_VERSION")}

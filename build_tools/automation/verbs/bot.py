@@ -1,4 +1,7 @@
-"""One comment, from its event to the reply."""
+"""Answer a `/ci` comment on a pull request.
+
+The comment workflow runs this. It reads the event and its settings from the variables listed in docs/ci.md.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +17,11 @@ WORKING = "Asking Buildkite. If this message stays, look at the workflow's log a
 
 class Declined(Exception):
     """The command will not be carried out. This is an answer, not a failure."""
+
+
+def run() -> None:
+    """It has no options: a command line would show its tokens to other processes."""
+    print(handle(settings.read_event()))
 
 
 def handle(event: settings.Event | None) -> str:

@@ -1,4 +1,8 @@
-"""The pairs of Python and torch, and the run of one pair."""
+"""Run the one wheel on the oldest and the newest supported Python and torch.
+
+Each pair gets a fresh environment from pip, then `engine doctor` and the distributed tests of the models in
+TEST_DIST_MODEL. --python or --torch runs a single pair instead.
+"""
 
 import tempfile
 from collections.abc import Sequence
@@ -7,21 +11,45 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from build_tools.automation.compat.newest import newest_requirement, pip_install
-from build_tools.automation.dist_tests.host import Host
-from build_tools.automation.dist_tests.models import Model
+from build_tools.arguments.checkout import checkout, chosen_wheel, reports_option, wheel_option
+from build_tools.arguments.parser import option
+from build_tools.arguments.values import matching, reader
+from build_tools.automation.dist_tests.host import REQUIRE_WEIGHTS, Demands, Host
+from build_tools.automation.dist_tests.models import Model, chosen_models
+from build_tools.automation.newest import newest_requirement, pip_install
 from build_tools.descriptions.pins import Pins
-from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import create_environment
 from build_tools.fetch.index import list_releases
 from build_tools.support.errors import UsageError
-from build_tools.support.isolation import Job, Result, Status, Suite
+from build_tools.support.isolation import DEFAULT_TIMEOUT, Job, Result, Status, Suite
 from build_tools.support.machine import find_python
 
 # The wheel sets no upper limit; this is the newest that the project vouches for.
 NEWEST_PYTHON = "3.13"
 
 _INSTALL_SECONDS = 3600
+
+_python = matching(r"3\.[0-9]{1,2}", f"a Python version such as {NEWEST_PYTHON}")
+_torch = reader(
+    lambda text: text if text in ("oldest", "newest") else str(Version(text)), "a version, oldest or newest"
+)
+
+
+def run(
+    wheel: Path | None = wheel_option(),
+    python: str | None = option("X.Y", f"default with --torch: {NEWEST_PYTHON}", _python),
+    torch: str | None = option("VERSION", "or oldest, or newest; default with --python: the pinned one", _torch),
+    require_weights: bool = REQUIRE_WEIGHTS,
+    reports: Path = reports_option("compat"),
+) -> int:
+    models, pairs = chosen_models(), choose_pairs(checkout().pins, python, torch)
+    for pair in pairs:  # Now, not after a build and the first pair's gigabytes.
+        _require_possible(pair, checkout().pins)
+    with Suite("compat", reports) as suite:
+        wheel = chosen_wheel(wheel)
+        for pair in pairs:
+            _run_pair(suite, pair, wheel, models, Demands(require_weights, False, DEFAULT_TIMEOUT))
+    return suite.exit_status
 
 
 @dataclass(frozen=True)
@@ -44,7 +72,7 @@ def choose_pairs(pins: Pins, python: str | None, torch: str | None) -> list[Pair
     return [Pair(pins.pythons[0], pins.torch_minimum), Pair(NEWEST_PYTHON, "newest", may_lag=True)]
 
 
-def require_possible(pair: Pair, pins: Pins) -> None:
+def _require_possible(pair: Pair, pins: Pins) -> None:
     """Refuse a pair that the wheel does not accept, or that cannot be had here."""
     if Version(pair.python) < Version(pins.pythons[0]):
         raise UsageError(f"the wheel needs Python {pins.pythons[0]} or later. Give --python such a version.")
@@ -59,12 +87,10 @@ def require_possible(pair: Pair, pins: Pins) -> None:
         raise UsageError(f"the configured indexes have no torch {pair.torch}. Newest: {newest}.")
 
 
-def run_pair(
-    suite: Suite, project: Project, pair: Pair, wheel: Path, models: Sequence[Model], require_weights: bool
-) -> None:
+def _run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model], demands: Demands) -> None:
     """Install the wheel as a user would, with unpinned dependencies, then run `engine doctor` and the models."""
     with tempfile.TemporaryDirectory(prefix="pinion-") as folder:
-        environment = create_environment(project.locks, Path(folder, "env"), python=find_python(pair.python))
+        environment = create_environment(checkout().locks, Path(folder, "env"), python=find_python(pair.python))
         variables = environment.variables()
         torch, notes = f"torch=={pair.torch}", tuple[str, ...]()
         if pair.torch == "newest":
@@ -78,7 +104,7 @@ def run_pair(
         if suite.run(install).status.is_failure:
             suite.skip(f"{pair}: tests", "the install failed")
             return
-        host = Host(project.root, environment.python, variables, require_weights=require_weights)
+        host = Host(environment.python, variables, demands)
         host.run(suite, f"{pair}: doctor", [environment.python.with_name("engine"), "doctor"])
         for model in models:
             host.test(suite, model, prefix=f"{pair}: ")

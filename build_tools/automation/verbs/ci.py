@@ -3,40 +3,34 @@
 The steps are those of .buildkite/steps.toml that the diff against the merge base calls for.
 """
 
-import argparse
 import logging
 import os
 import sys
 
+from build_tools.arguments.checkout import ROOT
+from build_tools.arguments.parser import flag, option
 from build_tools.automation.ci import local, pipeline
 from build_tools.automation.ci.changes import find_changes
 from build_tools.automation.ci.selection import select, select_by_key
 from build_tools.automation.ci.table import TABLE, read_table
-from build_tools.automation.dist_tests.models import MODEL_LIST, listed_models
-from build_tools.commands._checkout import ROOT
+from build_tools.automation.dist_tests.models import listed_models
 from build_tools.support import machine
 from build_tools.support.containers import runtime
 
 logger = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="print the pipeline for Buildkite, and run nothing")
-    steps = parser.add_mutually_exclusive_group()
-    steps.add_argument("--all", action="store_true", help="ignore the diff, and take every step of an ordinary build")
-    steps.add_argument(
-        "--step",
-        action="append",
-        metavar="KEY",
-        help="take only this step and those whose artifacts it uses, whatever the diff; may be repeated",
-    )
-    steps.add_argument("--base", metavar="REV", help="the branch to compare with (default: origin's, or else main)")
-
-
-def run(args: argparse.Namespace) -> int:
-    table = read_table(ROOT / TABLE, listed_models(ROOT / MODEL_LIST))
-    changes = find_changes(ROOT, os.environ, run_all=args.all or bool(args.step), base=args.base)
-    choices = select_by_key(table, args.step) if args.step else select(table, changes)
+def run(
+    dry_run: bool = flag("print the pipeline for Buildkite, and run nothing"),
+    all: bool = flag("ignore the diff, and take every step of an ordinary build", one_of="steps"),
+    step: list[str] = option(
+        "KEY", "only this step and those whose artifacts it uses, whatever the diff; may be repeated", one_of="steps"
+    ),
+    base: str | None = option("REV", "the branch to compare with (default: origin's, or else main)", one_of="steps"),
+) -> int:
+    table = read_table(ROOT / TABLE, listed_models())
+    changes = find_changes(ROOT, os.environ, run_all=all or bool(step), base=base)
+    choices = select_by_key(table, step) if step else select(table, changes)
     if not changes.everything:
         logger.info("Files: %s", changes.summary)
     width = max((len(choice.step.key) for choice in choices), default=0)
@@ -45,10 +39,10 @@ def run(args: argparse.Namespace) -> int:
 
     steps = [choice.step for choice in choices]
     conditions = ["release"] if changes.occasion == "release" else []
-    if args.dry_run:
+    if dry_run:
         text = pipeline.render(steps, conditions, attest=changes.on_main or changes.occasion == "release")
         sys.stdout.buffer.write(f"{text}\n".encode())  # UTF-8 in any locale
         return 0
-    wants_runtime = any(step.needs_container or "container" in step.options for step in steps)
+    wants_runtime = any(each.needs_container or "container" in each.options for each in steps)
     has_runtime = wants_runtime and runtime.why_unavailable() is None
     return local.run_steps(ROOT, steps, conditions, local.Machine(bool(machine.gpu_architectures()), has_runtime))

@@ -1,11 +1,15 @@
-"""Adds a build of main to the site's package index, by whatever command the site gave."""
+"""Hand the wheels of a green build of main to the site's upload command.
+
+The pipeline runs this. The command is the shell text in CI_INDEX_UPLOAD, and gets the wheels as "$@".
+"""
 
 import logging
 import os
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
+from build_tools.arguments.checkout import wheel_file
+from build_tools.arguments.parser import argument
 from build_tools.support import buildkite
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.isolation import pass_on
@@ -15,7 +19,7 @@ log = logging.getLogger(__name__)
 UPLOAD_VARIABLE = "CI_INDEX_UPLOAD"
 
 
-def upload_to_index(wheels: Sequence[Path]) -> None:
+def run(wheels: list[Path] = argument("WHEEL", read=wheel_file)) -> None:
     if not buildkite.is_default_branch():
         raise UsageError(
             f"only a Buildkite build of {buildkite.default_branch()} is shipped, and never a pull request's. "

@@ -1,0 +1,1 @@
+"""How a verb declares its command line, and the options that several have in common."""

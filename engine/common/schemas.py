@@ -35,6 +35,11 @@ _LOOK_AHEADS: dict[str, Schema] = {
 }
 _ZODS_DURATION = r"^P(?:(\d+W)|(?!.*W)"
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+# llguidance 1.6 drops all of a pattern that follows a literal which JSON escapes. So such a literal is put in a class
+# with a character that the reply is then given no way to write.
+UNWRITABLE = r"\x01"
+_ATOM = re.compile(r"(?s)\[\^?\]?(?:\\.|\[:\w+:\]|[^]\\])*\]?|\\[xuU]\{\w*\}|\\x\w\w|\\u\w{4}|\\.|[\x00-\x1f\"]")
+_ESCAPED = re.compile(r'(?s)\[?(?:\\?[\x00-\x1f"]|\\[\\nrtf]|\\[xuU]\{?0*(?:22|5[cC]|[9aAcCdD])\}?)\]?')
 _LARGEST = 1e18
 _LARGEST_SET = 8
 _MOST_OPTIONS, _MOST_KEYS = 256, 1024
@@ -74,7 +79,8 @@ def enforceable(schema: Any, root: Any) -> Any:
         if key in _HOLD_SCHEMAS:
             plain[key] = enforceable(value, root)
         elif key in _NAME_SCHEMAS and isinstance(value, Mapping):
-            plain[key] = {name: enforceable(each, root) for name, each in value.items()}
+            spell = _without_escaped_literals if key == "patternProperties" else str
+            plain[key] = {spell(name): enforceable(each, root) for name, each in value.items()}
         elif key.lower().endswith(("maximum", "minimum")) and isinstance(value, float):
             plain[key] = min(value, _LARGEST) if key.lower().endswith("maximum") else max(value, -_LARGEST)
     return _with_known_strings(plain)
@@ -98,7 +104,13 @@ def _with_known_strings(schema: Schema) -> Schema:
             more.append(_LOOK_AHEADS[start])
         elif form == "duration" and pattern.startswith(_ZODS_DURATION):
             del schema["pattern"]
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema["pattern"] = _without_escaped_literals(pattern)
     return schema | {"allOf": [*schema.get("allOf", ()), *more]} if more else schema
+
+
+def _without_escaped_literals(pattern: str) -> str:
+    return _ATOM.sub(lambda atom: f"[{atom[0]}{UNWRITABLE}]" if _ESCAPED.fullmatch(atom[0]) else atom[0], pattern)
 
 
 def _name_keys(schema: Schema, root: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from engine.common.checks import Checks
 from engine.common.decoding import as_text
-from engine.common.schemas import enforceable
+from engine.common.schemas import UNWRITABLE, enforceable
 from engine.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -19,6 +19,7 @@ MAX_GRAMMAR_CHARACTERS = 256 * 1024
 REWRITING_SECONDS, MAX_REWRITTEN_CHARACTERS = 2, 2**22
 # A model that may put any white space between values often writes nothing else until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_CODES = {"json_allowed_escapes": 'nrbtf\\"'}
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 check = Checks(lambda message, _: RequestError(message, "structured_outputs"))
@@ -119,12 +120,14 @@ def schema_text(given: object) -> str:
         if isinstance(schema, Mapping) and "x-guidance" not in schema:
             _within_limit(_ENCODER.encode(schema))
             with rewriting():
-                plain = {**(enforceable(schema, schema) or {"allOf": [bool(not schema)]}), "x-guidance": _LAYOUT}
+                plain = enforceable(schema, schema) or {"allOf": [bool(not schema)]}
                 pieces, size = [], 0
                 for piece in _ENCODER.iterencode(plain):
                     check_rewritten(size := size + len(piece))
                     pieces.append(piece)
-            return "".join(pieces)
+            text = "".join(pieces)
+            escapes = _NO_CODES if f"{UNWRITABLE}]" in text else {}
+            return f'{text.removesuffix("}")},"x-guidance":{_ENCODER.encode(_LAYOUT | escapes)}}}'
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import json
+import re
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, model_validator
@@ -24,21 +26,31 @@ from engine.server.api.replies import Json, event
 from engine.server.config import MAX_MESSAGES
 from engine.text.chat import Conversation
 from engine.text.events import Call, Reasoning, Text
+from engine.text.lark_patterns import as_pattern
 from engine.text.tools import MAX_TOOLS, Offer
 
 _OWN_TOOLS = ("function", "custom", "namespace")
-# A custom tool takes free text, and models know only functions.
-_FREE_TEXT = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
+# A tool's pattern must match all of its input, with or without these.
+_ANCHORS = re.compile(r"(\\.|\[(?:\\.|[^]\\])*\]?)|\A\^|\$\Z|\$(?=\|)|(?<=\|)\^")
 _RESEND = "This server stores nothing. Send the whole conversation as input, with the items of each earlier output"
 
 
 class InputPart(Part):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+
+
+class InputFormat(Object):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "InputFormat":
+        if self.type == "grammar":
+            self.need("syntax", "definition")
+        elif self.definition is not None:
+            raise refusal("definition", 'needs the type "grammar"')
+        return self
 
 
 class ResponsesTool(Object):
@@ -47,7 +59,7 @@ class ResponsesTool(Object):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: Entries | None = None
+    format: InputFormat | None = None
     tools: "Annotated[Items[ResponsesTool], Field(max_length=MAX_TOOLS)] | None" = None
 
     @model_validator(mode="before")
@@ -237,7 +249,10 @@ class ResponsesBody(Body):
         one = isinstance(self.tool_choice, dict) and self.tool_choice.get("type") in ("function", "custom")
         tools = [_function(name, each) for name, each in self.offered.items() if one or name in shown]
         named = {"type": "function", "function": {"name": shown[0]}} if one else choice
-        return Offer.of(tools, named, parallel=self.parallel_tool_calls)
+        offer = Offer.of(tools, named, parallel=self.parallel_tool_calls)
+        # The prompt shows a grammar as it was written, and the reply is held to its pattern.
+        held = {name: {**each, **_held_to(self.offered[name].tool)} for name, each in offer.callable.items()}
+        return replace(offer, callable=held)
 
     def _chosen(self, choice: Mapping[str, Any]) -> list[str]:
         """The shown names of what one entry of tool_choice names. A hosted tool has none."""
@@ -256,11 +271,25 @@ def _function(name: str, offered: _Offered) -> Json:
     about = [f"Part of {group.name}. {group.description or ''}".strip() if group else None, tool.description]
     if tool.type == "function":
         return function(name, about, tool.parameters, tool.strict)
-    form = tool.format or {}
-    grammar = (
-        form.get("definition") and f"The input must follow this {form.get('syntax')} grammar:\n{form['definition']}"
-    )
-    return function(name, [*about, grammar], _FREE_TEXT, strict=True)
+    if tool.format and tool.format.syntax:
+        about.append(f"The input must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+    return function(name, about, _one_text(), strict=True)
+
+
+def _held_to(tool: ResponsesTool) -> Json:
+    if tool.type != "custom" or not tool.format or (definition := tool.format.definition) is None:
+        return {}
+    try:
+        pattern = as_pattern(definition) if tool.format.syntax == "lark" else _ANCHORS.sub(r"\1", definition)
+    except ValueError as error:
+        raise RequestError(f"The grammar of {tool.name} cannot be enforced: {error}. Mend it.", "tools") from None
+    return {"parameters": _one_text(pattern=f"^({pattern})$")}
+
+
+def _one_text(**rules: str) -> Json:
+    """A custom tool takes free text, and models know only functions."""
+    properties = {"input": {"type": "string", **rules}}
+    return {"type": "object", "properties": properties, "required": ["input"], "additionalProperties": False}
 
 
 class ResponsesReply(BlockReply):

@@ -65,6 +65,12 @@ def test_each_way_to_end_has_its_reason(agent, cramped, stream):
     assert full["stop_reason"] == "model_context_window_exceeded"
 
 
+def test_thinking_ends_at_its_budget_and_the_reply_goes_on(agent):
+    cut, whole = (message_of(agent, False, thinking={"type": "enabled", "budget_tokens": n}) for n in (1, 2))
+    assert [block["type"] for block in cut["content"]] == ["text"]
+    assert (whole["content"][0]["thinking"], whole["content"][1:]) == ("Two cities.", cut["content"])
+
+
 def test_a_last_message_of_the_assistants_is_continued(agent):
     message_of(agent, False, messages=[*QUESTION, {"role": "assistant", "content": "It is"}])
     assert "[assistant]It is'\n" in agent.log
@@ -85,6 +91,7 @@ def test_a_schema_and_a_named_tool_hold(tiny):
         ({"stop_sequence": ["a"]}, 400, "invalid_request_error", "Did you mean stop_sequences"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "tools[0].type"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, 400, "invalid_request_error", "thinking.budget_tokens"),
         ({"model": "other"}, 404, "not_found_error", "does not exist"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

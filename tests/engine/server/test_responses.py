@@ -1,6 +1,7 @@
 """The Responses API, held to the openai client's types."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -12,6 +13,7 @@ from server_process import NAME
 
 FUNCTION = {"type": "function", **WEATHER["function"]}
 CUSTOM = {"type": "custom", "name": "weather"}
+GRAMMAR = {"type": "grammar", "syntax": "lark"}
 HOSTED = {"type": "web_search", "filters": {"allowed_domains": []}}
 QUESTION = [{"role": "user", "content": "Weather?"}]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
@@ -81,6 +83,18 @@ def test_a_custom_tool_gets_free_text(tiny, stream):
     respond(tiny, stream, input=[*QUESTION, call.model_dump(), result], tools=[CUSTOM], max_output_tokens=1)
 
 
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [("lark", 'start: LINE~2\nLINE: /["\\\\a]{3}/ "\\n"'), ("regex", r'^(["\\a]{3}\n){2}$')],
+)
+def test_a_custom_tools_grammar_holds_its_input(tiny, syntax, definition):
+    tool = CUSTOM | {"format": GRAMMAR | {"syntax": syntax, "definition": definition}}
+    for seed in range(3):
+        response = respond(tiny, False, tools=[tool], tool_choice=CUSTOM, max_output_tokens=300, seed=seed)
+        assert re.fullmatch(r'(["\\a]{3}\n){2}', response.output[0].input)
+    assert response.tools[0].format.definition == definition
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_call_that_is_cut_off_is_incomplete_and_can_be_sent_back(tiny, stream):
     response = respond(tiny, stream, tools=[FUNCTION], tool_choice="required", max_output_tokens=40, temperature=0)
@@ -117,6 +131,9 @@ def test_parse_gives_a_typed_result(tiny):
         ({"tools": [HOSTED], "tool_choice": "required"}, "tool_choice", "hosted"),
         ({"tools": [FUNCTION | {"type": "fuction"}]}, "tools[0].type", "Did you mean function"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format", "schema"),
+        ({"tools": [CUSTOM | {"format": GRAMMAR}]}, "tools[0].format.definition", "required"),
+        ({"tools": [CUSTOM | {"format": GRAMMAR | {"definition": 'start: "a" start?'}}]}, "tools", "recursive"),
+        ({"tools": [CUSTOM | {"format": GRAMMAR | {"definition": "start: /(?=a)/"}}]}, "tools", "look-around"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort", "cannot apply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

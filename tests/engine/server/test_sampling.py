@@ -81,3 +81,11 @@ def test_usage_and_token_ids_can_come_with_every_chunk(tiny):
         ids += getattr(chunk.choices[0], "token_ids", [])
         assert (chunk.usage.completion_tokens, chunk.usage.prompt_tokens) == (len(ids), len(chunks[0].prompt_token_ids))
     assert (ids, last.usage.completion_tokens) == (tiny.chat(max_tokens=5, extra_body=extra).choices[0].token_ids, 5)
+
+
+def test_a_completions_choices_have_their_prompts_ids_and_their_own(tiny):
+    options = {"max_tokens": 3, "extra_body": {"return_token_ids": True, "ignore_eos": True}}
+    whole, chunks = tiny.complete([[5], [6, 7]], **options).choices, list(tiny.complete([6, 7], stream=True, **options))
+    assert [(each.prompt_token_ids, len(each.token_ids)) for each in whole] == [([5], 3), ([6, 7], 3)]
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == whole[1].token_ids
+    assert chunks[0].choices[0].prompt_token_ids == [6, 7]

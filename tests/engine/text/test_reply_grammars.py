@@ -231,6 +231,8 @@ def closed(**more):
             format="duration", pattern=r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(\d+H)?(\d+M)?(\d+S)?)?)$"
         ),
         text(format="time", pattern=r"^[01]\d:[0-5]\d$"),
+        *(text(pattern=f"^a{literal}b{{2,3}}c$") for literal in ('"', r"\\", "\n", r"\t", '["]', r"\x22", r"\u005c")),
+        closed(patternProperties={'^"[ab]{2}$': {"const": 1}}, minProperties=1),
         text(format="starts_with", pattern="^ab.*"),
         {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308},
         {"anyOf": [{"not": {}}, {"type": "null"}]},

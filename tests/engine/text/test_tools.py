@@ -5,6 +5,7 @@ import pytest
 from scripted_model import TEMPLATE, WEATHER, save_scripted
 
 from engine import RequestError, SamplingParams, StructuredOutputsParams
+from engine.text.chat import Chat, Conversation
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -76,6 +77,23 @@ def test_a_history_takes_back_whatever_a_reply_may_hold(start, caller_model):
 def test_a_stop_string_in_the_reasoning_does_not_count(start, caller_model):
     (output,) = start(caller_model).chat(QUESTION, SamplingParams(temperature=0, stop=["i", "\n"]))[0].outputs
     assert (output.reasoning, output.content, output.stop_reason) == ("Two cities.", "Look", "i")
+
+
+@pytest.mark.parametrize("form", [None, StructuredOutputsParams(choice=["yes"])])
+@pytest.mark.parametrize(
+    ("parser", "start_of_reply", "closing"),
+    [("qwen3", "<think>", "</think>"), ("mistral", "[THINK]", "[/THINK]")],
+)
+def test_a_closing_tag_of_many_tokens_is_forced_at_the_budget(start, tiny_model, form, parser, start_of_reply, closing):
+    llm = start(tiny_model)
+    chat = Chat(llm._model.tokenizer, PLAIN + start_of_reply, None, parser)
+    params = SamplingParams(
+        n=2, max_tokens=20, logit_bias={llm.get_tokenizer().vocab["a"]: 100}, structured_outputs=form
+    )
+    requests = llm._prepare([Conversation(QUESTION, reasoning_budget=5)], params, None, chat=chat)
+    for output in llm._run(requests, use_tqdm=False)[0].outputs:
+        assert (output.reasoning, output.content.strip()[:3]) == ("aaaaa", "yes" if form else "aaa")
+        assert closing in output.text
 
 
 def test_required_and_named_calls_fit_their_schemas_on_a_random_model(start, tiny_model):

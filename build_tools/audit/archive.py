@@ -40,12 +40,15 @@ class _BoundedReader(io.BufferedReader):
 class Archive:
     """The members of a wheel. Nothing is ever extracted under a name that the wheel chose."""
 
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file = file
+    def __init__(self, file: io.BufferedReader, name: str) -> None:
+        self._file, self.name = file, name
         self._zip = ZipFile(file)
         self.size = file.seek(0, io.SEEK_END)
         self.entries = self._zip.infolist()
         self.members = [entry for entry in self.entries if not entry.filename.endswith("/")]
+
+    def find(self, pattern: str) -> ZipInfo | None:
+        return next((member for member in self.members if re.fullmatch(pattern, member.filename)), None)
 
     def chunks(self, member: ZipInfo) -> Iterator[bytes]:
         """The member's content, a megabyte at a time."""
@@ -61,8 +64,9 @@ class Archive:
 
     @contextmanager
     def unpacked(self, member: ZipInfo) -> Iterator[BinaryIO]:
-        """The member in a nameless temporary file."""
-        with writing_in(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        """The member in a nameless temporary file, or in memory if it is small."""
+        is_small = member.file_size <= CHUNK_BYTES
+        with writing_in(Path(tempfile.gettempdir())), io.BytesIO() if is_small else tempfile.TemporaryFile() as file:
             file.writelines(self.chunks(member))
             file.seek(0)
             yield file
@@ -95,7 +99,7 @@ def open_wheel(path: Path) -> Iterator[Archive]:
         raise UsageError(f"{path} cannot be opened: {error.strerror}. Check its permissions.") from None
     with file:
         try:
-            archive = Archive(file)
+            archive = Archive(file, path.name)
         except _ZIP_ERRORS as error:
             raise UsageError(f"{path} is not a readable wheel: {error}. Download or build it again.") from None
         if reason := _refusal(archive):

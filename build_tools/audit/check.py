@@ -11,10 +11,11 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from build_tools.audit import declared
 from build_tools.audit.against import check_against
 from build_tools.audit.archive import open_wheel
-from build_tools.audit.linking import check_linking, check_search_paths
-from build_tools.audit.manifest import check_record, read_manifest
+from build_tools.audit.binary import Binary
+from build_tools.audit.linking import check_linking
+from build_tools.audit.manifest import check_manifest
 from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, megabytes, several, some
-from build_tools.audit.scan import PATH, Library, Memo, Scan, scan
+from build_tools.audit.scan import PATH, Memo, Scan, scan
 from build_tools.descriptions.host import Host
 from build_tools.descriptions.record import NcclRecord, Record
 from build_tools.support.errors import UsageError
@@ -53,29 +54,24 @@ def check_wheel(
             declared_tags=sorted({tag.platform for tag in tags}),
             declared_architectures=declared.architectures(archive, record),
         )
-        manifest = read_manifest(archive, {str(tag) for tag in tags}, report)
-        scans = {
-            member.filename: scan(archive, member, manifest.algorithm(member.filename), memo)
-            for member in archive.members
-        }
-        libraries = {name: each.library for name, each in scans.items() if each.library}
+        scans = scan(archive, against, memo)
+        for name, each in scans.items():
+            if each.damage:
+                report.error("damage", f"{name}: {each.damage}.", [name])
+        dist_info = check_manifest(archive, {str(tag) for tag in tags}, scans, report)
+        binaries = {name: each.binary for name, each in scans.items() if each.binary}
         if against:
-            check_against(archive, manifest.dist_info, tags, libraries, against, report)
+            check_against(declared.metadata(archive), dist_info, tags, binaries, against, report)
 
-    for name, each in scans.items():
-        if each.damage:
-            report.error("damage", f"{name}: {each.damage}.", [name])
     if report.size > report.size_limit:
         # An index's limit has no bearing on whether a wheel loads.
         add = report.warn if against and size_limit is None else report.error
         sizes = f"It has {megabytes(report.size)}, and the limit is {megabytes(report.size_limit)}."
         names = [member.filename for member in largest]
         add("size", f"{sizes} Its largest members are {', '.join(names[:3])}.", names)
-    check_record(manifest, scans, report)
-    check_linking(libraries, report)
-    check_search_paths(libraries, report)
+    check_linking(binaries, report)
     _check_build_paths(scans, private_paths, report)
-    _check_gpu_code(libraries, nccl, report)
+    _check_gpu_code(binaries, nccl, report)
     if nccl and record and record.nccl:
         _check_nccl(nccl, scans.get(nccl), record.nccl, report)
     return report
@@ -86,7 +82,7 @@ def _check_build_paths(scans: Mapping[str, Scan], private_paths: Sequence[Path],
     roots = [(match[0].decode() if (match := PATH.match(os.fsencode(each))) else str(each)) for each in private_paths]
     for name, each in scans.items():
         private = [path for path in each.paths if any(f"{path}/".startswith(f"{root}/") for root in roots)]
-        leaked = private or (list(filter(_BUILD_PATH.fullmatch, each.paths)) if each.library else [])
+        leaked = private or (list(filter(_BUILD_PATH.fullmatch, each.paths)) if each.binary else [])
         if leaked:
             report.build_paths[name] = leaked
             message = f"{name} names paths of the machine that built it: {some(leaked)}."
@@ -96,16 +92,16 @@ def _check_build_paths(scans: Mapping[str, Scan], private_paths: Sequence[Path],
                 report.warn("build-path", message, [name], "a binary names paths of the machine that built it")
 
 
-def _check_gpu_code(libraries: Mapping[str, Library], nccl: str | None, report: Report) -> None:
-    for name, library in libraries.items():
-        if library.cuda_major:
-            report.cuda_major[name] = library.cuda_major
-        if library.machine_code or library.ptx:
-            report.embedded_architectures[name] = GpuCode(library.machine_code, library.ptx)
+def _check_gpu_code(binaries: Mapping[str, Binary], nccl: str | None, report: Report) -> None:
+    for name, binary in binaries.items():
+        if binary.cuda_major:
+            report.cuda_major[name] = binary.cuda_major
+        if binary.machine_code or binary.ptx:
+            report.embedded_architectures[name] = GpuCode([*map(str, binary.machine_code)], [*map(str, binary.ptx)])
     if (claimed := report.declared_architectures) is None:
         return
     kernels = {name: code for name, code in report.embedded_architectures.items() if name != nccl}
-    holders = list(kernels or libraries)
+    holders = list(kernels or binaries)
     for kind, claims, held in (
         ("machine code", claimed.machine_code, [name for code in kernels.values() for name in code.machine_code]),
         ("PTX", claimed.ptx, [name for code in kernels.values() for name in code.ptx]),
@@ -118,10 +114,10 @@ def _check_gpu_code(libraries: Mapping[str, Library], nccl: str | None, report: 
 
 
 def _check_nccl(name: str, found: Scan | None, recorded: NcclRecord, report: Report) -> None:
-    if found is None or found.library is None or found.digest != recorded.sha256:
+    if found is None or found.binary is None or found.sha256 != recorded.sha256:
         report.error("nccl", f"{name} is missing, or is not the library that the build record describes.", [name])
         return
-    claims, held = recorded.architectures, found.library.machine_code
+    claims, held = recorded.architectures, [*map(str, found.binary.machine_code)]
     if _without(claims, held) or _without(held, claims):
         report.error("nccl", f"{name} is recorded as holding {' '.join(claims)}, and holds {' '.join(held)}.", [name])
 

@@ -19,7 +19,7 @@ def record_text(archive: Archive) -> tuple[str, bytes] | None:
     places = [rf"[^/]+\.dist-info/{EXTENSION_FILE_NAME}", rf"[^/]+/lib/{FILE_NAME}"]
     if metadata(archive, "WHEEL")["Generator"] == "pinion":  # whose project may keep its libraries in any folder
         places.append(rf".+/{FILE_NAME}")
-    member = next((each for place in places for each in archive.members if re.fullmatch(place, each.filename)), None)
+    member = next(filter(None, map(archive.find, places)), None)
     try:
         return (member.filename, archive.read(member)) if member else None
     except DamagedMemberError as error:
@@ -36,7 +36,7 @@ def record_of(wheel: Path) -> Record:
 
 def metadata(archive: Archive, name: str = "METADATA") -> Message:
     """The headers of a file of .dist-info. There are none if it is missing or damaged, which the audit reports."""
-    member = next((each for each in archive.members if re.fullmatch(rf"[^/]+\.dist-info/{name}", each.filename)), None)
+    member = archive.find(rf"[^/]+\.dist-info/{name}")
     try:
         return message_from_string(archive.read(member).decode(errors="replace") if member else "")
     except DamagedMemberError:

@@ -1,55 +1,14 @@
 """What the dynamic loader would do with a wheel's binaries in an environment, worked out from the files alone."""
 
 import copy
-import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
-from build_tools.audit.elf import DamagedLibraryError, Elf
-from build_tools.audit.linking import ORIGIN
+from build_tools.audit.binary import Binary
+from build_tools.audit.elf import DamagedLibraryError
 from build_tools.descriptions.host import Host
-
-_DATA_FOLDER = re.compile(r"[^/]+\.data/([^/]+)/")
-_DATA_PLACES = {"scripts": "../../../bin/", "data": "../../../"}
-
-
-@dataclass(frozen=True, eq=False)
-class Binary:
-    path: Path  # where it is, or would be once installed
-    machine: str | None
-    soname: str
-    needed: list[str]
-    rpath: list[Path]
-    runpath: list[Path]
-    needed_versions: list[tuple[str, str]]
-    versions: set[str]
-    undefined: set[str]
-    defined: set[str]
-
-    @classmethod
-    def read(cls, file: BinaryIO, path: Path) -> "Binary":
-        elf = Elf(file)
-
-        def folders(tag: str) -> list[Path]:
-            entries = (entry for text in elf.dynamic_strings(tag) for entry in text.split(":") if entry)
-            return [Path(os.path.normpath(ORIGIN.sub(lambda _: str(path.parent), entry))) for entry in entries]
-
-        return cls(
-            path=path,
-            machine=elf.machine,
-            soname=next(iter(elf.dynamic_strings("DT_SONAME")), path.name),
-            needed=elf.dynamic_strings("DT_NEEDED"),
-            rpath=folders("DT_RPATH"),
-            runpath=folders("DT_RUNPATH"),
-            needed_versions=elf.needed_versions(),
-            versions=elf.defined_versions(),
-            undefined=elf.undefined_symbols(),
-            defined=elf.defined_symbols(),
-        )
 
 
 @dataclass
@@ -60,11 +19,6 @@ class Process:
     missing: list[str] = field(default_factory=list)
     # Found only because they are installed or shipped somewhere, which is no help unless something loads them first.
     stranded: dict[str, Binary] = field(default_factory=dict)
-
-
-def installed_path(member: str, host: Host) -> Path:
-    relative = _DATA_FOLDER.sub(lambda match: _DATA_PLACES.get(match[1], ""), member, count=1)
-    return Path(os.path.normpath(host.site_packages / relative))
 
 
 class Loader:
@@ -80,14 +34,15 @@ class Loader:
         elsewhere: Mapping[str, Sequence[Path]],
         moved: Mapping[Path, Path] | None = None,
     ) -> None:
-        self._host, self._elsewhere, self._moved = host, elsewhere, moved or {}
-        self._shipped = list(shipped)
-        self._binaries: dict[Path, Binary | None] = {binary.path: binary for binary in self._shipped}
+        self.host, self._elsewhere, self._moved = host, elsewhere, moved or {}
+        self.shipped = list(shipped)
+        self._binaries: dict[Path, Binary | None] = {binary.path: binary for binary in self.shipped}
 
     def shipping(self, shipped: Iterable[Binary]) -> "Loader":
         """For another installed package, with no file read again."""
         other = copy.copy(self)
-        other._shipped = list(shipped)
+        other.shipped = list(shipped)
+        self._binaries |= {binary.path: binary for binary in other.shipped}
         return other
 
     def open(self, path: Path) -> Binary | None:
@@ -106,7 +61,7 @@ class Loader:
         queue = [(root, list[Path]()) for root in roots]
         for binary, inherited in queue:
             # An RPATH also serves what is loaded further down, and a RUNPATH only the binary that has it.
-            rpath = inherited if binary.runpath else [*binary.rpath, *inherited]
+            rpath = inherited if binary.runpath else [*binary.folders(binary.rpath), *inherited]
             for name in binary.needed:
                 if name in process.loaded or name in process.missing:
                     continue
@@ -121,13 +76,13 @@ class Loader:
         return process
 
     def _searched(self, name: str, user: Binary, rpath: Sequence[Path]) -> Iterator[Path]:
-        yield from (folder / name for folder in (*([] if user.runpath else rpath), *self._host.library_path))
-        yield from (folder / name for folder in user.runpath)
-        yield from self._host.system_libraries.get(name, ())
-        yield from (Path(folder, name) for folder in self._host.default_folders)
+        yield from (folder / name for folder in (*([] if user.runpath else rpath), *self.host.library_path))
+        yield from (folder / name for folder in user.folders(user.runpath))
+        yield from self.host.system_libraries.get(name, ())
+        yield from (Path(folder, name) for folder in self.host.default_folders)
 
     def _unsearched(self, name: str) -> Iterator[Path]:
-        yield from (binary.path for binary in self._shipped if name in (binary.soname, binary.path.name))
+        yield from (binary.path for binary in self.shipped if name in (binary.soname, binary.path.name))
         yield from self._elsewhere.get(name, ())
 
     def _first(self, paths: Iterable[Path], user: Binary) -> Binary | None:

@@ -2,11 +2,12 @@
 
 import base64
 import csv
+import hashlib
 import io
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from zipfile import ZipInfo
 
 from build_tools.audit.archive import Archive, DamagedMemberError, name_problem
 from build_tools.audit.report import Report, several
@@ -16,21 +17,8 @@ from build_tools.audit.scan import Scan
 _ALGORITHMS = {"sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s"}
 
 
-@dataclass
-class Manifest:
-    """`rows` maps each name in RECORD to its hash and size, as written; it is None if RECORD is unreadable."""
-
-    dist_info: str = ""
-    rows: dict[str, tuple[str, str]] | None = None
-
-    def algorithm(self, name: str) -> str:
-        """The hash function that checks this member."""
-        algorithm = (self.rows or {}).get(name, ("", ""))[0].partition("=")[0]
-        return algorithm if algorithm in _ALGORITHMS else "sha256"
-
-
-def read_manifest(archive: Archive, tags: set[str], report: Report) -> Manifest:
-    """Check the members' names and the .dist-info folder, and read RECORD."""
+def check_manifest(archive: Archive, tags: set[str], scans: Mapping[str, Scan], report: Report) -> str:
+    """Check the members' names and the .dist-info folder, and return the name of that."""
     for entry in archive.entries:
         if problem := name_problem(entry):
             report.error("archive", f"{entry.orig_filename}: {problem}.", [entry.orig_filename])
@@ -42,51 +30,58 @@ def read_manifest(archive: Archive, tags: set[str], report: Report) -> Manifest:
     if len(folders) != 1:
         found = several(sorted(folders)) or "none"
         report.error("record", f"A wheel has exactly one .dist-info folder, and this has {found}.", sorted(folders))
-        return Manifest()
-    manifest = Manifest(folders.pop())
-    _text(archive, f"{manifest.dist_info}/METADATA", report)
-    if (wheel := _text(archive, f"{manifest.dist_info}/WHEEL", report)) is not None:
+        return ""
+    dist_info = folders.pop()
+    _text(archive, f"{dist_info}/METADATA", report)
+    if (wheel := _text(archive, f"{dist_info}/WHEEL", report)) is not None:
         stated = {tag.lower() for tag in re.findall(r"^Tag: *(\S+)", wheel, re.MULTILINE)}
         if stated != tags:
             report.warn("tag", f"WHEEL states the tags {' '.join(sorted(stated))}, and the file's name states others.")
-    if (record := _text(archive, where := f"{manifest.dist_info}/RECORD", report)) is not None:
-        try:
-            rows = [row for row in csv.reader(io.StringIO(record, newline="")) if row]
-            manifest.rows = {name: (digest, size) for name, digest, size in rows}
-        except (csv.Error, ValueError):
-            report.error("record", f"{where} is not a table of name, hash and size.", [where])
-        else:
-            if twice := sorted({name for name, *row in rows if manifest.rows[name] != tuple(row)}):
-                report.error("record", f"RECORD lists {several(twice)} twice, with different hashes or sizes.", twice)
-    return manifest
+    if (record := _text(archive, where := f"{dist_info}/RECORD", report)) is not None:
+        _check_record(archive, where, record, scans, report)
+    return dist_info
 
 
-def check_record(manifest: Manifest, scans: Mapping[str, Scan], report: Report) -> None:
+def _check_record(archive: Archive, where: str, text: str, scans: Mapping[str, Scan], report: Report) -> None:
     """Every member is listed with its true hash and size, and nothing else is."""
-    if manifest.rows is None:
+    try:
+        rows = [row for row in csv.reader(io.StringIO(text, newline="")) if row]
+        listed = {name: (digest, size) for name, digest, size in rows}
+    except (csv.Error, ValueError):
+        report.error("record", f"{where} is not a table of name, hash and size.", [where])
         return
-    unhashed = {f"{manifest.dist_info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")}
-    for name in manifest.rows:
+    if twice := sorted({name for name, *row in rows if listed[name] != tuple(row)}):
+        report.error("record", f"RECORD lists {several(twice)} twice, with different hashes or sizes.", twice)
+    for name in listed:
         if name not in scans and not name.endswith("/"):
             report.error("record", f"{name} is listed in RECORD but is not in the wheel.", [name])
-    for name, scan in scans.items():
-        if name in unhashed:
+    for name, member in {member.filename: member for member in archive.members}.items():
+        if name in (where, f"{where}.jws", f"{where}.p7s"):
             continue
-        if name not in manifest.rows:
+        if name not in listed:
             report.error("record", f"{name} is not listed in RECORD.", [name])
             continue
-        listed_hash, listed_size = manifest.rows[name]
-        encoded = base64.urlsafe_b64encode(bytes.fromhex(scan.digest)).rstrip(b"=").decode()
-        if listed_hash.partition("=")[0] not in _ALGORITHMS:
+        (algorithm, _, digest), size = listed[name][0].partition("="), listed[name][1]
+        if algorithm not in _ALGORITHMS:
             report.error("record", f"{name} has no hash in RECORD that is sha256 or better.", [name])
-        elif listed_hash != f"{manifest.algorithm(name)}={encoded}" or listed_size not in {"", str(scan.size)}:
+        elif digest != _digest(archive, member, algorithm, scans[name]) or size not in {"", str(scans[name].size)}:
             report.error("record", f"{name} does not match its hash or size in RECORD.", [name])
 
 
+def _digest(archive: Archive, member: ZipInfo, algorithm: str, scan: Scan) -> str:
+    """As RECORD writes it. A member that does not unpack has none."""
+    digest = bytes.fromhex(scan.sha256)
+    if digest and algorithm != "sha256":
+        other = hashlib.new(algorithm)
+        for chunk in archive.chunks(member):
+            other.update(chunk)
+        digest = other.digest()
+    return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
 def _text(archive: Archive, name: str, report: Report) -> str | None:
-    member = next((member for member in archive.members if member.filename == name), None)
     try:
-        if member is not None:
+        if member := archive.find(re.escape(name)):
             return archive.read(member).decode(errors="replace")
         report.error("record", f"{name} is missing.", [name])
     except DamagedMemberError as error:

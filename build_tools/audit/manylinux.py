@@ -23,12 +23,6 @@ def _policies() -> list[dict[str, Any]]:
     return sorted((policy for policy in json.loads(text) if policy["priority"]), key=lambda policy: -policy["priority"])
 
 
-@cache
-def restricted_symbols() -> frozenset[str]:
-    """Symbols that some policy forbids although it allows their library."""
-    return frozenset(symbol for policy in _policies() for names in policy["blacklist"].values() for symbol in names)
-
-
 def is_system_library(name: str) -> bool:
     """Whether a wheel may expect the system to have this library."""
     known = any(name in policy["lib_whitelist"] for policy in _policies())
@@ -36,11 +30,20 @@ def is_system_library(name: str) -> bool:
 
 
 def real_tag(machine: str, needs: Mapping[str, Collection[str]], symbols: Collection[str]) -> str:
-    """The widest platform tag that is true, given the system libraries needed and their symbol versions."""
-    if any(_MUSL.fullmatch(name) for name in needs):
+    """The widest platform tag that is true. Of the libraries needed and their versions, only the system's count."""
+    libraries = set(filter(is_system_library, needs))
+    if any(map(_MUSL.fullmatch, libraries)):
         return f"musllinux_{machine}"  # musl has no symbol versions, so its release cannot be read.
-    met = (policy["name"] for policy in _policies() if _meets(policy, machine, needs, symbols))
-    return f"{next(met, 'linux')}_{machine}"
+    wanted = [version.partition("_") for name in libraries for version in needs[name]]
+    for policy in _policies():
+        if (
+            (allowed := policy["symbol_versions"].get(machine)) is not None
+            and all(name in policy["lib_whitelist"] or _LOADER.fullmatch(name) for name in libraries)
+            and not any(each in symbols for name in libraries for each in policy["blacklist"].get(name, ()))
+            and all(family not in allowed or number in allowed[family] for family, _, number in wanted)
+        ):
+            return f"{policy['name']}_{machine}"
+    return f"linux_{machine}"
 
 
 def is_true(declared: str, real: str) -> bool:
@@ -60,21 +63,3 @@ def _split(tag: str) -> tuple[str, tuple[int, ...], str]:
         return match[1], (int(match[2]), int(match[3])), match[4]
     family, _, machine = tag.partition("_")
     return ("manylinux", _ALIASES[family], machine) if family in _ALIASES else (family, (), machine)
-
-
-def _meets(
-    policy: dict[str, Any], machine: str, needs: Mapping[str, Collection[str]], symbols: Collection[str]
-) -> bool:
-    allowed = policy["symbol_versions"].get(machine)
-    if allowed is None:
-        return False
-    for library, versions in needs.items():
-        if library not in policy["lib_whitelist"] and not _LOADER.fullmatch(library):
-            return False
-        if any(symbol in symbols for symbol in policy["blacklist"].get(library, ())):
-            return False
-        for version in versions:
-            family, _, number = version.partition("_")
-            if family in allowed and number not in allowed[family]:
-                return False
-    return True

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from build_tools.audit import elf, manylinux
+from build_tools.audit.binary import Binary, installed_path
 from build_tools.audit.installed import Installed
-from build_tools.audit.loader import Binary, Loader, Process, installed_path
+from build_tools.audit.loader import Loader, Process
 from build_tools.audit.report import several
 from build_tools.descriptions.host import Host
 from build_tools.making.extension.cuda_home import DRIVER, DRIVER_STUB
@@ -34,7 +35,7 @@ class Loading:
         system[DRIVER] = [self._root / DRIVER_STUB]
         self._host = Host(workspace.python.resolve(), [], {}, self._torch, [], [], system, None, [], default_folders=[])
         binaries = (
-            (name, Binary.read(io.BytesIO(content), installed_path(name, self._host)))
+            (name, Binary.read(io.BytesIO(content), installed_path(name, self._torch)))
             for name, content in files.items()
             if content.startswith(elf.MAGIC)
         )

@@ -10,12 +10,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from build_tools.audit.against import check_binaries
+from build_tools.audit.binary import TORCH_LIBRARY, Binary
 from build_tools.audit.elf import MAGIC, DamagedLibraryError, Elf
 from build_tools.audit.installed import Installed
-from build_tools.audit.linking import TORCH_LIBRARY
 from build_tools.audit.loader import Loader
 from build_tools.audit.report import Report, several
-from build_tools.audit.scan import Library, read_library
 from build_tools.descriptions.host import Host
 from build_tools.shipping.environment.packages import applicable, files_of, source_tree
 from build_tools.shipping.environment.torch_build import channel_of
@@ -54,10 +53,8 @@ class Checker:
             return None
         report = Report(name, size=0, size_limit=0, largest_members=[], declared_tags=[])
         self._check_labels(package.version, torch_requirement(map(str, on_torch)), report)
-        libraries = dict(self._read(self._for_this_python(paths, report), report))
-        binaries = {member: binary for member in libraries if (binary := self._loader.open(paths[member]))}
-        loader = self._loader.shipping(binaries.values())
-        check_binaries(binaries, libraries, loader, self.installed.torch, self.host, report)
+        binaries = dict(self._read(self._for_this_python(paths, report), report))
+        check_binaries(binaries, self._loader.shipping(binaries.values()), self.installed.torch, report)
 
         doubts = [each.message for each in report.findings if each.group.endswith("must be loaded first")]
         verdict = Verdict(name, package.version, doubts=doubts)
@@ -96,12 +93,12 @@ class Checker:
             )
         return kept
 
-    def _read(self, paths: dict[str, Path], report: Report) -> Iterator[tuple[str, Library]]:
+    def _read(self, paths: dict[str, Path], report: Report) -> Iterator[tuple[str, Binary]]:
         for name, path in paths.items():
             try:
                 with path.open("rb") as file:
-                    # A linker script has such a name too.
-                    library = read_library(file) if MAGIC.startswith(file.read(len(MAGIC))) else None
+                    is_elf = MAGIC.startswith(file.read(len(MAGIC)))  # A linker script has such a name too.
+                    library = Binary.read(file, path, gpu_code=True) if is_elf else None
             except OSError as error:
                 report.error("damage", f"{name}: {error.strerror}.")
             except DamagedLibraryError as error:

@@ -3,10 +3,12 @@
 A project that holds these tools imports this module before their requirements are installed, so it imports them late.
 """
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,18 +35,30 @@ get_requires_for_build_sdist = get_requires_for_build_editable = get_requires_fo
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
     with _project(config_settings) as project:
-        from build_tools.making.wheel.frontends import wheel_for_pip
+        from build_tools.making.wheel import build, gate, options, prebuilt
+        from build_tools.support.files import move
 
-        return wheel_for_pip(project, Path(wheel_directory)).name
+        if os.environ.get(prebuilt.PREBUILT_VARIABLE):
+            sys.exit(f"error: {prebuilt.PREBUILT_VARIABLE} is for editable installs. Unset it, or install that wheel.")
+        inputs = build.start_build(project, options.BuildOptions.for_pip(project))
+        # An installed pinion-build brings auditwheel. The backend's own requirements are only what decides the bytes.
+        with gate.gated_wheel(inputs, audited=bool(find_spec("auditwheel"))) as wheel:
+            move(wheel, Path(wheel_directory, wheel.name))
+        return wheel.name
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     with _project(config_settings) as project:
-        from build_tools.making.wheel.frontends import editable_for_pip
+        from build_tools.making.wheel import build, editable, generated, options, prebuilt
 
-        return editable_for_pip(project, Path(wheel_directory)).name
+        if source := os.environ.get(prebuilt.PREBUILT_VARIABLE):
+            prebuilt.unpack_prebuilt(project, prebuilt.find_prebuilt(project, source))
+        else:
+            chosen = options.BuildOptions.for_pip(project, editable=True)
+            generated.generate_in_place(build.start_build(project, chosen))
+        return editable.editable_wheel(project, Path(wheel_directory)).name
 
 
 def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:

@@ -15,9 +15,9 @@ from pathlib import Path
 from build_tools import backend
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record
-from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json, noted_files
 from build_tools.making.wheel.inputs import gather_inputs
 from build_tools.making.wheel.options import BuildOptions
+from build_tools.making.wheel.source import IDENTITY_FILE, identity_json, noted_files
 from build_tools.making.wheel.tree import read_tree
 from build_tools.support.files import write_text
 
@@ -30,7 +30,7 @@ def main(record_file: str, out: str | None = None) -> None:
         # An exported commit has no note yet, and git tracked all that it holds.
         present = (str(path) for path in Path().rglob("*") if path.is_file() and path.parent.name != "__pycache__")
         tree = read_tree(project, noted_files(project.root) or list(present))
-        write_text(project.root / IDENTITY_FILE, identity_json(record.source, tree.digest(project), tree.files))
+        write_text(project.root / IDENTITY_FILE, identity_json(record.source, tree.digest, tree.files))
         gather_inputs(project, options).fill_cache()
     else:
         os.environ.update(options.variables())

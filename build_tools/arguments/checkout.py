@@ -54,7 +54,7 @@ def wheel_file(text: str) -> Path:
 
 def chosen_wheel(given: Path | None, processor: str = machine.processor()) -> Path:
     """The given wheel, or an up-to-date build of this checkout."""
-    from build_tools.making.wheel.choice import current_wheel
+    from build_tools.making.wheel.build import current_wheel
 
     if given and not given.stem.endswith(("any", processor)):
         raise UsageError(f"{given.name} is not for {processor}. Name the wheel that was built with --arch {processor}.")

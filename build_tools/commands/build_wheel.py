@@ -10,7 +10,6 @@ from build_tools.arguments.parser import flag, option
 from build_tools.arguments.values import output_file, output_folder
 from build_tools.making.wheel.build import build_wheel, deliver, start_build
 from build_tools.support.files import to_json, write_text
-from build_tools.support.timing import Timings
 
 
 def run(
@@ -23,21 +22,19 @@ def run(
     symbols: bool = flag("also pack the libraries' symbols, and print that path last"),
     timings: Path | None = option("FILE", "write each phase's time there, as JSON", output_file),
 ) -> None:
-    times = Timings()
-    with times.phase("inputs"):
-        inputs = start_build(checkout(), content.options(offline=offline, release=release))
+    inputs = start_build(checkout(), content.options(offline=offline, release=release))
     cache = inputs.store.cache
-    print(wheel := build_wheel(inputs, out, container=container, timings=times))
+    print(wheel := build_wheel(inputs, out, container=container))
     if sdist:
         from build_tools.making.wheel.sdist import build_sdist
 
         with cache.scratch() as scratch:
             print(deliver(build_sdist(checkout(), scratch, release=release), out, cache)[0])
     if symbols:
-        from build_tools.making.wheel.symbols import build_symbols
+        from build_tools.making.wheel.assemble import build_symbols
 
         with cache.scratch() as scratch:
             print(deliver(build_symbols(inputs, wheel, scratch), out, cache)[0])
     if timings:
         peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        write_text(timings, to_json({"format_version": 1, **asdict(times), "peak_memory": peak_memory}))
+        write_text(timings, to_json({"format_version": 1, **asdict(inputs.timings), "peak_memory": peak_memory}))

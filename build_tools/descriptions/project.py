@@ -109,10 +109,6 @@ class Project:
     def file_name(self) -> str:
         return _file_name(self.name)
 
-    def stem(self, version: str) -> str:
-        """How the names of its wheels and sdists start."""
-        return f"{self.file_name}-{Version(version)}"
-
     @property
     def library_path(self) -> Path:
         """Where an editable install has what the build makes."""

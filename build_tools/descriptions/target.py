@@ -1,6 +1,7 @@
 """What a wheel is built for: a processor, a CUDA release and GPU architectures."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from build_tools.support.errors import UsageError
@@ -104,5 +105,5 @@ def parse_architectures(text: str, where: str = _OPTION, oldest: str = OLDEST) -
     return tuple(found)
 
 
-def format_architectures(architectures: tuple[Architecture, ...]) -> str:
+def format_architectures(architectures: Iterable[Architecture]) -> str:
     return " ".join(map(str, architectures)) or "none"

@@ -6,7 +6,6 @@ from build_tools.descriptions.derived import require_no_drift
 from build_tools.descriptions.pins import read_pins
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Source
-from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
 from build_tools.support.files import matches
 
@@ -24,7 +23,7 @@ def lay_out(root: Path, folder: Path) -> Source:
     """Fill `folder` with a setuptools project that needs nothing outside it."""
     require_no_drift(pins := read_pins(root / _PACKAGE))
     project = Project.load(root)
-    source = identify(project, tree := read_tree(project))
+    tree = read_tree(project)
     files = tree.contents(
         lambda name: matches(name, [_PACKAGE, *project.licence_files]) and not matches(name, ["*/_packaging"])
     )
@@ -34,9 +33,9 @@ def lay_out(root: Path, folder: Path) -> Source:
     texts = {
         "pyproject.toml": backend + pins.text[pins.text.index("\n[project]") :] + _SETUPTOOLS,
         "requirements.txt": "\n".join([*pins.group("build"), *pins.group("verbs")]),
-        "version.txt": source.version,
+        "version.txt": tree.source.version,
     }
     for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    return source
+    return tree.source

@@ -3,16 +3,16 @@
 import os
 import re
 import shutil
-import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 from build_tools.descriptions.libraries import Library
-from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.target import HOPPER
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
 from build_tools.native.plan import TORCH_INCLUDE, Plan
 from build_tools.support.files import to_json, write_text
+from build_tools.support.process import run
 
 DATABASE = "compile_commands.json"
 
@@ -26,34 +26,28 @@ _HOST_MATH = "".join(
 _GCC_PRIVATE = re.compile(r".*/lib/gcc/[^/]+/[^/]+/include(-fixed)?")
 
 
-def write_compile_commands(plan: Plan, locked: LockedInputs, store: Store, root: Path, folder: Path) -> Path:
-    """Write the database into `root`. It names headers through links into the cache, which go in `folder`."""
+def write_compile_commands(plan: Plan, store: Store, folder: Path) -> Path:
+    """Write the database into the project. It names headers through links into the cache, which go in `folder`."""
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "shims").mkdir(parents=True)
     plan.toolchain.provide(store, folder)
-    (folder / TORCH_INCLUDE).symlink_to(torch_headers(store, locked.torch.version, locked.torch.headers_sha256))
+    (folder / TORCH_INCLUDE).symlink_to(torch_headers(store, plan.torch.version, plan.torch.headers_sha256))
     for name in _EXPECTED_BY_CLANG:
         (folder / "shims" / name).touch()
     write_text(folder / "shims/host_math.h", _HOST_MATH)
-    standard = ["-nostdlibinc", *(f"-isystem{each}" for each in _standard_folders(plan, folder))]
+    root, standard = plan.project.root, ["-nostdlibinc", *map("-isystem{}".format, _standard_folders(plan, folder))]
     entries = [
-        {
-            "directory": str(root),
-            "file": source,
-            "arguments": [*_command(plan, library, source, folder), *standard, source],
-        }
-        for library, sources in plan.libraries.items()
-        for source in sources
+        {"directory": str(root), "file": file, "arguments": [*_command(plan, library, file, folder), *standard, file]}
+        for library, files in plan.libraries.items()
+        for file in files
     ]
     write_text(root / DATABASE, to_json(entries))
     return root / DATABASE
 
 
 def _command(plan: Plan, library: Library, source: str, folder: Path) -> list[str]:
-    words = ["clang++", *plan.preprocessor_flags(library, source)]
-    words = [
-        str(folder / word) if before == "-isystem" else word for before, word in zip(["", *words], words, strict=False)
-    ]
+    flags = pairwise(["", "clang++", *plan.preprocessor_flags(library, source)])
+    words = [str(folder / word) if before == "-isystem" else word for before, word in flags]
     if not (library.cuda and (nvcc := plan.toolchain.nvcc)):
         return [*words, *plan.declared_flags(library, source), "-c"]
     # Most of nvcc's flags mean nothing to clang.
@@ -71,8 +65,7 @@ def _command(plan: Plan, library: Library, source: str, folder: Path) -> list[st
 def _standard_folders(plan: Plan, folder: Path) -> list[str]:
     """Where the compiler finds the standard library. clangd would take this machine's, or find none."""
     command = [str(folder / plan.toolchain.cxx), *plan.toolchain.compile_flags, "-xc++", "-E", "-v", os.devnull]
-    said = subprocess.run(
-        command, env={**plan.toolchain.variables, "LC_ALL": "C"}, capture_output=True, text=True
-    ).stderr
-    listed = said.partition("<...> search starts here:\n")[2].partition("End of search list")[0]
+    said: list[str] = []
+    run(command, env={**plan.toolchain.variables, "LC_ALL": "C"}, watch=said.append)
+    listed = "\n".join(said).partition("<...> search starts here:\n")[2].partition("End of search list")[0]
     return [path for line in listed.splitlines() if not _GCC_PRIVATE.fullmatch(path := os.path.normpath(line.strip()))]

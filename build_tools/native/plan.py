@@ -2,21 +2,27 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
 
 from packaging.version import Version
 
 from build_tools.descriptions.libraries import SEARCH_PATH_FILE, Library
-from build_tools.descriptions.target import HOPPER, OLDEST, Target
+from build_tools.descriptions.locks import LockedTorch
+from build_tools.descriptions.project import Project
+from build_tools.descriptions.target import HOPPER, Target
+from build_tools.native import torch_stubs
 from build_tools.native.sources import assign_sources, reach
 from build_tools.native.toolchain import Nvcc, Toolchain
-from build_tools.support.files import fingerprint
+from build_tools.support.files import content_digest, fingerprint, read_text
 
 TORCH_INCLUDE = "torch-include"
 TORCH_STUB_SOURCE = "stub/torch.cpp"
 FORWARDERS_SOURCE = "stub/torch_cuda.cpp"
 SYMBOLS_SUFFIX = ".debug"
+REMOTE_CACHE = "ENGINE_REMOTE_CACHE"  # the variable that shares compilations between machines
 # The compilers are told that this is their folder, so that the real one reaches no debug information.
 WORKING_FOLDER = "/proc/self/cwd"
 
@@ -53,13 +59,24 @@ def gencode_flags(target: Target) -> list[str]:
 class Plan:
     """All that decides a project's libraries. Its paths are relative to a folder with `files` and the toolchain."""
 
-    declared: Sequence[Library]
+    project: Project
     files: Mapping[str, bytes]
     toolchain: Toolchain
-    torch_minimum: str
-    torch_headers_sha256: str
+    torch: LockedTorch
     debug: bool = False
-    oldest_architecture: str = OLDEST  # that the project allows
+    remote_storage: str | None = field(default=None, repr=False)  # ccache's
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """A hash of each thing that the libraries are made from, under a name that tells a user what it is."""
+        packages = {name: files for name, files in self.toolchain.packages.items() if name != "ccache"}
+        stubs = read_text(Path(torch_stubs.__file__))
+        return {
+            **{name: content_digest({"": content}) for name, content in self.files.items()},
+            "the compilers' commands": fingerprint(sorted(step.command for step in self.steps), stubs),
+            "the compilers and NVIDIA's wheels": fingerprint(self.toolchain.identity, self.toolchain.nvcc, packages),
+            "torch's headers": self.torch.headers_sha256,
+        }
 
     @cached_property
     def libraries(self) -> dict[Library, list[str]]:
@@ -72,7 +89,7 @@ class Plan:
 
         taken = {
             library: [source for source in sources if suits(library, source)]
-            for library, sources in assign_sources(self.declared, self.files).items()
+            for library, sources in assign_sources(self.project.libraries, self.files).items()
         }
         return {library: sources for library, sources in taken.items() if sources}
 
@@ -96,7 +113,7 @@ class Plan:
 
     def preprocessor_flags(self, library: Library, source: str) -> list[str]:
         """What every compiler and editor takes alike."""
-        major, minor = Version(self.torch_minimum).release[:2]
+        major, minor = Version(self.project.pins.torch_minimum).release[:2]
         defines = [*library.defines, *(name for each in library.overrides_of(source) for name in each.defines)]
         if self.uses_nvcc(library):
             # nvcc's own -D would split a value at its commas.
@@ -124,7 +141,7 @@ class Plan:
             # nvcc preprocesses a file once for the host and once for each architecture, and shows ccache only one pass.
             wheels = [toolchain.packages[wheel_folder(group)] for group in library.wheels]
             reached = reach(source, self.files, self.declared_flags(library, source))
-            unseen = fingerprint(nvcc.identity, reached, self.torch_headers_sha256, wheels)
+            unseen = fingerprint(nvcc.identity, reached, self.torch.headers_sha256, wheels)
         else:
             command += host
         command += self.declared_flags(library, source)
@@ -172,7 +189,7 @@ class Plan:
 def _for_host_compiler(nvcc_flags: Sequence[str]) -> list[str]:
     """Those of nvcc's flags that it would pass on to gcc."""
     flags = []
-    for before, flag in zip(["", *nvcc_flags], nvcc_flags, strict=False):
+    for before, flag in pairwise(["", *nvcc_flags]):
         option, _, value = flag.partition("=")
         if before in _TO_HOST or option in _TO_HOST:
             flags += re.findall(r"[^, ]+", flag if before in _TO_HOST else value)

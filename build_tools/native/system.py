@@ -16,7 +16,7 @@ from build_tools.native.toolchain import Nvcc, Toolchain, with_pinned_nvcc
 from build_tools.support import machine
 from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import fingerprint, stamp
+from build_tools.support.files import fingerprint, stamp, walk
 from build_tools.support.process import run
 
 _OLDEST_NVCC = (12, 2)
@@ -71,18 +71,14 @@ def find_nvcc() -> str | None:
 
 def note_outside_files(folder: Path, entry: Path) -> None:
     """Keep, with the libraries in `entry`, the state of the machine's headers and libraries that went into them."""
-    lists = (
-        file.read_text(errors="replace")
-        for pattern in ("*.d", "*.map")
-        for file in folder.glob(f"objects/**/{pattern}")
-    )
+    lists = (file.read_text(errors="replace") for file in walk(folder / "objects") if file.suffix in (".d", ".map"))
     names = {name.replace("\\ ", " ") for text in lists for name in re.findall(r"(?<!\S)/(?:\\ |[^\s(])+", text)}
     outside = [name for name in sorted(names) if not name.startswith((str(folder), "/proc/"))]
     (entry / _OUTSIDE_FILES).write_text(json.dumps({name: stamp(name) for name in outside}))
 
 
-def outside_files_changed(entry: Path) -> bool:
-    return any(stamp(name) != noted for name, noted in json.loads((entry / _OUTSIDE_FILES).read_bytes()).items())
+def is_current(entry: Path) -> bool:
+    return all(stamp(name) == noted for name, noted in json.loads((entry / _OUTSIDE_FILES).read_bytes()).items())
 
 
 def _describe_nvcc(program: str, cuda: str | None) -> Nvcc:

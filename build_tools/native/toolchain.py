@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from build_tools.descriptions.locks import LockedFile, LockedInputs
-from build_tools.descriptions.target import X86, Architecture, Target
+from build_tools.descriptions.target import OLDEST, X86, Architecture, Target, format_architectures
 from build_tools.fetch.http import FetchError
 from build_tools.fetch.store import Store
 from build_tools.fetch.unpacked import conda_prefix, nvidia_prefix
 from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import fingerprint
+from build_tools.support.files import fingerprint, write_text
+from build_tools.support.process import run
 
 # The lists of pyproject.toml that hold each toolkit: its compiler, and the runtime that is linked in.
 _NVCC_12, _RUNTIME_12, _CUDA_13 = "nvcc-12", "cudart-12", "nvcc"
@@ -68,24 +69,25 @@ class Toolchain:
     def with_packages(self, packages: Mapping[str, list[LockedFile]]) -> "Toolchain":
         return replace(self, packages={**self.packages, **packages})
 
-    def provide(self, store: Store, folder: Path) -> None:
+    def provide(self, store: Store, folder: Path, oldest: str = OLDEST) -> None:
+        """Fetch and link it into `folder`. If nvcc lacks an architecture, those from `oldest` on are offered."""
         for name, files in self.packages.items():
             try:
-                is_conda = files[0].subdir
-                prefix = (
-                    conda_prefix(store, name, files, _OMITTED.get(name, ()))
-                    if is_conda
-                    else nvidia_prefix(store, files)
-                )
+                omitted = _OMITTED.get(name, ())
+                prefix = conda_prefix(store, name, files, omitted) if files[0].subdir else nvidia_prefix(store, files)
             except FetchError as error:
                 cure = _USE_SYSTEM if self.is_pinned and name in ("gcc", "ccache") else ""
                 raise ToolError(f"the pinned {name} could not be fetched: {error}\n{cure}".strip()) from None
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).symlink_to(prefix)
         for name, words in self.scripts.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+            write_text(folder / name, f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
             (folder / name).chmod(0o755)
+        if nvcc := self.nvcc:
+            known = set(map(Architecture.parse, run([nvcc.program, "--list-gpu-code"], cwd=folder).split()))
+            if unknown := " ".join(str(each) for each in self.architectures if each.plain not in known):
+                choices = format_architectures(sorted(each for each in known if each >= Architecture.parse(oldest)))
+                raise UsageError(f"nvcc {nvcc.version} cannot compile for {unknown}. Choose from: {choices}.")
 
 
 def pinned_toolchain(

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import matches
@@ -21,25 +21,39 @@ def ignorer(root: Path, kept: Iterable[str] = (), *, look_above: bool = False) -
     """Tells whether git ignores a path from `root`. What is `kept` counts as tracked, and needs no git to be installed.
 
     Each file is held to the rules of its own repository or submodule. One above `root` counts only with `look_above`,
-    and not if it ignores `root` as a whole.
+    and not if it ignores `root` as a whole. Where a link leads outside, or to an ignored place, a new root starts.
     """
     root = root.resolve()
-    tracked = {str(path) for name in kept for path in (PurePosixPath(name), *PurePosixPath(name).parents)}
+    tracked = with_folders(kept)
     look_above = look_above and not is_repository(root) and _is_part_of_a_repository(root)
+    ignorer_in = cache(partial(ignorer, look_above=True))
 
     @cache
     def ignored_in(folder: Path) -> set[str]:
-        top = root if folder.is_relative_to(root) else folder  # A link may lead out.
-        levels = [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
+        levels = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
         if not shutil.which("git"):
             if any((level / name).exists() for level in levels for name in (".git", ".gitignore")):
                 raise UsageError(f"git is needed to tell which files of {folder} are ignored. Install it.")
             return set()
-        in_repository = (look_above or top != root or any(map(is_repository, levels))) and _has_repository(folder)
-        ask = partial(git, folder) if in_repository else partial(git_without_repository, top, folder)
+        in_repository = (look_above or any(map(is_repository, levels))) and _has_repository(folder)
+        ask = partial(git, folder) if in_repository else partial(git_without_repository, root, folder)
         return _ignored(ask, [path.name for path in folder.glob("*") if path.name != ".git"])
 
-    return lambda name: name not in tracked and (root / name).name in ignored_in((root / name).parent.resolve())
+    def is_ignored(name: str | Path) -> bool:
+        if str(name) in tracked:
+            return False
+        if not (link := next((each for each in reversed(Path(name).parents) if (root / each).is_symlink()), None)):
+            return Path(name).name in ignored_in((root / name).parent)
+        target, rest = (root / link).resolve(), Path(name).relative_to(link)
+        is_ours = root in target.parents and not is_ignored(target.relative_to(root))
+        return is_ignored(target.relative_to(root) / rest) if is_ours else ignorer_in(target)(str(rest))
+
+    return is_ignored
+
+
+def with_folders(names: Iterable[str]) -> set[str]:
+    """These relative paths, and every folder above them."""
+    return {"/".join(parts[: end + 1]) for parts in (name.split("/") for name in names) for end in range(len(parts))}
 
 
 def _ignored(ask: Callable[..., str], names: list[str]) -> set[str]:

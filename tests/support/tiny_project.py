@@ -14,7 +14,6 @@ from checkout import ROOT
 from build_tools.descriptions.project import Project
 from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
-from build_tools.support.timing import Timings
 
 CPU_ONLY = ("--nccl", "none", "--cuda-archs", "none")
 BUILD_VARIABLES = (
@@ -103,8 +102,9 @@ class TinyProject:
 
     def build(self, nccl="none", architectures="none", out=None, **options):
         """Build in this process."""
-        self.timings = Timings()
-        return build_wheel(self.inputs(nccl, architectures, **options), out or self.root / "dist", timings=self.timings)
+        inputs = self.inputs(nccl, architectures, **options)
+        self.timings = inputs.timings
+        return build_wheel(inputs, out or self.root / "dist")
 
     def start(self, *arguments, python=sys.executable, prefix=(), **variables):
         """Start a verb of this checkout's own copy of the tools."""

@@ -18,7 +18,7 @@ from build_tools.fetch.archives import untar, unzip
 from build_tools.fetch.http import FetchError, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
-from build_tools.making.wheel.checkout import read_plainly
+from build_tools.making.wheel.checkout import read_file, walk_through_links
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import content_digest, expanded, read_text, sha256_file, walk
 from build_tools.support.git import git, is_repository
@@ -140,7 +140,7 @@ def _from_folder(given: Path, folder: Path) -> Origin:
 
     def is_wanted(path: str) -> bool:
         name = path.removeprefix("./")
-        if (name not in kept and _LEFTOVERS.fullmatch(name)) or is_ignored(name):
+        if path.endswith("/__pycache__") or (name not in kept and _LEFTOVERS.fullmatch(name)) or is_ignored(name):
             return False
         target = Path(os.path.realpath(given / name)) if (given / name).is_symlink() else given
         if given in target.parents and target.exists() and is_ignored(str(target.relative_to(given))):
@@ -152,7 +152,7 @@ def _from_folder(given: Path, folder: Path) -> Origin:
         described = _describe(given)
         git(given, "clone", "--quiet", "--shared", "--no-checkout", "--template=", ".", folder)
         git(folder, "reset", "--quiet", commit)
-    files = dict(read_plainly(".", given, is_wanted))
+    files = {name: read_file(path) for name, path in walk_through_links(given, is_wanted, "./") if not path.is_dir()}
     folder.mkdir(exist_ok=True)
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

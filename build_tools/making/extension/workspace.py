@@ -27,7 +27,6 @@ from build_tools.making.extension.packages import cuda_release_of
 from build_tools.making.extension.shim import run as shim
 from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Gpus, Settings
 from build_tools.making.extension.source import EPOCH
-from build_tools.native.libraries import check_architectures
 from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
 from build_tools.native.toolchain import Toolchain, pinned_toolchain
@@ -66,7 +65,6 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
     for name in ("toolchain", "bin", "home", "tmp"):
         (root / name).mkdir()
     toolchain.provide(store, tools)
-    check_architectures(toolchain, tools)
     (root / "runtime").symlink_to(old_runtime(toolchain, tools, store.cache))
     python = conda_prefix(store, "python", recipe.python)
     # A copy, since CUDA's line information holds the dates of headers.

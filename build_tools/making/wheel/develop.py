@@ -4,13 +4,8 @@ import sys
 from pathlib import Path
 
 from build_tools.descriptions.project import Project
-from build_tools.fetch.environments import (
-    Environment,
-    create_environment,
-    locked_environment,
-    offered_cpu_torch,
-    overlay,
-)
+from build_tools.fetch import environments
+from build_tools.fetch.environments import Environment
 from build_tools.making.wheel.build import start_build
 from build_tools.making.wheel.editable import install_editable
 from build_tools.making.wheel.generated import generate_in_place
@@ -31,15 +26,13 @@ def develop(project: Project, source: BuildOptions | Path, python: Path | None) 
     """Compile the libraries or take those of a wheel, install the project, and return the Python that has it."""
     if isinstance(source, Path):
         unpack_prebuilt(project, source)
-        log.info(
-            "The libraries are those of %s. %s needs the compilers' headers, so none is written.", source.name, DATABASE
-        )
+        log.info("The libraries are those of %s. No %s is written, as that needs the compilers.", source.name, DATABASE)
     else:
         if source.processor != machine.processor():
             raise UsageError(f"libraries for {source.processor} cannot be loaded here. Unset ENGINE_ARCH.")
         inputs = start_build(project, source)
         generate_in_place(inputs)
-        database = write_compile_commands(inputs.plan, inputs.locked, inputs.store, project.root, project.root / _LINKS)
+        database = write_compile_commands(inputs.plan, inputs.store, project.root / _LINKS)
         write_text(project.root / _LINKS / ".gitignore", "*\n")
         log.info("Wrote %s", database)
     if python:
@@ -53,13 +46,12 @@ def develop(project: Project, source: BuildOptions | Path, python: Path | None) 
 
 
 def _over_the_lock(project: Project) -> tuple[Environment, list[str]]:
-    base = locked_environment(project.locks, "test")
+    base = environments.locked_environment(project.locks, "test")
     kept = Environment(project.root / _OVER_THE_LOCK, project.locks, base)
     # What the developer installed there stays, until the locks change.
-    is_current = any(
-        str(base.site_packages) in path.read_text() for path in kept.path.glob("lib/*/site-packages/base.pth")
-    )
-    return kept if is_current else overlay(base, kept.path), ["--no-deps", "--offline"]
+    links = kept.path.glob("lib/*/site-packages/base.pth")
+    is_current = any(str(base.site_packages) in link.read_text() for link in links)
+    return kept if is_current else environments.overlay(base, kept.path), ["--no-deps", "--offline"]
 
 
 def _plain(project: Project) -> tuple[Environment, list[str]]:
@@ -68,12 +60,12 @@ def _plain(project: Project) -> tuple[Environment, list[str]]:
     if not environment.python.exists():
         if any(environment.path.glob("*")):
             raise UsageError(f"{environment.path} has no working Python. Remove it, or name another with --python.")
-        write_text(create_environment(project.locks, environment.path).path / ".gitignore", "*\n")
+        write_text(environments.create_environment(project.locks, environment.path).path / ".gitignore", "*\n")
     wanted = [spec for name in _GROUPS if name in pins.pyproject.dependency_groups for spec in pins.group(name)]
     if not (any(environment.site_packages.glob("torch-*")) or machine.gpu_architectures()):
         log.info("Installing the dependencies into %s", environment.path)
         # Installed by itself, so that a group which asks for another torch can still have it.
-        offered = offered_cpu_torch(f"cp3{sys.version_info.minor}").values()
+        offered = environments.offered_cpu_torch(f"cp3{sys.version_info.minor}").values()
         if version := max(pins.torch_range.filter(offered), default=None):
             environment.install(f"torch=={version}")
     return environment, wanted

@@ -4,14 +4,11 @@ from pathlib import Path
 
 from build_tools.descriptions.project import Project
 from build_tools.fetch.environments import Environment
-from build_tools.making.wheel.archive import small_member, write_wheel
-from build_tools.making.wheel.metadata import information, read_metadata
-from build_tools.making.wheel.source import identify
+from build_tools.making.wheel.archive import small_member
+from build_tools.making.wheel.metadata import pack_wheel, read_metadata
 from build_tools.making.wheel.tree import Tree, read_tree
 from build_tools.support.cache import Cache
-from build_tools.support.files import atomic_write
 
-_TAG = "py3-none-any"
 # A folder on sys.path would bring its tests and scripts too. A real package there comes first, as it would with one.
 _FINDER = """\
 import sys
@@ -31,19 +28,10 @@ sys.meta_path.insert(0, Finder)
 
 def editable_wheel(project: Project, out: Path) -> Path:
     """A wheel that leads to the packages where they lie."""
-    source = identify(project, tree := read_tree(project))
-    metadata, stem = read_metadata(project, tree, source), project.stem(source.version)
-    module = f"_editable_{project.file_name}"
-    files = {
-        f"{module}.pth": f"import {module}\n".encode(),
-        f"{module}.py": _FINDER.format(folders=_folders(project, tree)).encode(),
-        **{f"{stem}.dist-info/{name}": text for name, text in information(project, tree, metadata, _TAG).items()},
-    }
-    with atomic_write(wheel := out / f"{stem}-{_TAG}.whl") as file:
-        write_wheel(
-            file, {name: small_member(text) for name, text in files.items()}, f"{stem}.dist-info", source.timestamp
-        )
-    return wheel
+    tree, module = read_tree(project), f"_editable_{project.file_name}"
+    texts = {f"{module}.pth": f"import {module}\n", f"{module}.py": _FINDER.format(folders=_folders(project, tree))}
+    members = {name: small_member(text.encode()) for name, text in texts.items()}
+    return pack_wheel(tree, read_metadata(tree), "py3-none-any", members, {}, out)
 
 
 def _folders(project: Project, tree: Tree) -> dict[str, str]:

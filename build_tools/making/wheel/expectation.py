@@ -7,7 +7,6 @@ and reads pyproject.toml as it is written.
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from email import message_from_bytes
 from importlib.metadata import PathDistribution
 from pathlib import Path
@@ -40,73 +39,47 @@ _BUNDLED_WITH_CUDA = {
 _LINK = re.compile(r"!?\[|\](?:\([^()]*\)|: +\S+)?")
 
 
-@dataclass(frozen=True)
 class Expectation:
     """Taken before the compilers run, so that editing can go on meanwhile."""
 
-    table: dict[str, Any]  # [project]
-    version: str
-    packaged: dict[str, set[str]]  # each file of the packages, with the hashes that it may have
-    optional: set[str]  # those of them that only a link into an ignored place brings
-    executable: set[str]
-    generated: set[str]
-    sources: dict[str, set[str]]  # of each library
-    information: set[str]  # the files of .dist-info, less the project's licences
-    top_level: set[str]  # the names that could be imported from the project's root
-    licences: dict[str, set[str]]
-    bundled: dict[str, set[str]]  # the licence file of each work of others, with the licences that it grants
-    readme: str
-
-    @classmethod
-    def of(cls, inputs: BuildInputs) -> "Expectation":
+    def __init__(self, inputs: BuildInputs) -> None:
         project, options, root = inputs.project, inputs.options, inputs.project.root.resolve()
-        survey = Survey(root, {root / project.package_root / project.library_folder}, project.is_checkout)
-        top = root / project.package_root
+        top, self.table, self.version = root / project.package_root, project.pins.project, inputs.tree.source.version
+        survey = Survey(root, {top / project.library_folder}, project.is_checkout)
         packages = [path for glob in project.packages for path in top.glob(glob) if path.name.isidentifier()]
-        if idle := [
-            glob for glob in project.packages if not any(path.match(glob) and path.is_dir() for path in packages)
-        ]:
-            raise UsageError(
-                f"tool.setuptools.packages.find.include names {idle[0]!r}, and no folder has that name. Correct it."
-            )
+        for glob in project.packages:
+            if not any(path.match(glob) and path.is_dir() for path in packages):
+                key = "tool.setuptools.packages.find.include"
+                raise UsageError(f"{key} names {glob!r}, and no folder has that name. Correct it.")
         paths = [path for package in packages for path in survey.walk(package)]
-        licences = [path for glob in project.licence_files for path in root.glob(glob) if path.is_file()]
+        # Each file of the packages, with the hashes that it may have. A tracked one that is not there has none.
+        tracked = [name for name in survey.tracked if project.is_in_package(name) and not (root / name).is_dir()]
+        hashes = {name: set[str]() for name in tracked} | survey.hashes(paths)
+        self.packaged = {name.removeprefix(project.package_root): hashes[name] for name in hashes}
+        self.executable = {name.removeprefix(project.package_root) for name in survey.executable}
+        # Only a link into an ignored place brings these.
+        self.optional = {path.relative_to(top).as_posix() for path in paths if survey.is_ignored(path.resolve())}
+        self.importable = {path.stem for path in top.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
+
         native = [path for glob in project.native_folders for each in root.glob(glob) for path in survey.walk(each)]
         units = [path.relative_to(root).as_posix() for path in native if path.suffix in _COMPILED]
         units = [name for name in units if options.architectures or not name.endswith(".cu")]
-        sources = {
-            f"lib{each.name}.so": {name for name in units if _takes(each, name, options.processor)}
-            for each in project.libraries
-        }
-        sources = {file: names for file, names in sources.items() if names}
-        generated = [FILE_NAME, *sources]
-        information = {"METADATA", "WHEEL", "RECORD", f"sboms/{project.name}.cdx.json"}
-        information |= {"entry_points.txt"} if _entry_points(project.pins.project) else set()
-        bundled = _ALWAYS_BUNDLED | (_BUNDLED_WITH_CUDA if options.architectures else {})
+        taken = {each: {name for name in units if _takes(each, name, options.processor)} for each in project.libraries}
+        self.sources = {f"lib{library.name}.so": names for library, names in taken.items() if names}
+
+        generated = [FILE_NAME, *self.sources]
+        # The licence file of each work of others, with the licences that it grants.
+        self.bundled = _ALWAYS_BUNDLED | (_BUNDLED_WITH_CUDA if options.architectures else {})
         if options.nccl != "none":
             generated.append(f"libnccl.so.{inputs.locked.nccl.version}")
-            bundled["NCCL-LICENSE.txt"] = {"BSD-3-Clause"}
-        # A tracked file that is not there has no hash to match.
-        absent = {
-            name: set[str]() for name in survey.tracked if project.is_in_package(name) and not (root / name).is_dir()
-        }
-        return cls(
-            table=project.pins.project,
-            version=inputs.source.version,
-            packaged={
-                name.removeprefix(project.package_root): hashes
-                for name, hashes in (absent | survey.hashes(paths)).items()
-            },
-            optional={path.relative_to(top).as_posix() for path in paths if survey.is_ignored(path.resolve())},
-            executable={name.removeprefix(project.package_root) for name in survey.executable},
-            sources=sources,
-            information=information | {f"licenses/{name}" for name in bundled},
-            bundled=bundled,
-            top_level={path.stem for path in top.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))},
-            generated={f"{project.library_folder}/{name}" for name in generated},
-            licences=survey.hashes([path for path in licences if not survey.is_ignored(path)]),
-            readme="".join(read_text(root / name) for name in project.readme if (root / name).is_file()),
-        )
+            self.bundled["NCCL-LICENSE.txt"] = {"BSD-3-Clause"}
+        self.generated = {f"{project.library_folder}/{name}" for name in generated}
+        self.information = {"METADATA", "WHEEL", "RECORD", f"sboms/{project.name}.cdx.json"}
+        self.information |= {"entry_points.txt"} if _entry_points(self.table) else set()
+        self.information |= {f"licenses/{name}" for name in self.bundled}
+        licences = [path for glob in project.licence_files for path in root.glob(glob) if path.is_file()]
+        self.licences = survey.hashes(path for path in licences if not survey.is_ignored(path))
+        self.readme = "".join(read_text(root / name) for name in project.readme if (root / name).is_file())
 
     def require(self, wheel: Path) -> None:
         with ZipFile(wheel) as archive:
@@ -182,7 +155,7 @@ class Expectation:
             yield f"the entry point {name} in {group} is not as pyproject.toml has it"
         for _, name, target in sorted(wanted):
             path = target.partition(":")[0].strip().replace(".", "/")
-            is_ours = path.partition("/")[0] in self.top_level
+            is_ours = path.partition("/")[0] in self.importable
             if is_ours and not any(each.startswith((f"{path}.", f"{path}/")) for each in self.packaged):
                 yield f"the entry point {name} names {target}, and the wheel has no such module"
 
@@ -205,8 +178,5 @@ def _terms(expression: str) -> set[str]:
 def _same_need(written: Requirement, extra: str, stated: Requirement) -> bool:
     same = all(getattr(written, part) == getattr(stated, part) for part in ("name", "extras", "specifier", "url"))
     condition = str(stated.marker or "")
-    return (
-        same
-        and str(written.marker or "") in condition
-        and (f'extra == "{extra}"' in condition if extra else "extra ==" not in condition)
-    )
+    is_for_extra = f'extra == "{extra}"' in condition if extra else "extra ==" not in condition
+    return same and is_for_extra and str(written.marker or "") in condition

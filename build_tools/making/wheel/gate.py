@@ -1,9 +1,11 @@
-"""The audit that a wheel of declared libraries must pass before a build hands it over."""
+"""The gate: a new wheel is compared with the project and audited, before anyone is handed it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from build_tools.audit.check import check_wheel
 from build_tools.audit.report import MEGABYTE, Finding, megabytes
+from build_tools.making.wheel.assemble import assemble_wheel
 from build_tools.making.wheel.expectation import Expectation
 from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.support.console import log
@@ -16,12 +18,32 @@ _CURES = {
 }
 
 
-def gate(wheel: Path, inputs: BuildInputs, expectation: Expectation) -> None:
-    """Raise ToolError if the wheel is not what the project describes, or on any finding.
+@contextmanager
+def gated_wheel(inputs: BuildInputs, *, container: bool = False, audited: bool = True) -> Iterator[Path]:
+    """Build the wheel in a scratch folder. Raises ToolError if it does not pass."""
+    expectation = Expectation(inputs)
+    with inputs.store.cache.scratch() as scratch:
+        if container:
+            from build_tools.making.wheel.container import build_in_container  # pip's build lacks its libraries.
 
-    The machine's own compiler may link what it likes, so its wheel fails only on errors.
-    """
-    expectation.require(wheel)
+            with inputs.timings.phase("container"):
+                wheel = build_in_container(inputs, scratch)
+        else:
+            wheel = assemble_wheel(inputs, scratch)
+        with inputs.timings.phase("audit"):
+            expectation.require(wheel)
+            if audited:
+                _audit(wheel, inputs)
+            else:
+                log.info("The wheel matches the project. It is not audited, since auditwheel is not installed.")
+        yield wheel
+
+
+def _audit(wheel: Path, inputs: BuildInputs) -> None:
+    """Any finding fails. The machine's own compiler may link what it likes, so its wheel fails only on errors."""
+    from build_tools.audit.check import check_wheel
+
+    log.info("Auditing %s", wheel.name)
     cache, limit = inputs.store.cache, inputs.project.pins.settings.size_limit
     private = [inputs.project.root, cache.root, cache.outputs]
     report = check_wheel(wheel, size_limit=limit and limit * MEGABYTE, private_paths=private, memo=cache.memo)

@@ -1,74 +1,110 @@
 """What a build adds to the package, all of it in its lib/ folder: the libraries, any NCCL and the build record."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from build_tools.audit import fatbin
+from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import FILE_NAME, Cuda, Record
+from build_tools.descriptions.record import FILE_NAME, Cuda, NcclRecord, Record
+from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import unpack_nccl
 from build_tools.making.wheel.inputs import BuildInputs
-from build_tools.making.wheel.nccl import BundledNccl, bundled_nccl
-from build_tools.native.libraries import compile_libraries
+from build_tools.making.wheel.options import BuildOptions
+from build_tools.native import prune
 from build_tools.native.plan import SYMBOLS_SUFFIX
+from build_tools.native.runner import compile_libraries
+from build_tools.support import manifest
 from build_tools.support.console import log
-from build_tools.support.files import copy, write_text
-from build_tools.support.timing import Timings
+from build_tools.support.errors import ToolError
+from build_tools.support.files import chunks, copy, fingerprint, write_files
 
 
 @dataclass(frozen=True)
-class Generated:
-    kernels: list[Path]  # in the cache
-    nccl: BundledNccl | None
-    record: Record
+class Nccl:
+    """The one that a wheel bundles: NVIDIA's own file, or a copy pruned to the wheel's architectures."""
+
+    locate: Callable[[], Path]  # Checking the library takes a moment, and a wheel mostly has it packed already.
+    licence: Path
+    record: NcclRecord
 
 
-def generate(inputs: BuildInputs, timings: Timings) -> Generated:
-    options, source, toolchain, pins = inputs.options, inputs.source, inputs.plan.toolchain, inputs.project.pins
+def generate(inputs: BuildInputs) -> tuple[Record, list[Path], Nccl | None]:
+    """The record, the declared libraries as they lie in the cache, and any NCCL."""
+    plan, source, pins = inputs.plan, inputs.tree.source, inputs.project.pins
     log.info("Building version %s%s", source.version, "".join(f"\n  Note: {caveat}." for caveat in source.caveats))
-    if not toolchain.is_pinned:
+    if not (toolchain := plan.toolchain).is_pinned:
         log.info("  Note: this machine's own compiler is used, so the result is marked as not reproducible.")
-    native_inputs, nccl = inputs.native, None
-    if options.nccl != "none":
-        with timings.phase("nccl"):
-            nccl = bundled_nccl(options, inputs.locked, inputs.store)
+    nccl = None
+    if inputs.options.nccl != "none":
+        with inputs.timings.phase("nccl"):
+            nccl = bundled_nccl(inputs.options, inputs.locked, inputs.store)
     cccl = [file.version for file in toolchain.packages.get("cuda", []) if "cuda-cccl" in file.name]
-    groups = {group for library in inputs.plan.libraries for group in library.wheels}
+    groups = {group for library in plan.libraries for group in library.wheels}
     record = Record(
         tool=inputs.tool,
         processor=toolchain.processor,
         cuda=Cuda.of(toolchain.target),
         reproducible=toolchain.is_pinned,
-        debug=options.debug,
+        debug=plan.debug,
         toolchain=toolchain.record | ({"cccl": cccl[0]} if cccl else {}),
-        pins=pins.versions | {"torch": inputs.locked.torch.version},
+        pins=pins.versions | {"torch": plan.torch.version},
         torch_minimum=pins.torch_minimum,
-        torch_headers_sha256=inputs.locked.torch.headers_sha256,
+        torch_headers_sha256=plan.torch.headers_sha256,
         nccl=nccl.record if nccl else None,
         compiled_against={file.name: file.version for group in groups for file in inputs.locked.wheels(group)},
-        native_inputs=native_inputs,
-        sources={library.file: sources for library, sources in inputs.plan.libraries.items()},
-    ).with_source(source)
-    return Generated(compile_libraries(inputs.plan, inputs.locked, inputs.store, timings), nccl, record)
+        native_inputs=inputs.native,
+        sources={library.file: sources for library, sources in plan.libraries.items()},
+    )
+    return record.with_source(source), compile_libraries(plan, inputs.store, inputs.timings), nccl
+
+
+def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> Nccl:
+    wheel, pinned, is_pruned = locked.nccl, locked.nccl_library_sha256, options.nccl == "pruned"
+    name = f"libnccl.so.{wheel.version}"
+    key = fingerprint(wheel, pinned, (prune.REVISION, options.architectures) if is_pruned else None)
+
+    def original() -> Path:
+        if (found := manifest.sha256_of(library := unpack_nccl(store, wheel)[0])) != pinned:
+            cure = "Remove locks/inputs.json, and run `nox -s pins`."
+            raise ToolError(f"NCCL's library does not match its pin (sha256 {found}, expected {pinned}). {cure}")
+        return library
+
+    def write_pruned(entry: Path) -> None:
+        prune.prune(original(), entry / name, options.architectures)
+
+    def locate() -> Path:
+        return store.cache.entry("libraries", f"nccl-pruned-{key}", write_pruned) / name if is_pruned else original()
+
+    def describe(entry: Path) -> None:
+        facts = [manifest.sha256_of(library := locate()), fatbin.machine_architectures(library)]
+        (entry / "facts.json").write_text(json.dumps(facts))
+        copy(unpack_nccl(store, wheel)[1], entry / "license")
+
+    entry = store.cache.entry("libraries", f"nccl-facts-{key}", describe)
+    sha256, held = json.loads((entry / "facts.json").read_bytes())
+    mode: Literal["pruned", "full"] = "pruned" if is_pruned else "full"
+    record = NcclRecord(mode=mode, version=wheel.version, file=name, sha256=sha256, architectures=held)
+    return Nccl(locate, entry / "license", record)
 
 
 def generate_in_place(inputs: BuildInputs) -> None:
     """Fill the checkout's own lib/ folder, as an editable install needs. A debugger finds the symbols there too."""
-    generated = generate(inputs, Timings())
-    files = {
-        path.name + suffix: Path(f"{path}{suffix}") for path in generated.kernels for suffix in ("", SYMBOLS_SUFFIX)
-    }
-    if generated.nccl:
-        files[generated.nccl.record.file] = generated.nccl.locate()
-    for name, path in files.items():
-        # Replaced and never overwritten, since a running process may have the old one mapped.
-        copy(path, inputs.project.library_path / name)
-    finish_in_place(inputs.project, files, generated.record)
+    record, kernels, nccl = generate(inputs)
+    files = {path.name + suffix: Path(f"{path}{suffix}") for path in kernels for suffix in ("", SYMBOLS_SUFFIX)}
+    files |= {nccl.record.file: nccl.locate()} if nccl else {}
+    place(inputs.project, {name: chunks(path) for name, path in files.items()}, record)
 
 
-def finish_in_place(project: Project, libraries: Collection[str], record: Record) -> None:
-    """Leave just these libraries in the checkout's lib/ folder, with their record."""
-    folder = project.library_path
-    for stale in [path for path in folder.glob("*.so*") if path.name not in libraries]:
+def place(project: Project, libraries: Mapping[str, Iterable[bytes]], record: Record) -> None:
+    """Leave just these libraries in the checkout's lib/ folder, with their record.
+
+    All are replaced or none, so that the record never describes a mixture. A running process keeps the old ones.
+    """
+    files = {**libraries, ".gitignore": [b"*\n"], FILE_NAME: [record.to_json().encode()]}
+    write_files({project.library_path / name: content for name, content in files.items()})
+    for stale in [path for path in project.library_path.glob("*.so*") if path.name not in libraries]:
         stale.unlink()
-    write_text(folder / ".gitignore", "*\n")
-    write_text(folder / FILE_NAME, record.to_json())

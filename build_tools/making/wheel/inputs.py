@@ -1,27 +1,25 @@
 """Everything that a build reads, gathered and checked before any work starts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from build_tools.descriptions.derived import require_no_drift
 from build_tools.descriptions.locks import LockedFile, LockedInputs
 from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import Source
-from build_tools.fetch import torch_headers
 from build_tools.fetch.store import Store
+from build_tools.fetch.torch_headers import cache_key, torch_headers
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools, tool_release
-from build_tools.making.wheel.source import identify, require_release
+from build_tools.making.wheel.source import require_release
 from build_tools.making.wheel.tree import Tree, read_tree
-from build_tools.native import remote_cache
-from build_tools.native.libraries import plan_inputs
 from build_tools.native.plan import Plan, wheel_folder
 from build_tools.native.system import system_toolchain
 from build_tools.native.toolchain import pinned_toolchain
 from build_tools.support import machine
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint, matches
+from build_tools.support.timing import Timings
 
 # The libraries whose output ends up in the wheel.
 _WRITERS = ("cyclonedx-python-lib", "packaging", "pyproject-metadata", "setuptools-scm", "zlib-ng")
@@ -32,45 +30,39 @@ class BuildInputs:
     project: Project
     options: BuildOptions
     tree: Tree
-    source: Source
     locked: LockedInputs  # for the wheel's processor
     plan: Plan
     store: Store
+    timings: Timings = field(default_factory=Timings)
 
     @property
     def tool(self) -> str:
         """The release of pinion-build. One that lies in the project itself has the project's version."""
-        return self.source.version if has_own_tools(self.project.root) else tool_release()
+        return self.tree.source.version if has_own_tools(self.project.root) else tool_release()
 
     @property
     def native(self) -> dict[str, str]:
         """A hash of each thing that the wheel's libraries are made from."""
         nccl = {"NCCL": fingerprint(self.options.nccl, self.locked.nccl)} if self.options.nccl != "none" else {}
-        return plan_inputs(self.plan) | nccl
+        return self.plan.inputs | nccl
 
     @property
     def fingerprint(self) -> str:
-        """With the pinned toolchain, equal for two builds only if they give the same wheel."""
-        source, executables = self.source, [name for name, file in self.tree.files.items() if file.executable]
-        identity = (source.version, source.commit, source.dirty, source.timestamp, self.tool)
-        return fingerprint(self.tree.digest(self.project), executables, identity, self.native)
+        """With the pinned toolchain, equal for two builds only if they give the same wheel from the same objects."""
+        source, is_shared = replace(self.tree.source, caveats=()), bool(self.plan.remote_storage)
+        executables = [name for name, file in self.tree.files.items() if file.executable]
+        return fingerprint(self.tree.digest, executables, source, self.tool, self.native, is_shared)
 
     @property
     def downloads(self) -> list[LockedFile]:
         files = [file for files in self.plan.toolchain.packages.values() for file in files]
         return list(dict.fromkeys([*files, *([self.locked.nccl] if self.options.nccl != "none" else [])]))
 
-    def missing_downloads(self) -> list[str]:
-        missing = [file.filename for file in self.downloads if not self.store.cache.has("downloads", file.sha256)]
-        if not self.store.cache.has("downloads", torch_headers.cache_key(self.locked.torch.headers_sha256)):
-            missing.append(f"the headers of torch {self.locked.torch.version}")
-        return missing
-
     def fill_cache(self) -> None:
         """Download all that this build needs. The cache's downloads/ folder is then enough to build offline."""
         for file in self.downloads:
             self.store.fetch(file)
-        torch_headers.torch_headers(self.store, self.locked.torch.version, self.locked.torch.headers_sha256)
+        torch_headers(self.store, self.plan.torch.version, self.plan.torch.headers_sha256)
 
 
 def gather_inputs(project: Project, options: BuildOptions, host: str | None = None) -> BuildInputs:
@@ -78,9 +70,8 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
     machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
     tree = read_tree(project)
     require_no_drift(project.pins)
-    source = identify(project, tree)
     if options.release:
-        require_release(source)
+        require_release(tree.source)
     locked = project.locks.inputs().on(options.processor)
     if options.toolchain == "pinned":
         require_pinned_writers(project.pins)
@@ -88,24 +79,16 @@ def gather_inputs(project: Project, options: BuildOptions, host: str | None = No
         toolchain = pinned_toolchain(locked, host, options.processor, options.cuda, options.architectures)
     else:
         toolchain = system_toolchain(locked, options.cuda, options.architectures)
-    if options.remote_storage:
-        toolchain = remote_cache.with_storage(toolchain, options.remote_storage)
-    plan = Plan(
-        declared=project.libraries,
-        files=tree.contents(lambda name: matches(name, project.native_folders)),
-        toolchain=toolchain,
-        torch_minimum=project.pins.torch_minimum,
-        torch_headers_sha256=locked.torch.headers_sha256,
-        debug=options.debug,
-        oldest_architecture=project.pins.settings.oldest_cuda_architecture,
-    )
+    files = tree.contents(lambda name: matches(name, project.native_folders))
+    plan = Plan(project, files, toolchain, locked.torch, options.debug, options.remote_storage)
     if not plan.libraries:
         raise UsageError(f"with no GPU architecture {project.name} has nothing to compile. Name one in --cuda-archs.")
     wheels = {wheel_folder(group): locked.wheels(group) for library in plan.libraries for group in library.wheels}
     plan = replace(plan, toolchain=toolchain.with_packages(wheels))
-    inputs = BuildInputs(project, options, tree, source, locked, plan, Store(offline=options.offline))
-    if options.offline:
-        inputs.store.require_online(inputs.missing_downloads())
+    inputs = BuildInputs(project, options, tree, locked, plan, store := Store(offline=options.offline))
+    needs = {file.sha256: file.filename for file in inputs.downloads}
+    needs[cache_key(locked.torch.headers_sha256)] = f"the headers of torch {locked.torch.version}"
+    store.require_online(name for key, name in needs.items() if not store.cache.has("downloads", key))
     return inputs
 
 

@@ -1,36 +1,35 @@
-"""The distribution's core metadata and entry points, from pyproject.toml. setuptools has no part in them."""
+"""A wheel's .dist-info and an sdist's PKG-INFO, from pyproject.toml. setuptools has no part in them."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from pyproject_metadata import ConfigurationError, StandardMetadata
 
-from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import Record, Source
+from build_tools.descriptions.record import Record
+from build_tools.making.wheel.archive import Member, small_member, write_wheel
 from build_tools.making.wheel.readme import for_an_index
 from build_tools.making.wheel.third_party import whole_expression, works_in
 from build_tools.making.wheel.tree import Tree
 from build_tools.support.errors import UsageError
-from build_tools.support.files import read_text
+from build_tools.support.files import atomic_write, read_text
 
 
-def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetadata:
+def read_metadata(tree: Tree) -> StandardMetadata:
+    project, source, licences = tree.project, tree.source, [Path(name) for name in _licence_files(tree)]
     table = {**project.pins.project, "version": source.version, "dynamic": []}
     try:
         metadata = StandardMetadata.from_pyproject({"project": table}, project.root)
     except (ConfigurationError, UnicodeDecodeError) as error:
         raise UsageError(f"the [project] table of pyproject.toml is not valid: {error}. Correct it.") from None
     if reserved := {"console_scripts", "gui_scripts"} & metadata.entrypoints.keys():
-        raise UsageError(
-            f"[project.entry-points.{min(reserved)}] is not allowed. Use [project.scripts] or gui-scripts."
-        )
-    licences = [project.root / name for name in licence_files(project, tree)]
+        raise UsageError(f"[project.entry-points.{min(reserved)}] is not allowed. Use scripts or gui-scripts.")
+    held = {project.root / name for name in licences}
     ignored = [name for name in project.readme if name not in tree.files]
-    ignored += [glob for glob in table.get("license-files", []) if set(project.root.glob(glob)).isdisjoint(licences)]
+    ignored += [glob for glob in table.get("license-files", []) if held.isdisjoint(project.root.glob(glob))]
     if ignored:
         raise UsageError(f"git ignores {ignored[0]}, so no other clone could build this. Commit it.")
     if metadata.license_files is not None:  # It would list them in the file system's order, ignored ones too.
-        metadata.license_files = [Path(name) for name in licence_files(project, tree)]
+        metadata.license_files = licences
     if readme := metadata.readme:
         text = read_text(readme.file) if readme.file else readme.text
         if readme.content_type == "text/markdown":
@@ -39,14 +38,20 @@ def read_metadata(project: Project, tree: Tree, source: Source) -> StandardMetad
     return metadata
 
 
-def information(project: Project, tree: Tree, metadata: StandardMetadata, tag: str) -> dict[str, bytes]:
-    """The files of .dist-info that every wheel has, less its RECORD."""
-    return {
+def pack_wheel(
+    tree: Tree, metadata: StandardMetadata, tag: str, members: dict[str, Member], notes: dict[str, bytes], out: Path
+) -> Path:
+    """A wheel of the members. Its .dist-info has these `notes`, beside what every wheel has there."""
+    notes = notes | {
         "METADATA": bytes(metadata.as_rfc822()),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: pinion\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
         **({"entry_points.txt": text} if (text := _entry_points(metadata)) else {}),
-        **{f"licenses/{name}": content for name, content in licence_files(project, tree).items()},
     }
+    notes = {f"licenses/{name}": content for name, content in _licence_files(tree).items()} | notes
+    members = members | {f"{tree.stem}.dist-info/{name}": small_member(content) for name, content in notes.items()}
+    with atomic_write(wheel := out / f"{tree.stem}-{tag}.whl") as file:
+        write_wheel(file, members, f"{tree.stem}.dist-info", tree.source.timestamp)
+    return wheel
 
 
 def with_bundled_licences(metadata: StandardMetadata, record: Record) -> StandardMetadata:
@@ -64,10 +69,9 @@ def sdist_metadata(metadata: StandardMetadata) -> bytes:
     return bytes(replace(metadata, dynamic_metadata=[name for name, is_set in fields.items() if is_set]).as_rfc822())
 
 
-def licence_files(project: Project, tree: Tree) -> dict[str, bytes]:
-    found = {
-        path.relative_to(project.root).as_posix() for glob in project.licence_files for path in project.root.glob(glob)
-    }
+def _licence_files(tree: Tree) -> dict[str, bytes]:
+    root = tree.project.root
+    found = {path.relative_to(root).as_posix() for glob in tree.project.licence_files for path in root.glob(glob)}
     return dict(sorted(tree.contents(found.__contains__).items()))
 
 

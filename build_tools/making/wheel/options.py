@@ -1,9 +1,10 @@
 """What to build: the command line first, then the variables, then the defaults."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record
@@ -15,15 +16,16 @@ from build_tools.descriptions.target import (
     format_architectures,
     parse_architectures,
 )
-from build_tools.native import remote_cache
+from build_tools.native.plan import REMOTE_CACHE
 from build_tools.native.system import find_nvcc
-from build_tools.support import machine
+from build_tools.support import buildkite, machine
 from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 
 TOOLCHAINS = ("pinned", "system")
 
 _SWITCH = ("0", "1")
+_STORAGE = re.compile(r"(?P<url>(?:http|redis|file)://[^\s|]+)(?P<read_only> +read-only)?")
 
 
 @dataclass(frozen=True)
@@ -40,23 +42,17 @@ class BuildOptions:
 
     def __post_init__(self) -> None:
         if sys.platform != "linux":
-            raise UsageError(
-                f"these wheels are built on Linux only, and this is {sys.platform}. Use a Linux container."
-            )
+            raise UsageError(f"these wheels are built on Linux only, and this is {sys.platform}. Use a container.")
         if self.nccl != "none" and self.processor not in PROCESSORS:
             raise UsageError(f"NVIDIA has no NCCL for {self.processor}. Build with --nccl none, or ENGINE_NCCL=none.")
         if self.nccl == "pruned" and not self.architectures:
-            raise UsageError(
-                "NCCL is pruned to the wheel's GPU architectures, and it has none. Use --nccl none or full."
-            )
+            raise UsageError("NCCL is pruned to the wheel's architectures, and it has none. Use --nccl none or full.")
         if self.cuda and not self.architectures:
             raise UsageError("a wheel with no GPU architecture uses no CUDA. Leave out --cuda.")
         if self.toolchain != "pinned" and self.processor != machine.processor():
             raise UsageError("only the pinned toolchain builds for another processor. Unset ENGINE_TOOLCHAIN.")
         if self.release and self.toolchain != "pinned":
-            raise UsageError(
-                "a release must be reproducible, so it needs the pinned toolchain. Unset ENGINE_TOOLCHAIN."
-            )
+            raise UsageError("a release must be reproducible, and needs the pinned toolchain. Unset ENGINE_TOOLCHAIN.")
         if self.release and self.debug:
             raise UsageError("a release is no debug build. Leave out --debug; --symbols gives a release's symbols.")
 
@@ -69,7 +65,7 @@ class BuildOptions:
             "ENGINE_CUDA": self.cuda or "",
             "ENGINE_DEBUG_BUILD": str(int(self.debug)),
             "TORCH_CUDA_ARCH_LIST": format_architectures(self.architectures),
-            remote_cache.VARIABLE: self.remote_storage or "",
+            REMOTE_CACHE: self.remote_storage or "",
         }
 
     @classmethod
@@ -88,21 +84,20 @@ class BuildOptions:
     ) -> "BuildOptions":
         """Without `defaults`, those of the wheel that ships, which depend on nothing here but the processor."""
         settings = project.pins.settings
-        defaults = defaults or cls(
-            "pinned", settings.nccl or "none", parse_architectures(project.pins.cuda_architectures)
-        )
+        is_for_gpus = settings.nccl or any(library.cuda for library in project.libraries)
+        defaults = defaults or cls("pinned", settings.nccl or "none", parse_architectures(settings.cuda_architectures))
         nccl = nccl or _choice("ENGINE_NCCL", NCCL_MODES) or defaults.nccl
         if nccl != "none" and not settings.nccl:
             raise UsageError(
                 f"{project.name} bundles no NCCL. Leave out --nccl and ENGINE_NCCL, or ask for it in [tool.pinion] "
                 'with nccl = "full".'
             )
-        if architectures and parse_architectures(architectures) and not _is_for_gpus(project):
+        if architectures and parse_architectures(architectures) and not is_for_gpus:
             raise UsageError(f"{project.name} has no library with cuda = true. Add that, or leave out --cuda-archs.")
         if architectures is None:
             architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or format_architectures(defaults.architectures)
         parsed = parse_architectures(architectures, oldest=settings.oldest_cuda_architecture)
-        parsed = parsed if _is_for_gpus(project) else ()
+        parsed = parsed if is_for_gpus else ()
         offline = offline or _choice("ENGINE_OFFLINE", _SWITCH) == "1"
         return cls(
             toolchain=_choice("ENGINE_TOOLCHAIN", TOOLCHAINS) or defaults.toolchain,
@@ -113,7 +108,7 @@ class BuildOptions:
             debug=debug or (_choice("ENGINE_DEBUG_BUILD", _SWITCH) or str(int(defaults.debug))) == "1",
             offline=offline,
             release=release,
-            remote_storage=None if offline or release else remote_cache.configured_storage(),
+            remote_storage=None if offline or release else _remote_storage(),
         )
 
     @classmethod
@@ -121,13 +116,11 @@ class BuildOptions:
         """Those of `build_wheel` or `develop`, or with this machine's own compiler no more than the machine needs."""
         usual = project.pins.settings.pip_toolchain
         if (_choice("ENGINE_TOOLCHAIN", TOOLCHAINS) or usual) == "pinned":
-            return cls.resolve(
-                project, defaults=cls.for_this_machine(project) if editable and usual == "pinned" else None
-            )
-        is_open = not os.environ.get("TORCH_CUDA_ARCH_LIST")
-        return cls.resolve(
-            project, defaults=cls("system", "none", local_architectures(project) if is_open and find_nvcc() else ())
-        )
+            defaults = cls.for_this_machine(project) if editable and usual == "pinned" else None
+        else:
+            is_open = not os.environ.get("TORCH_CUDA_ARCH_LIST")
+            defaults = cls("system", "none", local_architectures(project) if is_open and find_nvcc() else ())
+        return cls.resolve(project, defaults=defaults)
 
     @classmethod
     def for_this_machine(cls, project: Project) -> "BuildOptions":
@@ -141,9 +134,8 @@ class BuildOptions:
     @classmethod
     def of_record(cls, record: Record) -> "BuildOptions":
         """Those with which the pinned toolchain builds that wheel."""
-        target = record.target
-        options = cls("pinned", record.nccl_mode, target.architectures, target.processor, debug=record.debug)
-        return replace(options, cuda=target.cuda and target.cuda.partition(".")[0])
+        target, cuda = record.target, record.target.cuda and record.target.cuda.partition(".")[0]
+        return cls("pinned", record.nccl_mode, target.architectures, target.processor, cuda, record.debug)
 
 
 def local_architectures(project: Project) -> tuple[Architecture, ...]:
@@ -155,8 +147,16 @@ def local_architectures(project: Project) -> tuple[Architecture, ...]:
     return tuple(each for each in found if each >= oldest)
 
 
-def _is_for_gpus(project: Project) -> bool:
-    return bool(project.pins.settings.nccl) or any(library.cuda for library in project.libraries)
+def _remote_storage() -> str | None:
+    """The user's setting, as ccache takes it. A pull request's build only reads."""
+    if not (value := os.environ.get(REMOTE_CACHE, "").strip()):
+        return None
+    if not (match := _STORAGE.fullmatch(value)):  # The value may hold a password, so it is not shown.
+        raise UsageError(
+            f'{REMOTE_CACHE} must be one http://, redis:// or file:// address, and then " read-only" or nothing. '
+            "ccache speaks no TLS, so for https:// name a local proxy."
+        )
+    return f"{match['url']} read-only" if match["read_only"] or buildkite.is_pull_request() else match["url"]
 
 
 def _choice(variable: str, choices: Sequence[str]) -> str | None:

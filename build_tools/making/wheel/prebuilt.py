@@ -1,24 +1,28 @@
 """Taking a checkout's libraries out of a wheel that was compiled from the same native inputs."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from build_tools.audit.archive import DamagedMemberError, open_wheel
 from build_tools.audit.declared import record_of
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import Record
+from build_tools.descriptions.record import RECORD_SUFFIX, Record
+from build_tools.fetch.http import Client, NotFoundError, local_path, redacted
+from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
-from build_tools.making.wheel.generated import finish_in_place
-from build_tools.making.wheel.inputs import gather_inputs
-from build_tools.making.wheel.lookup import find_wheel
+from build_tools.making.wheel.generated import place
+from build_tools.making.wheel.inputs import BuildInputs, gather_inputs
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import atomic_write, expanded
+from build_tools.support.files import expanded
 
 PREBUILT_VARIABLE = "ENGINE_PREBUILT"
+MAX_WHEELS = 1000
 
 _COMPILE = "Name a wheel of this tree's native sources, or compile them: `nox -s develop` alone does."
 
@@ -27,41 +31,54 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
     """The wheel itself, or the newest on an index that was compiled from this tree's native inputs."""
     if str(source).endswith(".whl") and "://" not in str(source):
         return expanded(source)
-    known: dict[tuple[BuildOptions, str | None], dict[str, str]] = {}
-
-    def differences(record: Record) -> list[str]:
-        key = _options(record, "it"), record.toolchain.get("host")
-        if key not in known:
-            known[key] = gather_inputs(project, *key).native
-        return _differences(known[key], record.native_inputs)
-
-    store = Store(offline=os.environ.get("ENGINE_OFFLINE") == "1")
-    return find_wheel(str(source), project.name, differences, store)
+    where, base = redacted(index := str(source)), index.rstrip("/").removesuffix("/simple")
+    store, processor = Store(offline=os.environ.get("ENGINE_OFFLINE") == "1"), machine.processor()
+    store.require_online([] if local_path(index) else [f"the index {where}"])
+    client = Client(replace(store.client.settings, index_urls=[f"{base}/simple"], find_links=[]))
+    files = [file for file in list_files(project.name, client) if file.is_linux_wheel(processor) and not file.yanked]
+    if not files:
+        cure = "Name a folder of `nox -s index`, or its URL."
+        raise UsageError(f"{where} has no wheel of {project.name} for {processor}. {cure}")
+    inputs_with, refusals = cache(partial(gather_inputs, project)), []
+    for file in sorted(files, key=lambda file: file.version, reverse=True)[:MAX_WHEELS]:
+        try:
+            record = Record.parse(client.read(file.url + RECORD_SUFFIX), file.filename)
+            found = _differences(inputs_with(_options(record, "it"), record.toolchain.get("host")), record)
+        except (NotFoundError, FileNotFoundError):
+            found = ["the index has no build record beside it, as `nox -s index` writes"]
+        except UsageError as error:
+            found = [str(error)]
+        if not found:
+            log.info("%s has this tree's native inputs.", file.filename)
+            return store.download(file, client)
+        refusals.append([f"The nearest is {file.filename}:", *found])
+    nearest = "\n  ".join(sorted(refusals, key=len)[0])
+    raise ToolError(
+        f"none of the {len(refusals)} newest wheels on {where} has this tree's native inputs. {nearest}\n"
+        "Compile them: `nox -s develop` alone does."
+    )
 
 
 def unpack_prebuilt(project: Project, wheel: Path) -> None:
     """Fill the checkout's lib/ folder. Nothing is fetched or compiled."""
     record = record_of(wheel)
-    inputs = gather_inputs(project, _options(record, wheel.name), host=record.toolchain.get("host"))
-    if differences := _differences(inputs.native, record.native_inputs):
-        listed = "".join(f"\n  {line}" for line in differences)
+    inputs = gather_inputs(project, _options(record, wheel.name), record.toolchain.get("host"))
+    if listed := "".join(f"\n  {line}" for line in _differences(inputs, record)):
         raise ToolError(f"{wheel.name} was compiled from other inputs than this tree's:{listed}\n{_COMPILE}")
-
     names = [library.file for library in inputs.plan.libraries]
     names += [f"libnccl.so.{inputs.locked.nccl.version}"] if record.nccl else []
-    # No library is replaced until all have been read, or the old record would describe a mixture.
-    with open_wheel(wheel) as archive, ExitStack() as stack:
-        members = {member.filename: member for member in archive.members}
-        for name in (f"{project.library_folder}/{name}" for name in names):
-            if name not in members:
-                raise ToolError(f"{wheel.name} lacks {name}. {_COMPILE}")
-            try:
-                stack.enter_context(atomic_write(project.root / project.package_root / name)).writelines(
-                    archive.chunks(members[name])
-                )
-            except DamagedMemberError as error:
-                raise ToolError(f"{name} in {wheel.name}: {error}. Get the wheel again.") from None
-    finish_in_place(project, names, record.with_source(inputs.source))
+
+    def content(name: str) -> Iterator[bytes]:
+        if not (members := [member for member in archive.members if member.filename == name]):
+            raise ToolError(f"{wheel.name} lacks {name}. {_COMPILE}")
+        try:
+            yield from archive.chunks(members[-1])
+        except DamagedMemberError as error:
+            raise ToolError(f"{name} in {wheel.name}: {error}. Get the wheel again.") from None
+
+    with open_wheel(wheel) as archive:
+        libraries = {name: content(f"{project.library_folder}/{name}") for name in names}
+        place(project, libraries, record.with_source(inputs.tree.source))
 
 
 def _options(record: Record, name: str) -> BuildOptions:
@@ -72,7 +89,8 @@ def _options(record: Record, name: str) -> BuildOptions:
     return BuildOptions.of_record(record)
 
 
-def _differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+def _differences(inputs: BuildInputs, record: Record) -> list[str]:
+    ours, theirs = inputs.native, record.native_inputs
     return [
         f"{name}: {'only in the wheel' if name not in ours else 'only here' if name not in theirs else 'changed'}"
         for name in sorted({*ours, *theirs})

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import build_tools
 from build_tools.descriptions.project import Project
-from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
 
 TOOLS_PARENT = Path(build_tools.__file__).resolve().parents[1]  # site-packages, or a checkout
@@ -22,8 +21,7 @@ def has_own_tools(tree: Path) -> bool:
 def tool_release() -> str:
     for installed in distributions(name="pinion-build", path=[str(TOOLS_PARENT)]):
         return installed.version
-    checkout = Project.load(TOOLS_PARENT)
-    return identify(checkout, read_tree(checkout)).version
+    return read_tree(Project.load(TOOLS_PARENT)).source.version
 
 
 def module_command(module: str) -> list[str]:

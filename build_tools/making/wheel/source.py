@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -13,22 +13,46 @@ from build_tools.audit.report import some
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Source
 from build_tools.descriptions.tags import RELEASE_TAGS, release_version
-from build_tools.making.wheel.copied import IDENTITY_FILE, Note, read_note
-from build_tools.making.wheel.tree import Tree
 from build_tools.support.console import log
 from build_tools.support.errors import UsageError
+from build_tools.support.files import to_json
 from build_tools.support.git import git
+from build_tools.support.typed import read_json
 
+IDENTITY_FILE = "SOURCE.json"
+
+_FORMAT_VERSION = 1
 _PRETEND = "SETUPTOOLS_SCM_PRETEND_VERSION"
 # The range of a zip file's dates.
 _EARLIEST, _LATEST = 315532800, 4354819198
 
 
-def identify(project: Project, tree: Tree) -> Source:
+@dataclass(frozen=True, kw_only=True)
+class _Note(Source):
+    content: str  # the digest of what the wheel depends on
+    files: list[str] = field(default_factory=list)  # The first release listed none.
+
+    def __post_init__(self) -> None:
+        Version(self.version)
+
+
+def identity_json(source: Source, digest: str, files: Iterable[str]) -> str:
+    """The note with which a tree without .git builds as `source`."""
+    facts = {key: value for key, value in asdict(source).items() if key != "caveats"}
+    return to_json({"format_version": _FORMAT_VERSION, **facts, "content": digest, "files": sorted(files)})
+
+
+def noted_files(root: Path) -> list[str]:
+    """The files of the sdist that this copy came from."""
+    return note.files if (note := _read_note(root)) else []
+
+
+def identify(project: Project, digest: str, uncommitted: list[str]) -> Source:
+    """`uncommitted` has the names under which a checkout differs from its commit."""
     if project.is_checkout:
-        source = _from_git(project, tree)
-    elif note := read_note(project.root):
-        source = _from_note(note, tree.digest(project))
+        source = _from_git(project, uncommitted)
+    elif note := _read_note(project.root):
+        source = _from_note(note, digest)
     elif project.static_version:
         source = Source("", None, False, _EARLIEST, ("no commit holds this folder, so none is recorded",))
     else:
@@ -52,12 +76,15 @@ def require_release(source: Source) -> None:
 
 def warn_of_ignored_version(project: Project, source: Source) -> None:
     if _pretended_version(project) not in (None, source.version):
-        log.warning(
-            "Warning: %s is ignored, since pyproject.toml, git or %s gives the version.", _PRETEND, IDENTITY_FILE
-        )
+        log.warning("Warning: %s is ignored, as pyproject.toml, git or %s gives the version.", _PRETEND, IDENTITY_FILE)
 
 
-def _from_note(note: Note, digest: str) -> Source:
+def _read_note(root: Path) -> _Note | None:
+    path = root / IDENTITY_FILE
+    return read_json(path, _Note, "Unpack the sdist again.", _FORMAT_VERSION) if path.exists() else None
+
+
+def _from_note(note: _Note, digest: str) -> Source:
     source = Source(str(Version(note.version)), note.commit, note.dirty, note.timestamp)
     caveats = [f"this copy has no .git, so its commit is the one in {IDENTITY_FILE}"]
     if note.content != digest and not source.dirty:
@@ -75,7 +102,7 @@ def _pretended_version(project: Project) -> str | None:
         raise UsageError(f"{_PRETEND} is {text!r}. Set it to a version such as 1.2.3, or unset it.") from None
 
 
-def _from_git(project: Project, tree: Tree) -> Source:
+def _from_git(project: Project, uncommitted: list[str]) -> Source:
     root = project.root
     commit, timestamp = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %ct", "HEAD", "--").split()
     tags, caveats = _highest_tags(root), []
@@ -93,8 +120,8 @@ def _from_git(project: Project, tree: Tree) -> Source:
         caveats.append("no vX.Y.Z tag leads to this commit, so the version names only the commit and its date")
     if git(root, "rev-parse", "--is-shallow-repository").strip() == "true":
         caveats.append("the clone is shallow, so tags may be missing; `git fetch --unshallow --tags` gets them")
-    if dirty := bool(tree.uncommitted):
-        caveats.append(f"the tree has changes that are not committed, in {some(tree.uncommitted)}")
+    if dirty := bool(uncommitted):
+        caveats.append(f"the tree has changes that are not committed, in {some(uncommitted)}")
     if dirty or commit not in tags:
         version += f"+g{commit[:10]}" + (".dirty" if dirty else "")
     return Source(version, commit, dirty, int(timestamp), tuple(caveats))

@@ -1,11 +1,11 @@
-"""The gate's own look at a tree. The packer asks git what to take; this walks the folders, and asks what to leave."""
+"""The gate's own look at a tree. It walks the folders for itself, and asks git other questions than the packer."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from build_tools.making.wheel.copied import noted_files
+from build_tools.making.wheel.source import noted_files
 from build_tools.support.git import git, is_repository
 from build_tools.support.ignored import ignorer, is_litter
 
@@ -25,11 +25,8 @@ class Survey:
         """The files that git does not ignore, through links and submodules. A file gives itself."""
 
         def kept(parent: str, names: list[str]) -> list[str]:
-            return [
-                name
-                for name in names
-                if name not in ("__pycache__", ".git") and not self._is_left_out(Path(parent, name))
-            ]
+            names = [name for name in names if name not in ("__pycache__", ".git")]
+            return [name for name in names if not self._is_left_out(Path(parent, name))]
 
         if package.is_file() and not self._is_left_out(package):
             yield package
@@ -63,9 +60,8 @@ class Survey:
         def listed(*options: str) -> list[str]:
             return git(folder, "ls-files", "-z", *options).split("\0")[:-1]
 
-        self._ignored |= {
-            folder / name for name in listed("--others", "--ignored", "--exclude-standard", "--directory")
-        }
+        ignored = listed("--others", "--ignored", "--exclude-standard", "--directory")
+        self._ignored |= {folder / name for name in ignored}
         deleted = set(listed("--deleted"))
         for line in listed("--stage", "--eol"):
             staged, line_ends, name = line.split("\t", 2)

@@ -31,12 +31,8 @@ LIBSTDCXX = Work(("GPL-3.0-or-later WITH GCC-exception-3.1",), "libstdc++-LICENS
 
 def works_in(record: Record) -> list[Work]:
     # libstdc++ is linked in only by the pinned toolchain, but its templates are in every library.
-    return [
-        TORCH,
-        LIBSTDCXX,
-        *([CUDA_RUNTIME, CCCL] if record.target.architectures else []),
-        *[NCCL] * bool(record.nccl),
-    ]
+    cuda = [CUDA_RUNTIME, CCCL] if record.target.architectures else []
+    return [TORCH, LIBSTDCXX, *cuda, *([NCCL] if record.nccl else [])]
 
 
 def whole_expression(own: str, record: Record) -> str:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from build_tools.descriptions.project import Project
-from build_tools.making.wheel.checkout import Checkout, File, read_plainly
-from build_tools.making.wheel.copied import noted_files
+from build_tools.descriptions.record import Source
+from build_tools.making.wheel.checkout import Checkout, File, read_file, walk_through_links
+from build_tools.making.wheel.source import identify, noted_files
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, matches
-from build_tools.support.ignored import ignorer, is_litter
+from build_tools.support.ignored import ignorer, is_litter, with_folders
 
 _MOVE = "Move it elsewhere, or name another folder in library-folder of [tool.pinion]."
 _GENERATED = ("lib*.so*", "*_record.json", ".*", "__pycache__")
@@ -16,15 +19,18 @@ _GENERATED = ("lib*.so*", "*_record.json", ".*", "__pycache__")
 
 @dataclass(frozen=True)
 class Tree:
+    project: Project
     files: Mapping[str, File]  # by relative path
-    uncommitted: list[str]  # the names under which a checkout differs from its commit
+    digest: str  # of what the wheel depends on
+    source: Source
+
+    @property
+    def stem(self) -> str:
+        """How the names of its wheels and sdists start."""
+        return f"{self.project.file_name}-{Version(self.source.version)}"
 
     def contents(self, wanted: Callable[[str], bool]) -> dict[str, bytes]:
         return {name: file.content for name, file in self.files.items() if wanted(name)}
-
-    def digest(self, project: Project) -> str:
-        """Of what the wheel depends on."""
-        return content_digest(self.contents(project.is_input))
 
 
 def read_tree(project: Project, others: Sequence[str] | None = None) -> Tree:
@@ -32,45 +38,36 @@ def read_tree(project: Project, others: Sequence[str] | None = None) -> Tree:
 
     With `others`, the other tracked files too. Outside a checkout, those are the listed ones that are still there.
     """
-    tree = _read_checkout(project, others is not None) if project.is_checkout else _read_copy(project, others or ())
+    root, generated = project.root, project.package_root + project.library_folder
+    checkout = Checkout(root) if project.is_checkout else None
+    tracked = checkout.tracked if checkout else set(others or noted_files(root))
+    known, is_ignored = with_folders(tracked), ignorer(root, tracked, look_above=True)
+    if checkout and generated in known:
+        raise UsageError(f"git tracks files in {generated}/, which is for what the build makes. {_MOVE}")
     if own := [path for path in project.library_path.glob("*") if not matches(path.name, _GENERATED)]:
         raise UsageError(f"{own[0]} would be left out, as its folder is for what the build makes. {_MOVE}")
-    if odd := [name for name in tree.files if "\\" in name or not name.isprintable()]:
-        raise UsageError(f"{odd[0]!r} has a backslash, a control character or bytes that are not UTF-8. Rename it.")
-    return tree
-
-
-def _read_checkout(project: Project, whole: bool) -> Tree:
-    checkout, generated = Checkout(project.root), [project.package_root + project.library_folder]
-    if kept := sorted(name for name in checkout.tracked if matches(name, generated)):
-        raise UsageError(f"git tracks {kept[0]}, and {generated[0]}/ is for what the build makes. {_MOVE}")
-    # git's answers have U+FFFD for bytes that are not UTF-8.
-    if odd := [name for name in checkout.tracked | checkout.untracked if "\ufffd" in name and project.is_input(name)]:
-        raise UsageError(f"the name {odd[0]!r} has bytes that are not UTF-8. Rename it.")
 
     def is_needed(name: str) -> bool:
+        if others is not None and (name in known or with_folders([name]) & tracked):  # or lies behind a tracked link
+            return True
         # A package, or a folder above an include folder, may itself be a link or a submodule.
-        return project.is_input(name) or (not (project.root / name).is_file() and _leads_to_input(project, name))
-
-    names = {name for name in checkout.tracked if whole or is_needed(name)}
-    untracked = (name for name in checkout.untracked if not (matches(name, generated) or is_litter(name)))
-    files = dict(found for name in sorted(names.union(filter(is_needed, untracked))) for found in checkout.read(name))
-    files = {name: file for name, file in files.items() if not matches(name, generated)}
-    return Tree(files, sorted(checkout.changed | {name for name, file in files.items() if not file.committed}))
-
-
-def _read_copy(project: Project, others: Sequence[str]) -> Tree:
-    is_ignored = ignorer(project.root, noted := others or noted_files(project.root), look_above=True)
+        return project.is_input(name) or (not (root / name).is_file() and _leads_to_input(project, name))
 
     def is_wanted(name: str) -> bool:
-        is_needed = project.is_input(name) or ((project.root / name).is_dir() and _leads_to_input(project, name))
-        return is_needed and project.root / name != project.library_path and not (is_ignored(name) or is_litter(name))
+        return name != generated and is_needed(name) and (name in known or not (is_litter(name) or is_ignored(name)))
 
-    names = [path.name for path in project.root.iterdir() if is_wanted(path.name)]
-    names += [name for name in others if (project.root / name).is_file()]
-    names += [name for name in noted if is_litter(name) and project.is_input(name) and (project.root / name).is_file()]
-    files = (found for name in sorted(names) for found in read_plainly(name, project.root / name, is_wanted))
-    return Tree(dict(files), [])
+    paths = dict(walk_through_links(root, is_wanted))
+    if odd := [name for name in paths if "\\" in name or not name.isprintable()]:
+        raise UsageError(f"{odd[0]!r} has a backslash, a control character or bytes that are not UTF-8. Rename it.")
+    read = checkout.read if checkout else read_file
+    files = {name: read(path) for name, path in paths.items() if not path.is_dir()}
+    uncommitted = {name for name, file in files.items() if not file.committed}
+    if checkout:
+        links = {name: path for name, path in paths.items() if path.is_symlink()}
+        checkout.require_present(is_needed, links.values())
+        uncommitted |= checkout.changed | {name for name, link in links.items() if not checkout.has_link(link)}
+    digest = content_digest({name: file.content for name, file in files.items() if project.is_input(name)})
+    return Tree(project, files, digest, identify(project, digest, sorted(uncommitted)))
 
 
 def _leads_to_input(project: Project, folder: str) -> bool:

@@ -20,7 +20,6 @@ from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.sdist import build_sdist
-from build_tools.making.wheel.source import identify
 from build_tools.making.wheel.tree import read_tree
 from build_tools.shipping.reproduce.compare import differences
 from build_tools.shipping.reproduce.origin import export
@@ -73,7 +72,7 @@ def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | Non
 
 def _check_out(project: Project, source: Source, scratch: Path, tree: Path) -> None:
     # The checkout itself is the only source that there can be for a wheel of uncommitted work, or of an sdist.
-    if replace(identify(project, read_tree(project)), timestamp=source.timestamp) == source:
+    if replace(read_tree(project).source, timestamp=source.timestamp) == source:
         _unpack_sdist(project, scratch, tree)
     else:
         export(source, project.root, tree)

@@ -15,7 +15,7 @@ from checkout import LOCKS, PINS, PROJECT, ROOT
 from build_tools.automation.verbs.image import build
 from build_tools.descriptions.derived import python_tag
 from build_tools.fetch.environments import choose_lock
-from build_tools.making.wheel.choice import current_wheel
+from build_tools.making.wheel.build import current_wheel
 from build_tools.support.containers.runtime import connect
 from build_tools.support.files import sha256_file
 from build_tools.support.machine import processor

@@ -83,13 +83,13 @@ def test_a_version_is_as_written_or_from_git(plain):
     with pytest.raises(UsageError, match=r"not tagged v1\.0"):
         plain.inputs(release=True)
     plain.git("tag", "v1.0")
-    assert plain.inputs(release=True).source.version == "1.0"
+    assert plain.inputs(release=True).tree.source.version == "1.0"
     plain.edit("pyproject.toml", 'version = "1.0"', 'version = "1.1"')
-    assert (plain.inputs().source.version, plain.inputs().source.dirty) == ("1.1", True)
+    assert (plain.inputs().tree.source.version, plain.inputs().tree.source.dirty) == ("1.1", True)
     plain.edit("pyproject.toml", 'version = "1.1"', 'dynamic = ["version"]')
     plain.commit()
     plain.git("tag", "v2.0.0")
-    assert plain.inputs().source.version == "2.0.0"
+    assert plain.inputs().tree.source.version == "2.0.0"
 
 
 def test_a_folder_in_another_repository_keeps_out_what_that_ignores(tmp_path, monkeypatch):
@@ -128,10 +128,10 @@ def test_a_folder_that_a_larger_repository_holds_has_its_commit(tmp_path):
     project.git("init", "--quiet", "--template=", "..")
     project.commit()
     project.write("../other.txt", "no concern of the project's")
-    source = project.inputs().source
+    source = project.inputs().tree.source
     assert (source.commit, source.dirty) == (project.git("rev-parse", "HEAD"), False)
     project.edit("csrc/answer.cpp", "42", "43")
-    assert project.inputs().source.dirty
+    assert project.inputs().tree.source.dirty
     (tmp_path / "exported").mkdir()
     export(source, project.root, tmp_path / "exported")
     assert "42" in (tmp_path / "exported/csrc/answer.cpp").read_text()
@@ -198,7 +198,7 @@ def test_litter_ships_only_if_it_is_tracked(plain, has_git, tmp_path, monkeypatc
     for name in ("data/.env", ".DS_Store", "a.py~", "a.pyc", ".a.py.swp", ".ipynb_checkpoints/a.py"):
         plain.write(f"my_ops/{name}", "stray")
     assert names(wheel := plain.build()) - HELD == ({"my_ops/.env"} if has_git else set())
-    assert not plain.inputs().source.dirty
+    assert not plain.inputs().tree.source.dirty
     monkeypatch.chdir(plain.root)
     subprocess.run(["tar", "-xf", backend.build_sdist(str(tmp_path))], cwd=tmp_path, check=True)
     monkeypatch.chdir(tmp_path / "my_ops-1.0")

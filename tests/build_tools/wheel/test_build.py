@@ -13,7 +13,7 @@ from tiny_project import CPU_ONLY, call, member, record
 from build_tools.descriptions.derived import MANIFEST, manifest_json, sources
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
-from build_tools.making.wheel.nccl import bundled_nccl
+from build_tools.making.wheel.generated import bundled_nccl
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.support.cache import Cache

@@ -9,7 +9,7 @@ from importlib.metadata import PathDistribution
 import pytest
 from tiny_project import TinyProject, member, names
 
-from build_tools.making.wheel import assemble
+from build_tools.making.wheel import metadata
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.native import plan
 from build_tools.support.errors import ToolError, UsageError
@@ -234,6 +234,28 @@ def test_what_an_inner_repository_or_a_linked_folder_ignores_stays_out(project, 
     assert held == {"engine/inner/kept.py", "engine/linked/kept.py"}
 
 
+@pytest.mark.parametrize("with_git", [True, False])
+def test_behind_a_link_the_rules_are_those_of_where_it_leads(project, with_git):
+    for name in ("shared/a.txt", "shared/a.log", "made/deep/b.txt", "made/deep/b.tmp"):
+        project.write(name, "")
+    project.write(".gitignore", "/made/\n*.log\n")
+    project.write("made/.gitignore", "*.tmp\n")
+    for name in ("shared", "made"):
+        (project.root / "engine" / name).symlink_to(f"../{name}")
+    if not with_git:
+        shutil.rmtree(project.root / ".git")
+    linked = {name for name in project.inputs().tree.files if name.startswith(("engine/shared", "engine/made/deep"))}
+    assert linked == {"engine/shared/a.txt", "engine/made/deep/b.txt"}
+
+
+def test_a_file_that_a_sparse_checkout_hides_behind_a_link_is_missed(untidy):
+    untidy.write("shared/prompts/more.txt", "")
+    untidy.commit()
+    untidy.git("sparse-checkout", "set", "--no-cone", "/*", "!/shared/prompts/more.txt")
+    with pytest.raises(UsageError, match=r"more\.txt is in the commit"):
+        untidy.inputs()
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_release_is_refused_if_a_link_could_lead_elsewhere_in_another_clone(project, absolute):
     for version in ("v1", "v2"):
@@ -248,7 +270,7 @@ def test_a_release_is_refused_if_a_link_could_lead_elsewhere_in_another_clone(pr
         project.git("update-index", "--skip-worktree", "data/current")
         current.unlink()
         current.symlink_to("v2")
-    with pytest.raises(UsageError, match="engine/data/table"):
+    with pytest.raises(UsageError, match="not committed, in engine/data"):
         project.build(release=True)
 
 
@@ -262,7 +284,7 @@ def test_a_kernel_dropped_from_the_plan_fails_the_gate(project, monkeypatch):
 
 
 def test_each_fault_planted_in_the_packer_fails_the_gate(untidy, monkeypatch):
-    write_wheel, small_member = assemble.write_wheel, assemble.small_member
+    write_wheel, small_member = metadata.write_wheel, metadata.small_member
 
     def changing(suffix, change):
         def write(file, members, *arguments):
@@ -298,7 +320,7 @@ def test_each_fault_planted_in_the_packer_fails_the_gate(untidy, monkeypatch):
         (changing("METADATA", lambda content: content.replace(b"Bug Tracker", b"Bugs")), "another Project-URL"),
     ]
     for fault, message in faults:
-        monkeypatch.setattr(assemble, "write_wheel", fault)
+        monkeypatch.setattr(metadata, "write_wheel", fault)
         with pytest.raises(ToolError, match=message):
             untidy.build()
         assert not list(untidy.root.glob("dist/*.whl"))

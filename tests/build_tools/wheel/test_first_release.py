@@ -66,7 +66,7 @@ def test_its_sdist_keeps_its_version(stored, tmp_path):
     wheel, sdist, _ = stored
     subprocess.run(["tar", "-xf", sdist, "-C", tmp_path], check=True)
     (unpacked,) = tmp_path.iterdir()
-    assert TinyProject(unpacked).inputs().source.version == record(wheel)["version"]
+    assert TinyProject(unpacked).inputs().tree.source.version == record(wheel)["version"]
 
 
 def test_its_tables_of_steps_and_models_give_the_same_pipeline(first_release, upgraded):

@@ -6,15 +6,14 @@ import pytest
 from packaging.version import Version
 from tiny_project import TinyProject
 
-from build_tools.making.wheel.copied import IDENTITY_FILE, identity_json
 from build_tools.making.wheel.sdist import build_sdist
-from build_tools.making.wheel.source import identify
+from build_tools.making.wheel.source import IDENTITY_FILE, identity_json
 from build_tools.making.wheel.tree import read_tree
 from build_tools.support.errors import UsageError
 
 
 def source(project):
-    return identify(project.load(), read_tree(project.load()))
+    return read_tree(project.load()).source
 
 
 def assert_no_release(project, version, reason):
@@ -109,7 +108,7 @@ def test_the_highest_tag_of_a_commit_is_its_version(project, tags, version, foll
     project.git("tag", tags[0])
     for tag in tags[1:]:  # git itself would prefer these, for being annotated.
         project.git("tag", "--message", "Release", tag)
-    assert project.inputs(release=True).source.version == version
+    assert project.inputs(release=True).tree.source.version == version
     project.commit()
     assert Version(source(project).version).public == following
 
@@ -128,10 +127,10 @@ def test_a_pretended_version_serves_a_copy_without_git_and_is_otherwise_said_to_
     project, monkeypatch, caplog, variable
 ):
     monkeypatch.setenv(f"SETUPTOOLS_SCM_PRETEND_VERSION{variable}", "1.2.3")
-    assert project.inputs().source.version != "1.2.3"
+    assert project.inputs().tree.source.version != "1.2.3"
     assert "PRETEND_VERSION is ignored" in caplog.text
     shutil.rmtree(project.root / ".git")
-    assert project.inputs().source.version == "1.2.3"
+    assert project.inputs().tree.source.version == "1.2.3"
 
 
 def edit_behind(flag):

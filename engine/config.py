@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.common.checks import SEEDS, Checks, setting
+from engine.common.speculative import Speculative, read_speculative
 from engine.common.vllm_options import ENGINE_OPTIONS, without_settled
 from engine.errors import ConfigError, option
 
@@ -63,6 +64,7 @@ class EngineConfig:
     swa_bounded_replay: bool = setting(False, "DeepSeek-V4.1: trim a prompt to one window, which is approximate")
     model_impl: str = setting("auto", "auto prefers the engine's own layers", choices=("auto", "transformers"))
     kv_cache_dtype: str = setting("auto", "fp8 doubles its room", choices=("auto", "fp8"), aliases={"fp8_e4m3": "fp8"})
+    speculative_config: Mapping[str, Any] | None = setting(None, "try drafted tokens, from repeats or a smaller model")
 
     def __post_init__(self) -> None:
         self.dtype, self.device = str(self.dtype).removeprefix("torch."), str(self.device)
@@ -80,6 +82,15 @@ class EngineConfig:
         if self.gpu_memory_utilization and self.num_kv_blocks:
             both = f"{option('gpu_memory_utilization')} and {option('num_kv_blocks')}"
             raise ConfigError(f"{both} both size the KV cache. Give only one.")
+        if not isinstance(self.speculative_config, Mapping | None):
+            check.refuse("speculative_config", "a dictionary", self.speculative_config)
+        if self.speculative and self.max_num_batched_tokens == 1:
+            raise ConfigError(f"{option('max_num_batched_tokens', 1)} leaves no row for a draft. Raise it.")
+
+    @property
+    def speculative(self) -> Speculative | None:
+        given = self.speculative_config
+        return None if given is None else read_speculative(given, self.tensor_parallel_size)
 
     def refuse_idle_lora_options(self) -> None:
         """Only once the model's files are there is it known whether it is an adapter, which needs no enable_lora."""

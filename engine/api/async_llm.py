@@ -19,6 +19,7 @@ from engine.executor.torchrun import launched
 from engine.loop.core import Engine
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
+from engine.scheduling.scheduler import Counters
 
 
 class AsyncLLM:
@@ -87,6 +88,15 @@ class AsyncLLM:
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self._model.need_tokenizer().wrapped
+
+    def get_counters(self) -> Counters:
+        """As `LLM.get_counters`."""
+        return replace(self._engine.scheduler.counters)
+
+    async def reset_prefix_cache(self) -> bool:
+        """As `LLM.reset_prefix_cache`."""
+        self._engine.forgets_prefixes = True
+        return True
 
     def close(self) -> None:
         """Fail the open calls, stop the ranks and give back their memory."""

@@ -115,8 +115,13 @@ class LLM:
         return self._model.need_tokenizer().wrapped
 
     def get_counters(self) -> Counters:
-        """Prompt tokens, those that the prefix cache supplied, and preemptions, since the start."""
+        """Prompt tokens, those that were cached, preemptions, and drafts tried and accepted, since the start."""
         return replace(self._engine.scheduler.counters)
+
+    def reset_prefix_cache(self) -> bool:
+        """Later requests find nothing that was cached so far. Running ones go on, so it is always True."""
+        self._engine.forgets_prefixes = True
+        return True
 
     def close(self) -> None:
         """Stop the ranks and give back their memory."""
@@ -167,7 +172,7 @@ class LLM:
         self._require_open()
         if failure := self._engine.executor.failure:
             raise failure
-        if not self._engine.executor.ranks_agree(_checksum(requests)):
+        if not self._engine.executor.ranks_agree(2 * _checksum(requests) + self._engine.forgets_prefixes):
             raise RequestError(
                 "Under torchrun, every rank must make the same calls with the same prompts and parameters."
             )

@@ -29,7 +29,6 @@ ENGINE_OPTIONS: Settled = {
     "prefix_caching_hash_algo": ("sha256",),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
-    "speculative_config": (),
     "swap_space": (0,),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),

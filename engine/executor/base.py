@@ -31,6 +31,9 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """The result of the oldest plan that was not collected yet."""
 
+    def draft(self, plans: list[Plan]) -> list[list[int]]:
+        """Run these on the draft model, and return the tokens of each."""
+
     def reset(self) -> None:
         """Forget the plans that were not collected."""
 
@@ -62,6 +65,9 @@ class LocalExecutor:
 
     def collect(self) -> StepResult:
         return self.watchdog.run(self.runner.collect)
+
+    def draft(self, plans: list[Plan]) -> list[list[int]]:
+        return self.watchdog.run(self.runner.draft, plans)
 
     def reset(self) -> None:
         self.runner.reset()

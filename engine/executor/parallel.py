@@ -99,6 +99,10 @@ class ParallelExecutor:
         result: StepResult = self.watchdog.run(self.ranks.call, "collect")
         return result
 
+    def draft(self, plans: list[Plan]) -> list[list[int]]:
+        tokens: list[list[int]] = self.watchdog.run(self.ranks.call, "draft", plans)
+        return tokens
+
     def reset(self) -> None:
         if self.failure is None:
             self.watchdog.run(partial(self.ranks.call, "reset", reply=False))

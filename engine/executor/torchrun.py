@@ -20,7 +20,7 @@ from engine.config import EngineConfig
 from engine.errors import ConfigError, EngineError, RankError, option
 from engine.executor import sentinel
 from engine.executor.base import LocalExecutor
-from engine.executor.leading import Channel
+from engine.executor.leading import Channel, Message
 from engine.executor.parallel import SHARE_GPU, gpu_sharing_variables, place
 from engine.executor.watchdog import log_stack
 from engine.runner.runner import Placement
@@ -67,6 +67,11 @@ class TorchrunExecutor(LocalExecutor):
         with self._heartbeat.together():
             super().draw(masks)
 
+    def draft(self, plans: list[Plan]) -> list[list[int]]:
+        self._announce(plans)
+        with self._heartbeat.together():
+            return super().draft(plans)
+
     @contextmanager
     def leading(self) -> Iterator[None]:
         """On rank 0. Inside this block its steps are also taken by the other ranks, which `follow`."""
@@ -78,6 +83,9 @@ class TorchrunExecutor(LocalExecutor):
     def follow(self) -> None:
         channel, in_flight = Channel(), 0
         while (plan := channel.share(None)) is not None:
+            if isinstance(plan, list):
+                self.draft(plan)
+                continue
             assert isinstance(plan, Plan)
             self.submit(plan)
             if plan.masked:
@@ -97,7 +105,7 @@ class TorchrunExecutor(LocalExecutor):
         self._sentinel.close()
         super().close()
 
-    def _announce(self, message: Plan | Masks) -> None:
+    def _announce(self, message: Message) -> None:
         if self._followers:
             self.watchdog.run(self._followers.share, message)
 

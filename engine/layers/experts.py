@@ -56,6 +56,7 @@ class Experts:
 
     def __init__(self, places: Sequence[ExpertPlaces], size: int, inner: int, act: str, *, limit: float = 0) -> None:
         self._group, self._gate = places[0].down.runtime.group, gate_named(act, limit)
+        places[0].down.runtime.mixtures.append(len(places))
         self.held, self.matrices = held_matrices(places, size, inner)
 
     def __call__(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:

@@ -13,6 +13,8 @@ class Runtime:
     group: Group
     backend: Backend
     arena: Arena = field(default_factory=Arena)
+    mixtures: list[int] = field(default_factory=list)
+    """The number of experts in each, as they are built."""
 
     def share(self, count: int) -> range:
         """This rank's part of that many things."""

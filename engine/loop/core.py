@@ -4,19 +4,21 @@ import copy
 import logging
 import math
 import queue
+import random
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from engine.config import EngineConfig
+from engine.loop.drafts import speculation
 from engine.loop.intake import Intake
 from engine.loop.loading import LoadedModel, load_model
 from engine.loop.request import Completion, Request
 from engine.loop.share import Share
 from engine.loop.stream import Observer, Stream, wake
 from engine.scheduling.plan import NO_TOKEN, Plan, StepResult
-from engine.scheduling.scheduler import Scheduler, Step
+from engine.scheduling.scheduler import Counters, Scheduler, Step
 from engine.scheduling.sequence import Sequence
 from engine.text.guides import Guides
 
@@ -40,8 +42,11 @@ class Engine:
         self.shares: dict[Stream, Share] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Stream], None], Stream]] = queue.SimpleQueue()
         self._stopped = False
+        self.forgets_prefixes = False
+        """Any thread may set it, and the prefix cache is then emptied before the next step."""
         self.failure: BaseException | None = None
-        self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching)
+        self.scheduler = self._new_scheduler(Counters())
+        self._seeds = random.Random(None if self.config.seed is None else self.config.seed % 2**64)
         self._completions: dict[Sequence, Completion] = {}
         self._in_flight: deque[Step] = deque()
         self.guides = Guides(self.limits, self.executor.ranks_agree)
@@ -87,6 +92,9 @@ class Engine:
             for _ in range(self._inbox.qsize() or wait > 0):
                 act, stream = self._inbox.get(timeout=wait)
                 act(stream)
+        if self.forgets_prefixes:
+            self.forgets_prefixes = False
+            self.scheduler.reset_prefix_cache()
         if failure := self.executor.failure:
             raise failure
         for stream, share in list(self.shares.items()):
@@ -106,6 +114,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self._completions.update((completion.sequence, completion) for completion in request.completions)
+        for completion in request.completions if request.params.seed is None else ():
+            completion.sequence.first_seed = self._seeds.getrandbits(63)
         if request.constraint:
             self.guides.add(request.constraint, [each.sequence for each in request.completions])
         self.scheduler.add(request.completions[0].sequence)
@@ -123,6 +133,8 @@ class Engine:
             self._in_flight.append(replace(step, plan=Plan(scorings=step.plan.scorings)))
             if step.plan.masked:
                 self._undrawn = step
+                if self.guides.foresee(step.drawn):
+                    failed += self._gather_masks()
                 if len(self._in_flight) > 1:
                     break
                 self._draw()
@@ -145,8 +157,7 @@ class Engine:
         self._undrawn = None
         self.guides.clear()
         self.shares.clear()
-        counters = self.scheduler.counters
-        self.scheduler = Scheduler(self.limits, prefix_caching=self.config.enable_prefix_caching, counters=counters)
+        self.scheduler = self._new_scheduler(self.scheduler.counters)
         self.executor.reset()
         for request in self.streams:
             self.intake.rewind(request)
@@ -181,6 +192,10 @@ class Engine:
                 del self.streams[request]
         wake(streams)
         return len(self.streams) < before
+
+    def _new_scheduler(self, counters: Counters) -> Scheduler:
+        caching, drafts = self.config.enable_prefix_caching, speculation(self.config, self.executor)
+        return Scheduler(self.limits, prefix_caching=caching, counters=counters, speculation=drafts)
 
     def _gather_masks(self) -> list[Request]:
         """Returns the requests whose grammars have failed."""
@@ -217,8 +232,8 @@ class Engine:
                     advanced[completion.request] = None
         for sequence, token in zip(step.drawn, result.tokens, strict=True):
             token_score = None if sequence.params.logprobs is None else next(token_scores)
-            # A sequence that has ended may still have had a step in flight.
-            if not (completion := self._completions.get(sequence)):
+            # A sequence that has ended may still have had a step in flight, and a wrong draft voids the draws after it.
+            if not (completion := self._completions.get(sequence)) or not sequence.in_flight:
                 continue
             if token != NO_TOKEN:
                 self.scheduler.advance(sequence, token)

@@ -15,6 +15,7 @@ from engine.errors import RequestError, loading
 from engine.executor import launch
 from engine.executor.base import Executor
 from engine.loop.adapters import AdapterStore, base_of
+from engine.loop.drafts import with_draft_folder
 from engine.loop.generation_config import GenerationConfig, read_generation_config
 from engine.models.settings import read_settings, read_whole_config
 from engine.scheduling.adapters import Adapter
@@ -66,11 +67,12 @@ def load_model(config: EngineConfig) -> LoadedModel:
         generation = read_generation_config(
             files.folder, settings.text, tokenizer_end, text=bool(tokenizer), source=config.generation_config
         )
+        for_ranks = with_draft_folder(config, hub, settings.text.vocab_size, tokenizer)
         if config.load_format != "dummy":
             if settings.family.reads_tokenizer(settings.text):
                 files.fetch_tokenizer()
             files.fetch_weights()
-        executor = launch.start(config, files.folder)
+        executor = launch.start(for_ranks, files.folder)
         on_failure.callback(executor.close)
         base = partial(open_checkpoint, config, settings.text, files.folder)
         adapters = AdapterStore(config, executor.limits.adapters, hub, base)

@@ -32,17 +32,18 @@ def heaviest(limits: Limits) -> Plan:
     rows = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits, 0 if limits.adapters else NO_ADAPTER)
     params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
-    draws = range(limits.max_num_seqs)
+    # Penalties on drafts are counted beyond the slots of a full batch.
+    draws = range(limits.max_num_seqs + limits.drafted_rows)
     return Plan(
         chunks,
-        [Draw(params, 0, history=(array("i", [0, 0]), 1), slot=index) for index in draws],
+        [Draw(params, 0, history=(array("i", [0, 0]), 1), slot=i if i < limits.max_num_seqs else -1) for i in draws],
         [index % len(chunks) for index in draws],
     )
 
 
 def heaviest_masks(limits: Limits) -> Masks:
     """For all draws but one, which takes more memory than for all."""
-    draws = list(range(1, limits.max_num_seqs))
+    draws = list(range(1, limits.max_num_seqs + limits.drafted_rows))
     return Masks(draws, np.full((len(draws), -(-limits.vocab_size // 8)), 255, np.uint8))
 
 
@@ -59,7 +60,7 @@ def graph_steps(limits: Limits, planner: PrefixPlanner | None = None) -> Iterato
 
 
 def _most_decodes(limits: Limits) -> int:
-    return min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    return min(max(limits.max_num_seqs, limits.drafted_rows), limits.max_num_batched_tokens)
 
 
 def _shapes(limits: Limits) -> Iterator[tuple[int, int, int]]:

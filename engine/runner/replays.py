@@ -1,5 +1,6 @@
 """Decode steps on the CPU, where Python would otherwise take a good part of a small model's time."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,9 +11,10 @@ from engine.native.recording import Recording
 from engine.runner.inputs import StepInputs, is_adapted, make_batch
 from engine.scheduling.plan import Chunk
 
-# A recording keeps every intermediate result, and with more rows than this Python hardly counts.
+# Recordings keep every intermediate result, so they have at most this many rows in all. Python hardly counts
+# in a larger step.
 MAX_REPLAY_ROWS = 32
-# Recording a step costs what a few replays save, so it waits until the batch has kept its size for this many.
+# Recording a step costs what a few replays save, so it waits until this many have had its size.
 STEADY_STEPS = 4
 _CPU = torch.device("cpu")
 
@@ -33,11 +35,12 @@ class _RecordedStep:
 
 
 class Replays:
-    """The CPU's `Graphs`. It holds one recording, and pads nothing, since on a CPU no row is free."""
+    """The CPU's `Graphs`. It pads nothing, since on a CPU no row is free."""
 
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
         self._shape, self._streak = (0, False), 0
+        self._seen: Counter[tuple[int, bool]] = Counter()
         self._recorded: dict[tuple[int, bool], _RecordedStep] = {}
 
     def run(self, step: Step, chunks: Sequence[Chunk], previous: Tensor | None) -> Sequence[Tensor]:
@@ -46,8 +49,13 @@ class Replays:
         self._shape, self._streak = shape, self._streak + 1 if shape == self._shape else 1
         if shape in self._recorded:
             return self._recorded[shape].replay(chunks, previous)
-        if self._streak < STEADY_STEPS or rows > MAX_REPLAY_ROWS:
+        # Drafts vary the size from step to step. Only a size that is kept in a row takes the others' place.
+        self._seen[shape] += 1
+        fits = rows + sum(held for held, _ in self._recorded) <= MAX_REPLAY_ROWS
+        if (self._seen[shape] if fits else self._streak) < STEADY_STEPS or rows > MAX_REPLAY_ROWS:
             return step(make_batch(chunks, previous, _CPU, rows=rows))
-        self._recorded.clear()  # So that two never hold memory at once.
+        if not fits:
+            self._recorded.clear()
+            self._seen.clear()
         self._recorded[shape] = _RecordedStep(step, StepInputs(chunks, rows, self._max_blocks), previous)
         return self._recorded[shape].recording.outputs

@@ -17,14 +17,14 @@ from engine.attention.states import StatePool
 from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
 from engine.distributed.group import Group
-from engine.errors import ConfigError, option
+from engine.errors import ConfigError, loading, option
 from engine.layers.adapters import Adapters
 from engine.layers.model import SplitModel
 from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
 from engine.models.settings import read_settings
 from engine.native import loader
-from engine.runner import memory, rehearsal, threads
+from engine.runner import costs, memory, rehearsal, threads
 from engine.runner.forward import Forward
 from engine.runner.fp8_cache import use_fp8
 from engine.runner.graphs import Graphs
@@ -33,7 +33,7 @@ from engine.runner.replays import Replays
 from engine.runner.sampler import Sampler
 from engine.runner.scores import Scores
 from engine.scheduling.block_manager import blocks_for
-from engine.scheduling.plan import Draw, Limits, Masks, Plan, Replay, StepResult
+from engine.scheduling.plan import MOST_DRAFTING, Draw, Limits, Masks, Plan, Replay, StepResult
 
 # The CPU's is two of `kBlockRows` in csrc/cpu/linear.h.
 _BATCHED_TOKENS = {"cpu": 192, "cuda": 8192}
@@ -41,6 +41,10 @@ _BATCHED_TOKENS = {"cpu": 192, "cuda": 8192}
 _CPU_LOGIT_ROWS = 32
 # Slots for the prefix cache's recurrent states, beside those of a full batch.
 _LEAST_SNAPSHOTS = 32
+# Past this many rows, no device has arithmetic to spare for drafts.
+_DRAFTED_ROWS = 128
+# The part of the memory for KV that a draft model takes. It serves only small batches.
+_DRAFT_SHARE = 1 / 8
 
 logger = logging.getLogger(__name__)
 
@@ -61,14 +65,16 @@ class _Pending(NamedTuple):
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig, folder: Path, placement: Placement) -> None:
+    def __init__(
+        self, config: EngineConfig, folder: Path, placement: Placement, drafts_for: "Runner | None" = None
+    ) -> None:
         device = self._device = placement.device
         on_gpu = device.type == "cuda"
         loader.load(device.type)
         if not on_gpu:
             threads.limit_threads(placement.sharers)
-        meter = memory.GpuMeter() if on_gpu else None
-        self.group = placement.join(device)
+        self._meter: memory.GpuMeter | None = drafts_for._meter if drafts_for else memory.GpuMeter() if on_gpu else None
+        self.group: Group = drafts_for.group if drafts_for else placement.join(device)
 
         settings = read_settings(folder, overrides=config.hf_overrides, model_impl=config.model_impl)
         length = settings.context_length(config.max_model_len)
@@ -80,6 +86,11 @@ class Runner:
         weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
         self.model = settings.family.build(settings.whole, weights, length)
         checkpoint.account_for_unused(log=self.group.rank == 0)
+        if self.model.states and (config.speculative or drafts_for):
+            raise ConfigError(
+                f"{option('speculative_config')} does not work with {settings.whole.model_type} models, whose "
+                "recurrent state cannot be wound back after a wrong draft. Leave it out."
+            )
         if config.kv_cache_dtype == "fp8":
             use_fp8(self.model, weights, settings.text.vocab_size, length)
         tail = self.model.tail_caches if config.trim_prefill and isinstance(self.model, SplitModel) else []
@@ -102,7 +113,7 @@ class Runner:
             adapters=adapters,
             planner=planner,
         )
-        self._sampler = Sampler(config.seed, device, self.group)
+        self._sampler = Sampler(device, self.group)
         self._pending: deque[_Pending] = deque()
         self._undrawn: tuple[Plan, Tensor | None, list[Scores]] | None = None
         self._previous: Tensor | None = None
@@ -114,7 +125,9 @@ class Runner:
 
         replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
-        self.limits = Limits(
+        drafts = config.speculative.num_speculative_tokens if config.speculative else 0
+        self._draft = self._load_draft(config, placement, length)
+        self.limits: Limits = Limits(
             vocab_size=settings.text.vocab_size,
             max_model_len=length,
             max_num_seqs=config.max_num_seqs,
@@ -125,8 +138,11 @@ class Runner:
             adapters=adapters.room if adapters else None,
             replay=replay,
             num_states=int(bool(self.model.states)),
+            drafted_rows=drafts and min(config.max_num_seqs * (1 + drafts), _DRAFTED_ROWS, batched),
+            costs=costs.estimate(self.model, self.cache, device.type, weights.runtime),
+            draft=self._draft.limits if self._draft else None,
         )
-        blocks, states = self._pool_sizes(config, meter, placement.sharers)
+        blocks, states = self._pool_sizes(config, placement.sharers, _DRAFT_SHARE if drafts_for else 1)
         step_bytes = self.model.step_bytes * placement.sharers
         self.limits = self.limits._replace(num_blocks=blocks, num_states=states, step_bytes=step_bytes)
         self.cache.allocate(blocks)
@@ -135,7 +151,8 @@ class Runner:
         if self.group.rank == 0:
             size, tokens = blocks * self.cache.block_bytes / 2**30, blocks * BLOCK_SIZE // len(self.cache.windows)
             logger.info(
-                "Running on %s in %s, with a KV cache of %d tokens (%.2f GiB).",
+                "%s on %s in %s, with a KV cache of %d tokens (%.2f GiB).",
+                "Drafting" if drafts_for else "Running",
                 device,
                 str(dtype).removeprefix("torch."),
                 tokens,
@@ -187,10 +204,38 @@ class Runner:
             [score for scores in step.prompt_scores for score in scores.read()],
         )
 
+    def draft(self, plans: list[Plan]) -> list[list[int]]:
+        """Run steps of the draft model, with no wait between them, and return their tokens."""
+        assert self._draft is not None
+        self._draft.reset()
+        for plan in plans:
+            self._draft.submit(plan)
+        return [self._draft.collect().tokens for _ in plans]
+
     def reset(self) -> None:
         """Forget the steps that were not collected."""
         self._pending.clear()
         self._undrawn = None
+
+    def _load_draft(self, config: EngineConfig, placement: Placement, length: int) -> "Runner | None":
+        """Before this model's cache, which takes all the memory that is left."""
+        if not (wanted := config.speculative) or not wanted.model:
+            return None
+        own = replace(
+            config,
+            speculative_config=None,
+            quantization=wanted.quantization,
+            max_model_len=min(length, read_settings(Path(wanted.model)).context_length(None)),
+            # A sequence's first step may have two rows, of which a trim would cut one out of the graph.
+            max_num_seqs=2 * min(config.max_num_seqs, MOST_DRAFTING),
+            trim_prefill=False,
+            swa_bounded_replay=False,
+            enable_lora=False,
+            hf_overrides=None,
+            model_impl="auto",
+        )
+        with loading(f"the draft model {wanted.model}"):
+            return Runner(own, Path(wanted.model), placement, drafts_for=self)
 
     def _sample(self, plan: Plan, hidden: Tensor, masks: Masks | None) -> tuple[Tensor, list[Scores]]:
         step = _CPU_LOGIT_ROWS if hidden.is_cpu else len(plan.draws)
@@ -246,9 +291,9 @@ class Runner:
                 for chunks in rehearsal.graph_steps(self.limits, self._forward.planner):
                     self._forward(chunks, None)
 
-    def _pool_sizes(self, config: EngineConfig, meter: memory.GpuMeter | None, sharers: int) -> tuple[int, int]:
+    def _pool_sizes(self, config: EngineConfig, sharers: int, share: float) -> tuple[int, int]:
         """The KV cache's blocks, and the slots for recurrent states, which take at most half of the memory."""
-        seats = self.limits.max_num_seqs
+        seats, meter = self.limits.max_num_seqs, self._meter
         states = seats + max(seats // 4, _LEAST_SNAPSHOTS) if self.limits.num_states else 0
         if config.num_kv_blocks:
             return config.num_kv_blocks, min(states, config.num_kv_blocks)
@@ -262,6 +307,7 @@ class Runner:
             self.collect()
             self._capture_graphs()
             spare = meter.spare(config.gpu_memory_utilization or memory.GPU_FRACTION, self.group)
+        spare = int(spare * share)
         if states:
             states = self.group.minimum(max(1, min(states, spare // sharers // 2 // self._states.slot_bytes)))
             spare -= states * self._states.slot_bytes * sharers

@@ -1,7 +1,5 @@
 """Drawing tokens from logits, on the device and without waiting for it."""
 
-import itertools
-import random
 from collections.abc import Sequence
 
 import torch
@@ -22,9 +20,8 @@ _MASKED = -1e34
 class Sampler:
     """Applies masks, logit_bias and min_tokens, the penalties, temperature, top_k, top_p and min_p, in that order."""
 
-    def __init__(self, seed: int | None, device: torch.device, group: Group | None = None) -> None:
+    def __init__(self, device: torch.device, group: Group | None = None) -> None:
         self._device, self._group = device, group or Group()
-        self._seeds = itertools.count(random.Random(None if seed is None else seed % 2**64).getrandbits(63))
         self._penalties = Penalties(device)
         self._bit_values = upload([1 << bit for bit in range(8)], torch.uint8, device)
 
@@ -71,7 +68,7 @@ class Sampler:
     def _settings(self, draws: Sequence[Draw]) -> Tensor:
         rows = [
             (
-                next(self._seeds) if seed is None else seed,
+                seed,
                 0 if params.greedy else params.temperature,
                 params.top_p,
                 params.min_p,

@@ -105,6 +105,17 @@ class BlockManager:
             self.states.make_writable(sequence)
         return True
 
+    def resize(self, sequence: Sequence, length: int) -> bool:
+        """Take or give back the blocks of drafts, which follow a writable position. False means no room."""
+        count = blocks_for(length)
+        if (count - len(sequence.tables[0])) * len(self._windows) > self.pool.num_free:
+            return False
+        for table in sequence.tables:
+            table.extend([self.pool.allocate() for _ in range(len(table), count)])
+            while len(table) > count:
+                self.pool.release(table.pop())
+        return True
+
     def publish(self, sequence: Sequence) -> None:
         """Offer newly filled blocks to the prefix cache.
 
@@ -128,6 +139,12 @@ class BlockManager:
                 self.pool.withdraw((group, digest))
             if self.states:
                 self.states.pool.withdraw(digest)
+
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache. Running sequences keep their blocks."""
+        self.pool.withdraw_all()
+        if self.states:
+            self.states.pool.withdraw_all()
 
     def free(self, sequence: Sequence) -> None:
         # Last block first, so that eviction shortens a cached prefix from its end.

@@ -58,6 +58,10 @@ class BlockPool:
                 del self._evictable[block]
                 self._empty.append(block)
 
+    def withdraw_all(self) -> None:
+        for key in list(self._by_key):
+            self.withdraw(key)
+
     def is_published(self, block: int) -> bool:
         return block in self._keys
 

@@ -15,6 +15,8 @@ NO_TOKEN = -1
 """What is drawn from logits that hold NaN or an infinity."""
 NO_ADAPTER = -1
 NO_STATE = -1
+MOST_DRAFTING = 32
+"""A step of more sequences tries no drafts, and spends no time on weighing them."""
 
 
 class Replay(NamedTuple):
@@ -26,6 +28,22 @@ class Replay(NamedTuple):
     """How many rows before the first kept row go through the tail."""
     unsettled: int
     """For how many rows from such a start the tail's caches may differ from those of a full pass."""
+
+
+class Costs(NamedTuple):
+    """The times of a decode step's parts, each as the bytes that a rank's memory delivers meanwhile."""
+
+    step: float = 0
+    """What all its rows share."""
+    row: float = 0
+    key: float = 0
+    """For each position that a row attends to, in each of the `windows`."""
+    windows: tuple[int, ...] = ()
+    wait: float = 0
+    """How long the device idles when a step cannot be planned until the one before is back."""
+
+    def of_row(self, length: int) -> float:
+        return self.row + self.key * sum([min(window or length, length) for window in self.windows])
 
 
 class Limits(NamedTuple):
@@ -46,6 +64,11 @@ class Limits(NamedTuple):
     replay: Replay | None = None
     num_states: int = 0
     """Slots for sequences' recurrent states, if the model has any."""
+    drafted_rows: int = 0
+    """The most rows of a step that tries drafts."""
+    costs: Costs = Costs()
+    draft: "Limits | None" = None
+    """Those of the draft model."""
 
 
 class Chunk(NamedTuple):
@@ -76,7 +99,7 @@ class Draw(NamedTuple):
     """One token to sample."""
 
     params: SamplingParams
-    seed: int | None = None
+    seed: int = 0
     banned: frozenset[int] = frozenset()
     history: "tuple[array[int], int] | None" = None
     """For penalties, to start their counts from: the tokens so far, and how many of them are the prompt."""
@@ -94,7 +117,10 @@ class Scoring(NamedTuple):
 
 @dataclass
 class Plan:
-    """One step. Chunks of one token come first, and among those, the ones with the same adapter are adjacent."""
+    """One step. Chunks of one token come first, and among those, the ones with the same adapter are adjacent.
+
+    Each draft is such a chunk, so a step that tries some is a step of decodes to the ranks.
+    """
 
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)

@@ -12,6 +12,7 @@ from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.block_manager import BlockManager, peak_blocks
 from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Plan, Scoring
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.speculation import Speculation
 
 # How far a step looks past sequences that wait for an adapter's slot.
 _MOST_OVERTAKEN = 1024
@@ -26,11 +27,13 @@ class Counters:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
 class Step:
-    """A plan, with the sequence behind each of its draws and scorings."""
+    """A plan, with the sequence behind each of its draws and scorings. One with drafts has several draws in a row."""
 
     plan: Plan = field(default_factory=Plan)
     drawn: list[Sequence] = field(default_factory=list)
@@ -40,8 +43,15 @@ class Step:
 class Scheduler:
     """`schedule` may run one step ahead of `advance`."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool, counters: Counters | None = None) -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        prefix_caching: bool,
+        counters: Counters | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        self.limits, self.speculation = limits, speculation
         self.blocks = BlockManager(
             limits.num_blocks,
             limits.windows,
@@ -66,8 +76,13 @@ class Scheduler:
         self.waiting.move_to_end(sequence, last=False)
 
     def advance(self, sequence: Sequence, token: int) -> None:
-        """Record the token of a draw."""
+        """Record the token of a draw. If it is not the draft, the sequence's later draws are no longer in flight."""
         sequence.tokens.append(token)
+        if sequence.drafts and sequence.drafts[0] == token:
+            del sequence.drafts[0]
+            self.counters.accepted_tokens += 1
+        elif sequence.drafts:
+            self._drop_drafts(sequence, len(sequence.drafts))
         if not len(sequence.tokens) % BLOCK_SIZE:
             self.blocks.publish(sequence)
 
@@ -76,15 +91,23 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
         self.blocks.free(sequence)
-        if sequence.slot >= 0:
-            self._free_slots.append(sequence.slot)
-            sequence.slot = -1
+        self._free_slot(sequence)
+        if self.speculation:
+            self.speculation.forget(sequence)
 
     def take_back(self, sequence: Sequence) -> None:
-        """Forget its draw in the newest step, and hold it."""
-        sequence.length -= 1
-        sequence.held = True
-        self._preempt(sequence)
+        """Forget its last draw in the newest step. If that is its only one there, hold it."""
+        if sequence.drafts:
+            self._drop_drafts(sequence, 1)
+        else:
+            sequence.length -= 1
+            sequence.held = True
+            self._preempt(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        self.blocks.forget_prefixes()
+        if self.speculation:
+            self.speculation.source.forget_prefixes()
 
     def set_aside(self, sequences: list[Sequence]) -> None:
         """If others wait, these leave their seats and blocks, and go to the end of the queue."""
@@ -95,6 +118,8 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step, or return None when nothing can run until an earlier one is back."""
+        if self.speculation and self.speculation.waits(self.running):
+            return None
         self._make_way()
         budget = self.limits.max_num_batched_tokens
         preemptions = self.counters.preemptions
@@ -120,7 +145,32 @@ class Scheduler:
                 budget -= count
         if preemptions == self.counters.preemptions:
             chosen += self._admit(budget)
+        if chosen and self.speculation:
+            self._add_drafts(self.speculation, chosen)
         return self._step(chosen) if chosen else None
+
+    def _add_drafts(self, speculation: Speculation, chosen: list[tuple[Sequence, int]]) -> None:
+        """They take only blocks that are free, and so preempt nobody."""
+        batch, counts = zip(*chosen, strict=True)
+        wanted = speculation.wanted(list(batch), sum(counts))
+        if wanted := {each: n for each, n in wanted.items() if self.blocks.resize(each, each.computed + n)}:
+            drafts = speculation.draft(wanted)
+            for sequence in wanted:
+                sequence.drafts = drafts.get(sequence, [])
+                self.blocks.resize(sequence, sequence.computed + len(sequence.drafts))
+                self.counters.drafted_tokens += len(sequence.drafts)
+
+    def _drop_drafts(self, sequence: Sequence, count: int) -> None:
+        """Their KV stays behind the sequence's end, where nothing reads it before it is written again."""
+        del sequence.drafts[-count:]
+        sequence.length -= count
+        sequence.computed -= count
+        self.blocks.resize(sequence, sequence.computed)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        if sequence.slot >= 0:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = -1
 
     def _make_way(self) -> None:
         """Choices that outgrew the cache would head the queue until all have ended. A smaller request goes first."""
@@ -243,6 +293,11 @@ class Scheduler:
                 self._draw(step, sequence, rows - 1)
                 while sequence.forks:
                     self._branch(step, sequence, sequence.forks.pop(0), rows - 1)
+            for token in sequence.drafts:
+                plan.chunks.append(plan.chunks[-1]._replace(tokens=[token], start=sequence.computed))
+                sequence.computed += 1
+                self._draw(step, sequence, rows)
+                rows += 1
         return step
 
     def _branch(self, step: Step, parent: Sequence, child: Sequence, row: int) -> None:
@@ -261,14 +316,18 @@ class Scheduler:
 
     def _next_draw(self, sequence: Sequence) -> Draw:
         params, produced, history = sequence.params, sequence.length - sequence.prompt_length, None
-        if sequence.slot < 0 and params.penalised:
-            # It is the first draw since an admission, so no token is in flight.
+        if sequence.drafts and params.penalised:
+            # A slot's counts cannot be taken back, so each of these draws brings its own.
+            self._free_slot(sequence)
+            history = array("i", (sequence.tokens + sequence.drafts)[: sequence.length]), sequence.prompt_length
+        elif sequence.slot < 0 and params.penalised:
+            # It is the first draw since an admission or since drafts, so no token is in flight.
             sequence.slot = self._free_slots.pop() if self._free_slots else next(self._new_slots)
             history = array("i", sequence.tokens), sequence.prompt_length
         banned = sequence.banned if produced else sequence.banned | sequence.banned_first
         return Draw(
             params,
-            seed=None if sequence.first_seed is None else sequence.first_seed + produced,
+            seed=sequence.seed_at(sequence.length),
             banned=banned | sequence.end_tokens if produced < params.min_tokens else banned,
             history=history,
             slot=sequence.slot,

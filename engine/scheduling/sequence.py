@@ -26,6 +26,9 @@ class Sequence:
     salt: bytes = b""
     """Only sequences with the same salt share cached blocks."""
     adapter: Adapter | None = None
+    may_draft: bool = True
+    first_seed: int = 0
+    """Each draw takes the next seed, so that no batch, draft or preemption can shift a request's random stream."""
     prompt_length: int = field(init=False)
     unscored: int = field(default=0, init=False)
     """How many of the prompt's last tokens still need their log-probabilities."""
@@ -42,8 +45,8 @@ class Sequence:
     length: int = field(init=False)
     """`tokens`, and the draws that are planned and have not come back."""
     last_draw: int = field(default=0, init=False)
-    first_seed: int | None = field(default=None, init=False)
-    """Each draw takes the next seed, so that no batch, chunking or preemption can shift a request's random stream."""
+    drafts: list[int] = field(default_factory=list, init=False)
+    """Guesses at the draws in flight, all but the last. They count in `computed`, and each has a draw that follows."""
     slot: int = field(default=-1, init=False)
     """While it runs with penalties, where the ranks count its tokens."""
     plain_draw: Draw | None = field(default=None, init=False)
@@ -73,7 +76,7 @@ class Sequence:
         if self.params.seed is not None:
             digest = hashlib.blake2b(repr((self.params.seed, self.index)).encode(), digest_size=8).digest()
             self.first_seed = int.from_bytes(digest, "little") >> 1
-        elif not (self.params.min_tokens or self.params.penalised or self.banned_first):
+        if self.params.greedy and not (self.params.min_tokens or self.params.penalised or self.banned_first):
             self.plain_draw = Draw(self.params, banned=self.banned)
         if self.params.prompt_logprobs is not None and self.index == 0:
             self.unscored = self.prompt_length - 1
@@ -85,6 +88,9 @@ class Sequence:
         successor.unscored = min(successor.unscored, self.prompt_length - scored)
         successor.may_borrow, successor.cached_tokens = False, 0
         return successor
+
+    def seed_at(self, position: int) -> int:
+        return self.first_seed + position - self.prompt_length
 
     def next_chunk(self, budget: int) -> int:
         """How many tokens it can take in one step."""

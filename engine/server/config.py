@@ -13,6 +13,7 @@ from engine.text.response_forms import CALL_FORMS, REASONING_FORMS
 
 KEY_VARIABLES = ("ENGINE_API_KEY", "VLLM_API_KEY")
 UPDATING_VARIABLES = ("ENGINE_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+DEV_VARIABLES = ("ENGINE_SERVER_DEV_MODE", "VLLM_SERVER_DEV_MODE")
 
 DEFAULT_CONNECTIONS = 4096
 MAX_ADAPTERS = 1024
@@ -63,6 +64,8 @@ class ServerConfig(ReplyConfig):
     allow_credentials: bool = setting(False, "CORS: let pages send cookies")
     updates_adapters: bool = False
     """Clients may load and unload them."""
+    resets_cache: bool = False
+    """Clients may empty the prefix cache, which slows all others."""
 
     def __post_init__(self) -> None:
         replace(check, spell=flag).settings(self)
@@ -85,8 +88,8 @@ class ServerConfig(ReplyConfig):
             taken.add(module.name)
 
 
-def updates_allowed() -> bool:
-    name = next((name for name in UPDATING_VARIABLES if name in os.environ), UPDATING_VARIABLES[0])
+def switched_on(variables: Sequence[str]) -> bool:
+    name = next((name for name in variables if name in os.environ), variables[0])
     value = os.environ.get(name, "").strip().lower() or "0"
     return check.choice(name, value, ("0", "1", "false", "true")) in ("1", "true")
 

@@ -20,7 +20,7 @@ _CHANGE_NO_ANSWER = {
     *("model", "revision", "tokenizer", "download_dir", "hf_token", "generation_config"),
     *("device", "tensor_parallel_size", "attention_backend", "enforce_eager", "trim_prefill", "step_timeout"),
     *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "num_kv_blocks", "enable_prefix_caching"),
-    *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras"),
+    *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "speculative_config"),
 }
 
 

@@ -20,6 +20,8 @@ _VLLM_NAMES = {
     "prefix_cache_hit_tokens": ["prefix_cache_hits"],
     "generation_tokens": ["generation_tokens"],
     "preemptions": ["num_preemptions"],
+    "drafted_tokens": ["spec_decode_num_draft_tokens"],
+    "accepted_tokens": ["spec_decode_num_accepted_tokens"],
     "time_to_first_token_seconds": ["time_to_first_token_seconds"],
     "time_per_output_token_seconds": ["inter_token_latency_seconds", "time_per_output_token_seconds"],
     "request_duration_seconds": ["e2e_request_latency_seconds"],
@@ -102,3 +104,5 @@ class _SchedulerCollector(Collector):
         yield counter("pinion_prompt_tokens", "Prompt tokens admitted to the batch.", counters.prompt_tokens)
         yield counter("pinion_prefix_cache_hit_tokens", "Those that were cached.", counters.cached_prompt_tokens)
         yield counter("pinion_preemptions", "Sequences put back in the queue for want of blocks.", counters.preemptions)
+        yield counter("pinion_drafted_tokens", "Drafts that steps have tried.", counters.drafted_tokens)
+        yield counter("pinion_accepted_tokens", "Those that were the token drawn.", counters.accepted_tokens)

@@ -22,7 +22,7 @@ from engine.server.api.messages import CountBody, MessagesBody
 from engine.server.api.replies import Json
 from engine.server.api.responses import ResponsesBody
 from engine.server.api.utilities import DetokenizeBody, LoadAdapterBody, TokenizeBody, UnloadAdapterBody
-from engine.server.config import UPDATING_VARIABLES
+from engine.server.config import DEV_VARIABLES, UPDATING_VARIABLES
 from engine.server.exchange import Exchange
 from engine.server.service import Service
 
@@ -72,7 +72,7 @@ def create_app(service: Service) -> FastAPI:
         content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=kind.__name__)}}}
         takes = {"requestBody": {"required": True, "content": content}}
         app.post(path, name=kind.__name__.removesuffix("Body"), openapi_extra=takes)(_posting(service, kind))
-    _add_getters(app, service)
+    _add_bodiless(app, service)
     _, schemas = models_json_schema([(kind, "validation") for kind in _POSTED.values()], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
@@ -101,7 +101,7 @@ def _posting(service: Service, kind: type[Posted]) -> Callable[[Request], Awaita
     return post
 
 
-def _add_getters(app: FastAPI, service: Service) -> None:
+def _add_bodiless(app: FastAPI, service: Service) -> None:
     async def check_key(request: Request) -> None:
         authorise(request.headers, service.config.api_keys)
 
@@ -116,6 +116,13 @@ def _add_getters(app: FastAPI, service: Service) -> None:
     @guarded("/openai/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Json:
         return service.models.card(model)
+
+    @app.post("/reset_prefix_cache", dependencies=[Depends(check_key)])
+    async def reset_prefix_cache() -> Response:
+        if not service.config.resets_cache:
+            raise ApiError(404, f"This server lets no client empty its cache. Start it with {DEV_VARIABLES[0]}=1.")
+        service.engine.forgets_prefixes = True
+        return Response()
 
     @app.get("/version")
     async def show_version() -> Json:

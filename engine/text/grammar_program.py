@@ -48,6 +48,11 @@ _UNLIMITED = dict.fromkeys(("max_items_in_row", "step_lexer_fuel", "step_max_ite
 _libc = ctypes.CDLL(None)
 
 
+def drafted(index: int) -> int:
+    """The index under which a completion's drafts go, and back. They count only until the end of their question."""
+    return FAILED - 1 - index
+
+
 class _Vocabulary:
     """A tokenizer as llguidance wraps one. Its own would force text that spells a special token as that token."""
 
@@ -86,21 +91,26 @@ class _Worker:
         self._compile()
         if self._matchers[START].compute_bitmask() and not self._matchers[START].is_error():
             self._vocabulary.refuse_dead_ends(self._source, self._vocabulary.sliced)
-        self._answer(START)
+        self._answer(START, self._matchers[START])
         budget: float = CPU_SECONDS
         while question := array("i", self._channel.recv(MESSAGE_BYTES)):
             used = time.process_time()
             left = max(-_FREE_SECONDS, min(self._free[0] - used, _FREE_SECONDS))
             self._free[0] = used + left + _FREE_SECONDS_A_MASK * len(question) / 2
             signal.setitimer(signal.ITIMER_PROF, min(CPU_SECONDS, budget + CPU_SECONDS_A_MASK * len(question) / 2))
+            trials: dict[int, Any] = {}
             for index, token in zip(question[::2], question[1::2], strict=True):
                 if index == START:
                     self._outputs, self._matchers = {}, {START: self._matchers[START]}
                     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+                elif index < FAILED:
+                    trials[index] = trials.get(index) or self._matchers[drafted(index)].deep_copy()
+                    trials[index].consume_tokens([token])
+                    self._answer(index, trials[index])
                 else:
                     self._outputs.setdefault(index, []).append(token)
                     self._follow(index, [token])
-                    self._answer(index)
+                    self._answer(index, self._matchers[index])
             budget = signal.getitimer(signal.ITIMER_PROF)[0]
             if self._held > self._most:
                 signal.setitimer(signal.ITIMER_PROF, 2 * CPU_SECONDS)
@@ -130,9 +140,12 @@ class _Worker:
             self._matchers[index] = self._matchers[START].deep_copy()
         self._matchers[index].consume_tokens(tokens)
 
-    def _answer(self, index: int) -> None:
-        matcher = self._matchers[index]
+    def _answer(self, index: int, matcher: Any) -> None:
+        """A draft that the grammar refuses gets an empty mask."""
         mask = bytearray(matcher.compute_bitmask()[: mask_bytes(len(self._vocabulary.tokens))])
+        if matcher.is_error() and index < FAILED:
+            self._channel.send(HEADER.pack(index, self._held))
+            return
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         # llguidance knows one end token, and a model may have several.

@@ -1,6 +1,7 @@
 """Which tokens may come next, under a grammar, `allowed_token_ids` and `bad_words`."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from engine.errors import EngineError, RequestError
 from engine.scheduling.plan import Limits, Masks
 from engine.scheduling.sequence import Sequence
-from engine.text.grammar_program import START, mask_bytes
+from engine.text.grammar_program import FAILED, START, drafted, mask_bytes
 from engine.text.grammars import GrammarError, Grammars, Source, Worker, readable
 
 Bits = NDArray[np.uint8]
@@ -62,9 +63,10 @@ class Constraint:
             except RequestError as error:
                 raise RequestError(str(error), self.parameter) from None
 
-    def narrow(self, mask: Bits, sequence: Sequence) -> None:
-        """A list that would leave no token gives way, so that a grammar always holds."""
-        tokens, end = sequence.tokens, len(sequence.tokens)
+    def narrow(self, mask: Bits, sequence: Sequence, drafts: int) -> None:
+        """After this many of its drafts. A list that would leave no token gives way, so that a grammar always holds."""
+        tokens = sequence.tokens + sequence.drafts[:drafts] if drafts else sequence.tokens
+        end = len(tokens)
         barred = [
             token
             for length in self._lengths
@@ -92,14 +94,27 @@ class _Guide:
         self.constraint = constraint
         self.sequences = {sequence.index: sequence for sequence in sequences}
         self.masks: dict[int, bytes] = {}
+        self.ahead: dict[int, list[bytes]] = {}
+        """The masks that follow each draft of the newest step."""
+        self.unanswered: Counter[int] = Counter()
         self.question: list[int] = []
         self.credit, self.lag, self.late_at = _LONGEST_WAIT, 0.0, 0.0
         self.steps = self.trusted_from = 0
         """After a late mask, its passes wait for their masks until this step."""
 
     def take(self, index: int, mask: bytes) -> None:
-        for each in self.sequences if index == START else self.sequences.keys() & {index}:
-            self.masks[each], self.sequences[each].held = mask, False
+        if index < FAILED:
+            self.ahead.get(drafted(index), []).append(mask)
+        elif self.unanswered[index] > 1:  # The step took drafts, and only the mask after its last token counts.
+            self.unanswered[index] -= 1
+        else:
+            del self.unanswered[index]
+            for each in self.sequences if index == START else self.sequences.keys() & {index}:
+                self.masks[each], self.sequences[each].held = mask, False
+
+    def mask(self, index: int, drafts: int) -> bytes:
+        """The grammar's, after this many drafts. It is empty if it has not come, or one of those is refused."""
+        return b"".join(self.ahead.get(index, [])[drafts - 1 : drafts]) if drafts else self.masks.get(index, b"")
 
 
 class Guides:
@@ -120,6 +135,9 @@ class Guides:
     def add(self, constraint: Constraint, sequences: list[Sequence]) -> None:
         guide = _Guide(constraint, sequences)
         self._guides |= dict.fromkeys(sequences, guide)
+        for sequence in sequences:
+            # Whether reasoning is overdue is known only for tokens that the reply's parser has read.
+            sequence.may_draft = not constraint.closing
         if constraint.grammar:
             self._queued[guide] = None
             sequences[0].held = True
@@ -146,8 +164,21 @@ class Guides:
 
     def follow(self, sequence: Sequence, token: int) -> None:
         if (guide := self._guides.get(sequence)) and guide.constraint.grammar:
-            del guide.masks[sequence.index]
+            guide.masks.pop(sequence.index, None)
+            guide.unanswered[sequence.index] += 1
             guide.question += sequence.index, token
+
+    def foresee(self, drawn: list[Sequence]) -> bool:
+        """Note the drafts of a step. Returns whether their masks are to be gathered."""
+        trying = {each: self._guides[each] for each in drawn if each.drafts and each in self._guides}
+        for guide in trying.values():
+            guide.ahead = {}
+        # A worker that lags is not asked, so no answer can be taken for that of a later draft.
+        for sequence, guide in trying.items():
+            if guide in self._started and not self._started[guide].owed and not guide.unanswered:
+                guide.ahead[sequence.index] = []
+                guide.question += [word for token in sequence.drafts for word in (drafted(sequence.index), token)]
+        return any(guide.ahead for guide in trying.values())
 
     def gather(self) -> list[tuple[Sequence, str]]:
         """Ask for masks, and wait for them as long as is fair. Returns a sequence of each request that has failed."""
@@ -177,22 +208,23 @@ class Guides:
         return [each for guide in slow for each in guide.sequences.values() if each.held and not each.in_flight]
 
     def masks(self, drawn: list[Sequence]) -> tuple[Masks, list[int]]:
-        """For a step's draws; and the draws whose masks are late."""
-        ready, late = [], []
+        """For a step's draws; and the draws that have none, being late or behind a refused draft."""
+        ready, late, firsts = [], [], dict[Sequence, int]()
         for draw, sequence in enumerate(drawn):
             if guide := self._guides.get(sequence):
-                if guide.constraint.grammar and sequence.index not in guide.masks:
-                    late.append(draw)
-                    # Each such draw costs a preemption, so they get ever rarer.
+                drafts = draw - firsts.setdefault(sequence, draw)
+                if not guide.constraint.grammar or guide.mask(sequence.index, drafts):
+                    ready.append((draw, sequence, drafts, guide))
+                    continue
+                late.append(draw)
+                if not drafts:  # Each such draw costs a preemption, so they get ever rarer.
                     guide.trusted_from = 2 * guide.steps + 16
-                else:
-                    ready.append((draw, sequence, guide))
         bits = np.full((len(ready), max((guide.constraint.width for *_, guide in ready), default=0)), 255, np.uint8)
-        for mask, (_, sequence, guide) in zip(bits, ready, strict=True):
+        for mask, (_, sequence, drafts, guide) in zip(bits, ready, strict=True):
             if guide.constraint.grammar:
-                mask[:] = np.frombuffer(guide.masks[sequence.index], np.uint8)
+                mask[:] = np.frombuffer(guide.mask(sequence.index, drafts), np.uint8)
                 sequence.held = not self._ahead or guide.steps < guide.trusted_from
-            guide.constraint.narrow(mask, sequence)
+            guide.constraint.narrow(mask, sequence, drafts)
         return Masks([draw for draw, *_ in ready], bits), late
 
     def _start(self) -> None:

@@ -47,6 +47,17 @@ def test_prefix_hits_are_counted_and_change_no_result(checkpoint, start, family)
     assert_greedy_match(checkpoint(family)[1], results)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
+def test_the_prefix_cache_can_be_emptied_while_a_request_runs(checkpoint, start, family):
+    llm = start(family)
+    results = llm.stream([prompt(40), prompt(5)], [SamplingParams(**GREEDY, max_tokens=n) for n in (2, 60)])
+    next(results)
+    assert llm.generate(prompt(40))[0].num_cached_tokens == 32
+    assert llm.reset_prefix_cache()
+    assert [llm.generate(prompt(40))[0].num_cached_tokens for _ in range(2)] == [0, 32]
+    assert_greedy_match(checkpoint(family)[1], list(results))
+
+
 def test_prefix_caching_can_be_switched_off(start):
     results = start(enable_prefix_caching=False).generate([prompt(40)] * 2)
     assert [result.num_cached_tokens for result in results] == [0, 0]

@@ -21,8 +21,9 @@ DRAWS = 20_000
 
 def frequencies(device, **fields):
     """Each is drawn in a batch with other settings."""
-    draws = [Draw(SamplingParams(**fields))] * DRAWS + [Draw(SamplingParams(top_k=1)), Draw(SamplingParams())]
-    tokens = Sampler(0, torch.device(device))(LOGITS.to(device).expand(len(draws), -1), draws)
+    params = SamplingParams(**fields)
+    draws = [Draw(params, seed) for seed in range(DRAWS)] + [Draw(SamplingParams(top_k=1)), Draw(SamplingParams())]
+    tokens = Sampler(torch.device(device))(LOGITS.to(device).expand(len(draws), -1), draws)
     return tokens[:DRAWS].cpu().bincount(minlength=len(LOGITS)) / DRAWS
 
 
@@ -74,17 +75,17 @@ def test_penalties_and_bias_move_the_greedy_token(device, fields, expected):
     logits = torch.tensor([[4.0, 3.0, 2.0, 1.0]] * 2, device=device)
     params = SamplingParams(temperature=0, **fields)
     draws = [Draw(SamplingParams(temperature=0)), Draw(params, history=(array("i", [1, 0, 0]), 1))]
-    assert Sampler(0, torch.device(device))(logits, draws).tolist() == [0, expected]
+    assert Sampler(torch.device(device))(logits, draws).tolist() == [0, expected]
     assert logits[1].tolist() == [4, 3, 2, 1]
 
 
 def test_a_ban_beats_a_bias(device):
     draw = Draw(SamplingParams(temperature=0, logit_bias={0: 100}), banned=frozenset({0}))
-    assert Sampler(0, torch.device(device))(torch.tensor([[2.0, 1.0, 0.0]], device=device), [draw]).tolist() == [1]
+    assert Sampler(torch.device(device))(torch.tensor([[2.0, 1.0, 0.0]], device=device), [draw]).tolist() == [1]
 
 
 def test_the_device_counts_each_slots_draws_and_a_new_history_replaces_them(device):
-    sampler, logits = Sampler(0, torch.device(device)), torch.tensor([[4.0, 3.0, 2.1, 0.0]] * 2, device=device)
+    sampler, logits = Sampler(torch.device(device)), torch.tensor([[4.0, 3.0, 2.1, 0.0]] * 2, device=device)
     plain, params = Draw(SamplingParams(temperature=0)), SamplingParams(temperature=0, frequency_penalty=1.5)
 
     def tokens(slot, *drawn):

@@ -1,5 +1,6 @@
 """Drives the real scheduler against a model of the cache that knows what every slot holds."""
 
+import random
 import sys
 from collections import Counter, deque
 
@@ -11,9 +12,12 @@ from engine import SamplingParams
 from engine.config import BLOCK_SIZE
 from engine.scheduling.adapters import Adapter, AdapterRoom
 from engine.scheduling.block_manager import peak_blocks
-from engine.scheduling.plan import Limits, Replay
+from engine.scheduling.draft_model import DraftModel
+from engine.scheduling.plan import Costs, Limits, Replay
+from engine.scheduling.repeats import Repeats
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.speculation import Speculation
 
 ADAPTERS = [Adapter(bytes([number]), {}) for number in range(4)]
 
@@ -24,18 +28,54 @@ def next_token(history, index):
 
 def make_request(tokens, max_tokens, n=1, adapter=None, **fields):
     params = SamplingParams(n=n, **fields)
+    shared = {"adapter": adapter, "salt": adapter.digest if adapter else b""}
     sequences = [
-        Sequence(list(tokens), params, len(tokens) + max_tokens, index=index, adapter=adapter) for index in range(n)
+        Sequence(list(tokens), params, len(tokens) + max_tokens, index=i, first_seed=i << 32, **shared)
+        for i in range(n)
     ]
     sequences[0].forks = sequences[1:]
     return sequences
 
 
+class Drafter:
+    """The draft model's ranks. It can guess only from what its slots hold, and is then wrong now and then."""
+
+    def __init__(self, limits, wrong):
+        self.limits, self.wrong, self.slots, self.steps, self.rows = limits, wrong, {}, 0, 0
+
+    def __call__(self, plans):
+        steps, self.steps = [[]], self.steps + len(plans)
+        for plan in plans:
+            assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
+            rows = [self.read(chunk, steps[-1]) for chunk in plan.chunks]
+            pairs = [(rows[row], draw) for row, draw in zip(plan.draw_rows, plan.draws, strict=True)]
+            steps.append([(next_token(row, draw.seed >> 32) + self.wrong(row)) % 3 for row, draw in pairs])
+        return steps[1:]
+
+    def read(self, chunk, previous):
+        def slots(position):
+            return [(table[position // BLOCK_SIZE], position % BLOCK_SIZE) for table in chunk.tables]
+
+        history = self.slots[slots(chunk.start - 1)[-1]][1] if chunk.start else ()
+        assert len(history) == chunk.start
+        for position in range(chunk.start):
+            for group, (slot, window) in enumerate(zip(slots(position), self.limits.windows, strict=True)):
+                assert 0 < window <= chunk.start - position or self.slots[slot] == (group, history[: position + 1])
+        for position, token in enumerate(chunk.tokens, chunk.start):
+            history, self.rows = (*history, previous[~token] if token < 0 else token), self.rows + 1
+            self.slots.update({slot: (group, history) for group, slot in enumerate(slots(position))})
+        return history
+
+
 class World:
     """A slot holds the whole history of the token written there, as real KV depends on all of it."""
 
-    def __init__(self, limits, *, prefix_caching=True):
-        self.limits, self.scheduler = limits, Scheduler(limits, prefix_caching=prefix_caching)
+    def __init__(self, limits, *, prefix_caching=True, drafts=0, wrong=lambda _: False):
+        self.drafter = limits.draft and Drafter(limits.draft, wrong)
+        self.source = DraftModel(limits, self.drafter, prefix_caching=prefix_caching) if limits.draft else Repeats(1, 4)
+        speculation = Speculation(self.source, drafts, limits) if drafts else None
+        self.limits, self.scheduler = limits, Scheduler(limits, prefix_caching=prefix_caching, speculation=speculation)
+        self.late, self.steps, self.rows = lambda: False, 0, 0
         self.slots, self.previous, self.in_flight = {}, [], deque()
         self.live, self.scored, self.counted = set(), Counter(), {}
         self.adapters, self.loads, self.states = {-1: None}, 0, {}
@@ -52,11 +92,13 @@ class World:
     def step(self):
         while len(self.in_flight) < self.limits.steps_in_flight and (step := self.scheduler.schedule()):
             self.in_flight.append((step, self.run(step)))
+            if step.drawn and step.drawn[-1].drafts and self.late():  # As when a draft's mask does not come.
+                self.scheduler.take_back(step.drawn[-1])
         assert self.in_flight or not self.live, "stuck"
         if self.in_flight:
             step, tokens = self.in_flight.popleft()
             for sequence, token in zip(step.drawn, tokens, strict=True):
-                if sequence in self.live:
+                if sequence in self.live and sequence.in_flight:
                     assert token == next_token(tuple(sequence.tokens), sequence.index)
                     self.scheduler.advance(sequence, token)
                     # Some end early, as on an end token, with a step already planned.
@@ -74,7 +116,10 @@ class World:
     def run(self, step):
         plan = step.plan
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
-        assert max(len(plan.chunks), len(plan.draws)) <= self.limits.max_num_seqs
+        drafted = any(sequence.drafts for sequence in step.drawn)
+        most = self.limits.drafted_rows if drafted else self.limits.max_num_seqs
+        assert max(len(plan.chunks), len(plan.draws)) <= most
+        self.steps, self.rows = self.steps + 1, self.rows + sum(len(chunk.tokens) for chunk in plan.chunks)
         blocks = Counter(block for pair in plan.copies for block in pair)
         for source, target in plan.copies:
             assert blocks[target] == 1
@@ -87,7 +132,9 @@ class World:
         for chunk in plan.chunks:
             assert self.adapters[chunk.adapter] is owners[id(chunk.tables)].adapter
             fed = [self.previous[~token] if token < 0 else token for token in chunk.tokens]
-            histories.append((*owners[id(chunk.tables)].tokens[: chunk.start], *fed))
+            owner = owners[id(chunk.tables)]
+            histories.append((*(owner.tokens + owner.drafts)[: chunk.start], *fed))
+            assert len(histories[-1]) < owner.max_length
             for position in range(chunk.start, len(histories[-1])):
                 for group, table in enumerate(chunk.tables):
                     slot = table[position // BLOCK_SIZE], position % BLOCK_SIZE
@@ -128,7 +175,7 @@ class World:
             self.states[target] = adapter, history
 
     def count(self, draw, history, token):
-        assert 0 <= draw.slot < self.limits.max_num_seqs
+        assert -bool(draw.history) <= draw.slot < self.limits.max_num_seqs
         assert (tuple(draw.history[0]) if draw.history else self.counted[draw.slot]) == history
         self.counted[draw.slot] = (*history, token)
 
@@ -152,6 +199,7 @@ class World:
             for block in table[released:]
         )
         assert held == self.scheduler.blocks.pool.references
+        assert all(len(s.tables[0]) == -(-s.computed // BLOCK_SIZE) for s in self.scheduler.running)
         assert all(0 <= block < self.limits.num_blocks for block in held)
         if states := self.scheduler.blocks.states:
             assert Counter(sequence.state for sequence in self.scheduler.running) == states.pool.references
@@ -160,6 +208,13 @@ class World:
 def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, replay=None, states=0):
     room = AdapterRoom(slots, 1, "float32", {})
     return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, replay=replay, num_states=states)
+
+
+def drafting(plain, costs, draft_blocks=0, draft_costs=Costs()):  # noqa: B008
+    """With blocks for one, a draft model is the source, and otherwise repeats are."""
+    draft = plain._replace(vocab_size=100, num_blocks=draft_blocks, windows=(18, 0), costs=draft_costs)
+    rows = min(24, plain.max_num_batched_tokens)
+    return plain._replace(vocab_size=100, drafted_rows=rows, costs=costs, draft=draft if draft_blocks else None)
 
 
 EXACT, BOUNDED = Replay(frozenset({2}), lead=24, unsettled=16), Replay(frozenset({2}), lead=8, unsettled=16)
@@ -182,17 +237,23 @@ arrivals = st.tuples(
     prefix_caching=st.booleans(),
     adapters=st.sampled_from([[None], [None, *ADAPTERS], ADAPTERS[:3]]),
     states=st.sampled_from([0, 0, 0, 1, 3, 20]),
+    drafts=st.sampled_from([0, 1, 4, 20]),
+    draft_blocks=st.sampled_from([0, 9, 14, 100]),
 )
 def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
-    events, cache, tokens, spare, in_flight, prefix_caching, adapters, states
+    events, cache, tokens, spare, in_flight, prefix_caching, adapters, states, drafts, draft_blocks
 ):
     windows, replay = cache
     longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
     blocks = peak_blocks(windows, longest, tokens) + spare
+    plain = limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay, states=states)
     world = World(
-        limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay, states=states),
+        drafting(plain, Costs(step=1, row=0.001), draft_blocks),
         prefix_caching=prefix_caching,
+        drafts=0 if states else drafts,
+        wrong=lambda history: hash(history) % 7 == 0,
     )
+    world.late = lambda: world.steps % 5 == 0
     requests, aborted = [], set()
     for index, event in enumerate(events):
         if isinstance(event, tuple):
@@ -207,8 +268,11 @@ def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
             for sequence in requests[event % len(requests)] if event % 2 else ():
                 aborted.add(sequence)
                 world.finish(sequence)
+            if event % 5 == 0:
+                world.scheduler.reset_prefix_cache()
     world.drain()
     assert world.scheduler.blocks.pool.num_free == blocks
+    assert not draft_blocks or world.source.blocks.pool.num_free == draft_blocks
     for first in {request[0] for request in requests} - aborted:
         assert world.scored[first] == (0 if first.params.prompt_logprobs is None else first.prompt_length - 1)
 
@@ -382,3 +446,60 @@ def test_a_short_request_does_not_wait_for_choices_that_overfill_the_cache(in_fl
         world.step()
     assert world.live == set(many)
     world.drain()
+
+
+CPU, GPU = Costs(0.85, 0.15), Costs(1, 0.01, wait=0.08)
+
+
+def speedup(costs, source, *, batch=1, calls=1, prompt=32, output=128, right=0.0):
+    """By the costs' own reckoning, of calls with `batch` prompts each. A draft model is `right` this often."""
+    times, small = [], Costs(0.08 * costs.step, 0.08 * costs.row)
+    for drafts in (0, 4):
+        plain = limits(400, seqs=64, tokens=192, in_flight=2 if costs.wait else 1)
+        world = World(
+            drafting(plain, costs, 800 * (source == "model"), small),
+            drafts=drafts,
+            wrong=lambda history: random.Random(hash(history)).random() >= right,
+        )
+        world.finish = lambda each, world=world: len(each.tokens) == each.max_length and World.finish(world, each)
+        world.check_readable, waits = lambda *_: None, 0
+        for call in range(calls):
+            for index in range(batch):
+                world.add(make_request([10 + call, 10 + index] * (prompt // 2), output))
+            while world.live or world.in_flight:
+                world.step()
+                waits += not world.in_flight
+        drafted = world.drafter.rows * small.row + world.drafter.steps * small.step if world.drafter else 0
+        times.append(world.steps * costs.step + world.rows * costs.row + waits * costs.wait + drafted)
+    return times[0] / times[1]
+
+
+@pytest.mark.parametrize("costs", [CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("source", ["repeats", "model"])
+@pytest.mark.parametrize(
+    "workload",
+    [{"output": 256}, {"calls": 20, "output": 16}, {"batch": 8}, {"calls": 8, "prompt": 400, "output": 4}],
+    ids=str,
+)
+def test_drafts_that_fail_cost_under_three_percent(costs, source, workload):
+    assert speedup(costs, source, **workload) > 0.97
+
+
+@pytest.mark.parametrize("costs", [CPU, GPU], ids=["cpu", "gpu"])
+def test_drafts_that_are_mostly_right_gain_and_a_large_batch_tries_none(costs):
+    assert speedup(costs, "model", right=0.8) > 1.5
+    assert speedup(costs, "model", right=1, batch=40, prompt=4, output=8) == 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 3, 7, 2, 3], [4, 5, 6]),  # The longest match,
+        ([1, 2, 7, 1, 2, 8, 1, 2], [8, 1, 2]),  # and of those the latest.
+        ([5, 1, 2, 1, 2], [1, 2, 1]),
+        ([1, 2, 3], []),
+    ],
+)
+def test_a_repeat_goes_on_as_it_did_before(tokens, drafts):
+    repeats, (sequence,) = Repeats(1, 4), make_request(tokens, 9)
+    assert repeats.draft({sequence: len(repeats.chances(sequence, 3))}) == {sequence: drafts}

@@ -1,0 +1,42 @@
+"""Drafts from a sequence's own text: what followed the last time that it ended as it does now."""
+
+from itertools import cycle, islice
+
+from engine.scheduling.sequence import Sequence
+from engine.scheduling.speculation import Source
+
+# That a repeat goes on, once it has 1, 2, 4, 8 or 16 tokens.
+_CHANCES = (0.3, 0.45, 0.65, 0.8, 0.9)
+
+
+class Repeats(Source):
+    """Tokens are held as characters, since a search of a string is fast and needs no index."""
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._lengths = range(shortest, longest + 1)
+        self._texts: dict[Sequence, str] = {}
+        self._places: dict[Sequence, int] = {}
+
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        text = self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join([chr(token & 0xFFFFF) for token in sequence.tokens[len(text) :]])
+        end, matched = len(text) - 1, 0
+        for length in self._lengths:
+            # A longer match ends no later than the latest shorter one.
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            end, matched = start + length, length
+        self._places[sequence] = end
+        lengths = range(matched, matched + most) if matched else ()
+        return [_CHANCES[min(length.bit_length(), len(_CHANCES)) - 1] for length in lengths]
+
+    def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """A repeat that runs into the sequence's end starts over."""
+        return {
+            each: list(islice(cycle(each.tokens[self._places[each] : self._places[each] + count]), count))
+            for each, count in wanted.items()
+        }
+
+    def forget(self, sequence: Sequence) -> None:
+        self._texts.pop(sequence, None)
+        self._places.pop(sequence, None)

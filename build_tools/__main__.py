@@ -86,21 +86,16 @@ def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> i
         return 130
 
 
-def standalone() -> int:
-    """The command `pinion-build`."""
-    _prepare_process()
-    return main(is_standalone=True)
-
-
-def _prepare_process() -> None:
+def entry_point(is_standalone: bool = True) -> int:
+    """As a process of its own, which by default is the command `pinion-build`."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it is, in any locale.
         sys.stdout.reconfigure(errors="surrogateescape")
     # A cancelled CI job then cleans up its children and containers, as after Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    return main(is_standalone=is_standalone)
 
 
 if __name__ == "__main__":
-    _prepare_process()
-    sys.exit(main())
+    sys.exit(entry_point(is_standalone=False))

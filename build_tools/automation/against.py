@@ -1,6 +1,5 @@
 """`bench --against`: the checkout's wheel and that of another commit, each installed on its own locks, in turn."""
 
-import logging
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -15,12 +14,11 @@ from build_tools.making.wheel.build import build_wheel, start_build
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.shipping.history import commit_of, private_clone, repository_of
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError
 from build_tools.support.files import copy, to_json, write_text
 from build_tools.support.isolation import print_table
 from build_tools.support.isolation.report import log_tail
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # One thread, since several spin while they wait for one that has lost its core.
@@ -64,12 +62,12 @@ def judge(ratios: dict[str, Ratio], commit: str) -> None:
 class _Worker:
     """benchmarks/worker.py on one wheel. It lives as long as `stack`."""
 
-    def __init__(self, script: Path, wheel: Path, locks: Locks, log: Path, stack: ExitStack) -> None:
+    def __init__(self, script: Path, wheel: Path, locks: Locks, log_file: Path, stack: ExitStack) -> None:
         environment = stack.enter_context(installed(locks, wheel, "runtime"))
-        folder, self._log = environment.path.parent, log
+        folder, self._log = environment.path.parent, log_file
         copy(script, folder / script.name)  # Away from its neighbours, whose names would hide installed packages.
         variables = environment.variables() | _VARIABLES | {"TMPDIR": str(folder)}
-        with log.open("wb") as errors:
+        with log_file.open("wb") as errors:
             command = [environment.python, folder / script.name]
             self._process = Popen(command, env=variables, stdin=PIPE, stdout=PIPE, stderr=errors, bufsize=0)
         stack.callback(stack.enter_context(self._process).kill)

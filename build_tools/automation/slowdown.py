@@ -4,14 +4,13 @@ The two take turns in short runs, so that each pair meets the same machine. A bl
 load, and gives one ratio: their median. The noise is measured between blocks, and so includes luck in memory layout.
 """
 
-import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-log = logging.getLogger(__name__)
+from build_tools.support.console import log
 
 PAIRS = 8
 FEWEST_BLOCKS, MOST_BLOCKS = 4, 24

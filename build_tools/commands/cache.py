@@ -1,6 +1,5 @@
 """Fill the build cache for a machine with no network, show what it holds, or prune it."""
 
-import logging
 import sys
 import time
 from datetime import timedelta
@@ -15,8 +14,7 @@ from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
 from build_tools.making.wheel.inputs import gather_inputs
 from build_tools.support.cache import Cache, Item
-
-log = logging.getLogger(__name__)
+from build_tools.support.console import log
 
 _DAY_S = 24 * 3600
 

@@ -1,6 +1,5 @@
 """Generate locks/ from the pins in pyproject.toml, or check them."""
 
-import logging
 from dataclasses import astuple
 
 from build_tools.arguments.checkout import ROOT
@@ -12,10 +11,9 @@ from build_tools.resolve.advisories import advisories, locked_releases
 from build_tools.resolve.outdated import outdated as outdated_pins
 from build_tools.resolve.update import regenerate
 from build_tools.resolve.versions import all_versions, changes
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.isolation import print_table
-
-log = logging.getLogger(__name__)
 
 
 def run(

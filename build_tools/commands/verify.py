@@ -36,19 +36,18 @@ def run(
         raise UsageError("say whose signature counts, with --key or --identity.")
     if source is not None and not rebuild:
         raise UsageError("--source goes with --rebuild.")
-    attestation = verify(wheel, key, identity)
+    found = verify(wheel, key, identity)
     if commit or identity:
-        require_trusted_commit(attestation, commit, Path.cwd())
+        require_trusted_commit(found, commit, Path.cwd())
     if rebuild:
         with redirect_stdout(sys.stderr):  # Differences are part of the error here, and no result.
             rebuild_wheel(wheel, _project_here, source, Path("reports/reproduce").absolute())
-    found = attestation.provenance
     facts = {
         "verified": f"{found.sha256}  {wheel.name}",
-        "signer": attestation.signer,
+        "signer": found.signer,
         "builder": found.builder,
         "job": found.job,
-        "commit": f"{attestation.commit or 'unknown'}{', with uncommitted changes' if found.dirty else ''}",
+        "commit": f"{found.commit or 'unknown'}{', with uncommitted changes' if found.dirty else ''}",
         "rebuilt": rebuild and "the same bytes",
     }
     print(*(printable(f"{name:<8} {fact}") for name, fact in facts.items() if fact), sep="\n")

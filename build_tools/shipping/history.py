@@ -1,6 +1,7 @@
 """Other commits of a repository, checked out and built in a clone so that the user's own checkout is never touched."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from build_tools.fetch.environments import locked_environment
 from build_tools.making.wheel.release import has_own_tools, module_command
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
+from build_tools.support.files import write_text
 from build_tools.support.git import git
 from build_tools.support.process import run
 
@@ -83,3 +85,22 @@ def private_clone(project: Path) -> Iterator[Clone]:
     with Cache.from_environment().scratch() as scratch:
         git(scratch, "clone", "--quiet", "--shared", "--no-checkout", "--template=", repository, "tree")
         yield Clone(scratch / "tree", subfolder)
+
+
+def export(repository: Path, commit: str, tree: Path, scratch: Path) -> None:
+    """Fill the empty folder `tree` with the commit, as far as it lies in the folder `repository`.
+
+    `git archive` would apply export-ignore and the user's line ends, and leave submodules out.
+    """
+    cure = f"The wheel was built from commit {commit}. Run this in a clone that has it; `git fetch` may bring it."
+    git(repository, "cat-file", "-e", f"{commit}^{{commit}}", cure=cure)
+    clone, folder = scratch / commit, git(repository, "rev-parse", f"{commit}:./", cure=cure).strip()
+    git(repository_of(repository), "clone", "--quiet", "--bare", "--shared", "--template=", ".", clone)
+    write_text(clone / "info/attributes", "* -text -ident -working-tree-encoding\n")
+    checkout = ("-c", "core.symlinks=true", "-c", "core.sparseCheckout=false", "read-tree", "--reset", "-u", folder)
+    git(tree, f"--git-dir={clone}", "--work-tree=.", *checkout, cure=cure)
+    for inner, name in re.findall(
+        r"(?:^|\0)160000 commit (\w+)\t([^\0]+)", git(repository, "ls-tree", "-r", "-z", commit)
+    ):
+        if (repository / name / ".git").exists():
+            export(repository / name, inner, tree / name, scratch)

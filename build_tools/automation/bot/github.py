@@ -1,14 +1,17 @@
-"""The part of GitHub's REST API that the bot uses."""
+"""What GitHub says of a comment, its author and its pull request."""
 
+import json
 import time
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import requests
 
-from build_tools.automation.bot.rest import ApiError, RestClient, number_header
+from build_tools.automation.bot.rest import ApiError, RestClient, number_header, variable
+from build_tools.support.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Comment:
     def from_json(cls, data: Any) -> "Comment":
         # A deleted account's comments have no user.
         author = data["user"]["login"] if data["user"] else "ghost"
-        return cls(data["id"], author, data["body"] or "", _time(data["created_at"]))
+        return cls(data["id"], author, data["body"] or "", parse_time(data["created_at"]))
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,28 @@ class PullRequest:
 
 
 @dataclass(frozen=True)
-class Push:
-    """A branch moved to `sha` at `time`, by GitHub's own clock."""
+class Event:
+    """A comment, as it was first written, and the state of its pull request at that time."""
 
-    sha: str
-    time: datetime
+    comment: Comment
+    pull_number: int
+    pull_was_open: bool
+
+
+def read_event() -> Event | None:
+    """Return the event, or None if it is anything but a new comment on a pull request."""
+    path = Path(variable("GITHUB_EVENT_PATH", "a path"))
+    try:
+        data = json.loads(path.read_bytes())
+        issue = data["issue"]
+        # An edit keeps the comment's author and time, but others can make it, and at any time.
+        if data["action"] != "created" or "pull_request" not in issue:
+            return None
+        return Event(Comment.from_json(data["comment"]), issue["number"], issue["state"] == "open")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"{path} is not an issue_comment event ({type(error).__name__}: {error}). Check GITHUB_EVENT_PATH."
+        ) from None
 
 
 class GitHub(RestClient):
@@ -53,9 +73,10 @@ class GitHub(RestClient):
     # Its primary limit resets hourly, and until then not even a reply can be posted.
     longest_wait_seconds = 3660
 
-    def __init__(self, url: str, token: str, repository: str) -> None:
-        super().__init__(url, token, {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"})
-        self._repo = f"/repos/{repository}"
+    def __init__(self) -> None:
+        headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
+        super().__init__("GITHUB_API_URL", "GITHUB_TOKEN", headers)
+        self.repo = f"/repos/{variable('GITHUB_REPOSITORY', 'OWNER/NAME')}"
 
     def rate_limit_wait(self, response: requests.Response, attempt: int) -> float | None:
         if response.status_code not in (403, 429):
@@ -70,12 +91,12 @@ class GitHub(RestClient):
         return None
 
     def can_write(self, login: str) -> bool:
-        answer = self._get_if_present(f"{self._repo}/collaborators/{quote(login, safe='')}/permission")
+        answer = self._get_if_present(f"{self.repo}/collaborators/{quote(login, safe='')}/permission")
         # `permission` folds the maintain role into write, triage into read, and custom roles into their base.
         return answer is not None and answer["permission"] in ("admin", "write")
 
     def pull_request(self, number: int) -> PullRequest:
-        data = self.call("GET", f"{self._repo}/pulls/{number}")
+        data = self.call("GET", f"{self.repo}/pulls/{number}")
         repository = data["head"]["repo"] or {}
         return PullRequest(
             number=number,
@@ -88,28 +109,9 @@ class GitHub(RestClient):
             head_clone_url=repository.get("clone_url"),
         )
 
-    def latest_push(self, repository: str, branch: str) -> Push | None:
-        """Return the newest entry of a branch's activity log: a push, force push, merge, creation or deletion."""
-        params = {"ref": f"refs/heads/{branch}", "direction": "desc", "per_page": 1}
-        entries = self.call("GET", f"/repos/{repository}/activity", params=params)
-        return Push(entries[0]["after"], _time(entries[0]["timestamp"])) if entries else None
-
     def comment(self, comment_id: int) -> Comment | None:
-        data = self._get_if_present(f"{self._repo}/issues/comments/{comment_id}")
+        data = self._get_if_present(f"{self.repo}/issues/comments/{comment_id}")
         return None if data is None else Comment.from_json(data)
-
-    def comments_since(self, number: int, since: datetime) -> list[Comment]:
-        params = {"since": since.strftime("%Y-%m-%dT%H:%M:%SZ")}
-        return [Comment.from_json(data) for data in self.pages(f"{self._repo}/issues/{number}/comments", params)]
-
-    def post_comment(self, number: int, body: str) -> Comment:
-        return Comment.from_json(self.call("POST", f"{self._repo}/issues/{number}/comments", body={"body": body}))
-
-    def edit_comment(self, comment_id: int, body: str) -> None:
-        self.call("PATCH", f"{self._repo}/issues/comments/{comment_id}", body={"body": body})
-
-    def delete_comment(self, comment_id: int) -> None:
-        self.call("DELETE", f"{self._repo}/issues/comments/{comment_id}")
 
     def _get_if_present(self, path: str) -> Any:
         try:
@@ -120,5 +122,5 @@ class GitHub(RestClient):
             raise
 
 
-def _time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     return datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z")

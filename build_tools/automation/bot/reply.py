@@ -8,18 +8,17 @@ import contextlib
 import secrets
 from datetime import timedelta
 
-from build_tools.automation.bot.github import Comment, GitHub
+from build_tools.automation.bot.github import Comment, Event, GitHub
 from build_tools.automation.bot.rest import ApiError
 
 WORKFLOW_LOGIN = "github-actions[bot]"
 
 
 class Reply:
-    def __init__(self, github: GitHub, pull_number: int, comment: Comment) -> None:
-        self._github = github
-        self._pull_number = pull_number
-        self._comment = comment
-        self._subject = f"<!-- pinion-ci reply to {comment.id} "
+    def __init__(self, github: GitHub, event: Event) -> None:
+        self._github, self._comment = github, event.comment
+        self._thread = f"{github.repo}/issues/{event.pull_number}/comments"
+        self._subject = f"<!-- pinion-ci reply to {event.comment.id} "
         self._marker = f"{self._subject}by {secrets.token_hex(8)} -->"
         self._posted: Comment | None = None
 
@@ -29,7 +28,7 @@ class Reply:
 
     def claim(self, text: str) -> bool:
         """Post the reply, and return whether this delivery is the one that may act."""
-        self._posted = self._github.post_comment(self._pull_number, self._body(text))
+        self._posted = Comment.from_json(self._github.call("POST", self._thread, body=self._body(text)))
         replies = {reply.id: reply for reply in [*self._replies_by(self._posted.author), self._posted]}
         first = replies.pop(min(replies))
         # More than one of them is ours if a post timed out after succeeding.
@@ -37,7 +36,7 @@ class Reply:
             if reply.body.startswith(self._marker):
                 # A surplus reply is only untidy, which is no reason to stop.
                 with contextlib.suppress(ApiError):
-                    self._github.delete_comment(reply.id)
+                    self._github.call("DELETE", f"{self._github.repo}/issues/comments/{reply.id}")
         self._posted = first if first.body.startswith(self._marker) else None
         return self._posted is not None
 
@@ -49,12 +48,13 @@ class Reply:
             self.rewrite(self._posted, text)
 
     def rewrite(self, reply: Comment, text: str) -> None:
-        self._github.edit_comment(reply.id, self._body(text))
+        self._github.call("PATCH", f"{self._github.repo}/issues/comments/{reply.id}", body=self._body(text))
 
-    def _body(self, text: str) -> str:
-        return f"{self._marker}\n@{self._comment.author} {text}"
+    def _body(self, text: str) -> dict[str, str]:
+        return {"body": f"{self._marker}\n@{self._comment.author} {text}"}
 
     def _replies_by(self, author: str) -> list[Comment]:
-        comments = self._github.comments_since(self._pull_number, self._comment.created_at - timedelta(seconds=1))
+        since = self._comment.created_at - timedelta(seconds=1)
+        comments = map(Comment.from_json, self._github.pages(self._thread, {"since": f"{since:%Y-%m-%dT%H:%M:%SZ}"}))
         # Anyone can type the marker, so the author counts as well.
         return [comment for comment in comments if comment.author == author and comment.body.startswith(self._subject)]

@@ -1,7 +1,8 @@
 """What GitHub's and Buildkite's REST APIs share: bearer tokens, JSON, `Link` paging, rate limits and 5xx."""
 
 import itertools
-import logging
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from time import sleep
@@ -9,13 +10,20 @@ from typing import Any
 
 import requests
 
-from build_tools.support.errors import ToolError
-
-logger = logging.getLogger(__name__)
+from build_tools.support.console import log
+from build_tools.support.errors import ToolError, UsageError
 
 TIMEOUT_SECONDS = 30.0
 ATTEMPTS = 5
 MAX_PAGES = 30
+
+_FORMS = {
+    "an address": r"https?://\S+",
+    "a token": r"[!-~]+",
+    "a slug": r"[\w-]+",
+    "OWNER/NAME": r"[\w.-]+/[\w.-]+",
+    "a path": r".+",
+}
 
 
 class ApiError(ToolError):
@@ -38,9 +46,9 @@ class RestClient(ABC):
     access_hint: str
     longest_wait_seconds: float
 
-    def __init__(self, url: str, token: str, headers: Mapping[str, str]) -> None:
-        self._url = url.rstrip("/")
-        self._token = token
+    def __init__(self, url_variable: str, token_variable: str, headers: Mapping[str, str]) -> None:
+        self._url = variable(url_variable, "an address").rstrip("/")
+        self._token = variable(token_variable, "a token")
         self._headers = {"User-Agent": "pinion-ci-bot", **headers}
 
     @abstractmethod
@@ -96,7 +104,7 @@ class RestClient(ABC):
                 break
             if wait > self.longest_wait_seconds:
                 raise ApiError(f"{self.name}'s rate limit lasts another {wait:.0f} s. Try again then.", error.status)
-            logger.info("%s Trying again in %.0f s.", error, wait)
+            log.info("%s Trying again in %.0f s.", error, wait)
             sleep(wait)
         raise error
 
@@ -123,3 +131,12 @@ def number_header(response: requests.Response, name: str) -> int | None:
     """Return a header's value if it is a whole number."""
     value = response.headers.get(name, "")
     return int(value) if value.isdecimal() else None
+
+
+def variable(name: str, form: str) -> str:
+    value = os.environ.get(name, "").strip()
+    if not re.fullmatch(_FORMS[form], value):
+        # Never the value itself, which may be a token.
+        problem = f"is not {form}" if value else "is not set"
+        raise UsageError(f"{name} {problem}. The bot's settings are listed in docs/ci.md.")
+    return value

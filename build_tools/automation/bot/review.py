@@ -8,7 +8,7 @@ log has every move of the branch by GitHub's clock, so its newest entry says sin
 
 from datetime import timedelta
 
-from build_tools.automation.bot.github import Comment, GitHub, PullRequest
+from build_tools.automation.bot.github import Comment, GitHub, PullRequest, parse_time
 from build_tools.automation.bot.rest import ApiError
 
 # A pull request's page trails a push by some seconds, and both times are rounded to whole ones.
@@ -24,14 +24,16 @@ def doubt_about_head(github: GitHub, pull: PullRequest, comment: Comment, named_
     # A short SHA needs the log too: a commit with a chosen prefix takes seconds to make.
     if pull.head_repository is None:
         return "the fork is gone, so I cannot tell when its branch last moved"
+    # The newest push, force push, merge, creation or deletion.
+    params = {"ref": f"refs/heads/{pull.head_branch}", "direction": "desc", "per_page": 1}
     try:
-        push = github.latest_push(pull.head_repository, pull.head_branch)
+        moves = github.call("GET", f"/repos/{pull.head_repository}/activity", params=params)
     except ApiError as error:
         return f"I cannot tell when the branch last moved, as its activity log gave {error.status or 'no answer'}"
-    if push is not None and push.time > comment.created_at:
+    if moves and parse_time(moves[0]["timestamp"]) > comment.created_at:
         return "the head moved after your comment was written"
-    if push is None or push.sha != pull.head_sha:
+    if not moves or moves[0]["after"] != pull.head_sha:
         return "the branch's activity log does not show when the head was pushed"
-    if push.time > comment.created_at - SETTLING_TIME:
+    if parse_time(moves[0]["timestamp"]) > comment.created_at - SETTLING_TIME:
         return "the head moved just before your comment, so you may not have seen it"
     return None

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.automation.ci.table import ARTIFACTS, Step
@@ -16,20 +15,16 @@ REPORTS = Path("reports/ci")
 _GRACE_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Machine:
-    gpu: bool
-    container: bool  # whether Docker or podman can be used
+def run_steps(root: Path, steps: Sequence[Step], conditions: Collection[str]) -> int:
+    """Run the steps in the working tree, print a table of the results, and return the exit status.
 
-
-def run_steps(root: Path, steps: Sequence[Step], conditions: Collection[str], machine: Machine) -> int:
-    """Run the steps in the working tree, print a table of the results, and return the exit status."""
-    conditions = {*conditions, "container"} if machine.container else conditions
+    `conditions` has "gpu" if this machine has one, and "container" if Docker or podman can be used.
+    """
     results: dict[str, Result] = {}
     lock = exclusive(root / ARTIFACTS / ".lock", "run", "use another checkout")
     with lock, Suite("ci", root / REPORTS, echo=True) as suite:
         for step in steps:
-            if obstacle := _obstacle(step, machine, results):
+            if obstacle := _obstacle(step, conditions, results):
                 results[step.key] = suite.skip(step.key, obstacle)
                 continue
             if step.output:
@@ -40,12 +35,12 @@ def run_steps(root: Path, steps: Sequence[Step], conditions: Collection[str], ma
     return suite.exit_status
 
 
-def _obstacle(step: Step, machine: Machine, results: Mapping[str, Result]) -> str | None:
+def _obstacle(step: Step, conditions: Collection[str], results: Mapping[str, Result]) -> str | None:
     if step.when in ("main", "release") or step.approval:
         return "runs only on Buildkite"
-    if step.queue.gpu and not machine.gpu:
+    if step.agents.gpu and "gpu" not in conditions:
         return "needs a GPU"
-    if step.needs_container and not machine.container:
+    if step.needs_container and "container" not in conditions:
         return "needs Docker or podman"
     if missing := [key for key in step.inputs if results[key].status is not Status.PASSED]:
         return f"needs the artifacts of {missing[0]}, which did not pass"
@@ -61,7 +56,7 @@ def _job(root: Path, step: Step, conditions: Collection[str]) -> Job:
         timeout=step.minutes * 60,
         env={**os.environ, **step.env},
         cwd=root,
-        uses_gpu=step.queue.gpu or "TEST_DIST_MODEL" in step.env,
+        uses_gpu=step.agents.gpu or "TEST_DIST_MODEL" in step.env,
         grace=_GRACE_SECONDS,
         notes=("on the host, as there is no Docker or podman",) if on_host else (),
     )

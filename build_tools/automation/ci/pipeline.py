@@ -52,17 +52,17 @@ def _command_step(step: Step, depends_on: Sequence[str], conditions: Collection[
         "commands": commands,
         "env": step.env,
         "secrets": step.secrets,
-        "agents": {"queue": step.queue.name},
+        "agents": {"queue": step.agents.name},
         "timeout_in_minutes": step.minutes,
         "artifact_paths": artifacts,
         "retry": step.retry and _RETRY_LOST_AGENT,
     }
     # What a build of main writes to is shared by all such builds.
     is_alone = step.when == "main"
-    if is_alone or step.queue.concurrency:
+    if is_alone or step.agents.concurrency:
         entry |= {
-            "concurrency_group": f"main/{step.key}" if is_alone else f"queue/{step.queue.name}",
-            "concurrency": 1 if is_alone else step.queue.concurrency,
+            "concurrency_group": f"main/{step.key}" if is_alone else f"queue/{step.agents.name}",
+            "concurrency": 1 if is_alone else step.agents.concurrency,
             # Otherwise every job waits for an older build's, even while that build is still making its wheel.
             "concurrency_method": "eager",
         }

@@ -1,21 +1,16 @@
 """Chooses steps, and says why."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
 
 from build_tools.automation.ci.changes import Changes
 from build_tools.automation.ci.table import Step, Table
 from build_tools.support.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Choice:
-    step: Step
-    reason: str
-
-
-def select(table: Table, changes: Changes) -> list[Choice]:
+def select(table: Table, changes: Changes) -> list[Step]:
     """Return the steps that these changes call for, in the table's order."""
     files = [file for file in changes.files if not _matches(file, table.run_nothing)]
     everything = changes.summary if changes.everything else _reason_for_everything(table, changes.files, files)
@@ -36,7 +31,7 @@ def select(table: Table, changes: Changes) -> list[Choice]:
     return _with_inputs(table, reasons)
 
 
-def select_by_key(table: Table, keys: Sequence[str]) -> list[Choice]:
+def select_by_key(table: Table, keys: Sequence[str]) -> list[Step]:
     """Return the named steps and those whose artifacts they use. A heading names its step for every model."""
     known = dict.fromkeys(name for step in table.steps for name in (step.group, step.key))
     if unknown := [key for key in keys if key not in known]:
@@ -56,12 +51,12 @@ def _reason_for_everything(table: Table, all_files: Sequence[str], files: Sequen
     return None
 
 
-def _with_inputs(table: Table, chosen: Mapping[str, str]) -> list[Choice]:
+def _with_inputs(table: Table, chosen: Mapping[str, str]) -> list[Step]:
     reasons = dict(chosen)
     for step in reversed(table.steps):
         if step.key in reasons:
             reasons |= {key: f"{step.key} uses its artifacts" for key in step.inputs if key not in chosen}
-    return [Choice(step, reasons[step.key]) for step in table.steps if step.key in reasons]
+    return [replace(step, reason=reasons[step.key]) for step in table.steps if step.key in reasons]
 
 
 def _matches(file: str, patterns: Iterable[str]) -> bool:

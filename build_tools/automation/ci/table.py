@@ -34,9 +34,7 @@ class Queue(Struct, frozen=True, forbid_unknown_fields=True):
     concurrency: _Positive | None = None
 
 
-class _Fields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What a step's table may say, but for its queue."""
-
+class _Written(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     run: _Command
     minutes: _Positive
     label: str = ""
@@ -49,9 +47,6 @@ class _Fields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     needs_container: bool = False
     approval: str | None = None
     retry: bool = False
-
-
-class _Written(_Fields, frozen=True, kw_only=True):
     queue: str = "default"
 
     def __post_init__(self) -> None:
@@ -67,12 +62,11 @@ class _File(Struct, forbid_unknown_fields=True):
     run_nothing: list[str] = []
 
 
-class Step(_Fields, frozen=True, kw_only=True):
-    """`group` is the step's heading in the table, which is also its key unless it is one of a step for each model."""
-
+class Step(_Written, frozen=True, kw_only=True):
     key: str
-    group: str
-    queue: Queue
+    group: str  # its heading in the table, which is also its key unless it is one of a step for each model
+    agents: Queue
+    reason: str = ""  # why it was chosen
 
     @property
     def inputs(self) -> list[str]:
@@ -120,8 +114,8 @@ def _steps(file: _File, models: Sequence[Model]) -> list[Step]:
             raise ValueError(f"steps.{key}.queue cannot be {written.queue!r}. {suggestion(written.queue, file.queues)}")
         if written.retry and (queue.gpu or written.models):
             raise ValueError(f"step {key} tests on a GPU or a model, where a retry could hide a race. Remove retry.")
-        fields: dict[str, Any] = {**asdict(written), "queue": queue, "label": written.label or key}
-        for step in _expand(Step(key=key, group=key, **fields), models):
+        fields: dict[str, Any] = asdict(written) | {"label": written.label or key}
+        for step in _expand(Step(key=key, group=key, agents=queue, **fields), models):
             if not _KEY.fullmatch(step.key) or step.key in (*steps, "out"):
                 raise ValueError(f"{step.key!r} cannot be a key. Use a new one, of at most 90 of a-z, 0-9, _ and -.")
             for name in step.inputs:

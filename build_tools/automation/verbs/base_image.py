@@ -4,7 +4,6 @@ They are made from Debian's packages with debootstrap, which needs root. Once th
 `build_wheel --container` use them in place of the published Python and manylinux images.
 """
 
-import logging
 import os
 import platform
 import shutil
@@ -15,11 +14,10 @@ from build_tools.arguments.checkout import ROOT, checkout
 from build_tools.arguments.parser import option
 from build_tools.making.wheel.container import BUILDER_IMAGE
 from build_tools.support import process
+from build_tools.support.console import log
 from build_tools.support.containers.images import build_image
 from build_tools.support.containers.runtime import connect
 from build_tools.support.errors import ToolError
-
-logger = logging.getLogger(__name__)
 
 BASE_IMAGE = "localhost/pinion-base:latest"
 
@@ -34,7 +32,7 @@ def run(mirror: str | None = option("URL", "a Debian mirror (default: debootstra
     with connect() as runtime, tempfile.TemporaryDirectory(prefix="pinion-base-") as scratch:
         debootstrap, suite = find_debootstrap(), _DEBIAN_WITH_PYTHON[python]
         root, archive = Path(scratch, "root"), Path(scratch, "root.tar")
-        logger.info("Installing Debian %s with Python %s; this takes a minute or two.", suite, python)
+        log.info("Installing Debian %s with Python %s; this takes a minute or two.", suite, python)
         options = ["--variant=minbase", "--force-check-gpg", "--include=ca-certificates,python3,python3-venv"]
         # In a namespace of its own, debootstrap's mounts cannot outlive it inside a folder that is then deleted.
         process.run(

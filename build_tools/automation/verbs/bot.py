@@ -4,10 +4,13 @@ The comment workflow runs this. It reads the event and its settings from the var
 """
 
 import functools
+import os
+import re
 from collections.abc import Callable
 
-from build_tools.automation.bot import builds, grammar, settings
-from build_tools.automation.bot.github import GitHub
+from build_tools.automation.bot import grammar
+from build_tools.automation.bot.buildkite import Buildkite
+from build_tools.automation.bot.github import Event, GitHub, read_event
 from build_tools.automation.bot.reply import Reply
 from build_tools.automation.bot.review import doubt_about_head
 from build_tools.support.errors import ToolError
@@ -21,21 +24,19 @@ class Declined(Exception):
 
 def run() -> None:
     """It has no options: a command line would show its tokens to other processes."""
-    print(handle(settings.read_event()))
+    print(handle(read_event()))
 
 
-def handle(event: settings.Event | None) -> str:
+def handle(event: Event | None) -> str:
     """Act on the comment at most once, reply to it, and return what happened."""
     if event is None or (command := grammar.parse(event.comment.body)) is None:
         return "No command."
-    github = settings.connect_github()
-    reply = Reply(github, event.pull_number, event.comment)
+    github = GitHub()
+    reply = Reply(github, event)
     try:
         if earlier := reply.earlier():
             # That delivery may have died between making the build and saying so.
-            if earlier.body.endswith(WORKING) and (
-                started := builds.started_by(settings.connect_buildkite(), event.comment)
-            ):
+            if earlier.body.endswith(WORKING) and (started := Buildkite().started_by(event.comment)):
                 reply.rewrite(earlier, started)
             return "Already answered."
         action = _decide(github, event, command)
@@ -51,12 +52,13 @@ def handle(event: settings.Event | None) -> str:
     return outcome
 
 
-def _decide(github: GitHub, event: settings.Event, command: grammar.Command) -> Callable[[], str]:
+def _decide(github: GitHub, event: Event, command: grammar.Command) -> Callable[[], str]:
     """Return the action that the command calls for, having changed nothing."""
     comment = event.comment
     if command.verb == "help":
         raise Declined(grammar.HELP)
-    if not (settings.is_listed(comment.author) or github.can_write(comment.author)):
+    listed = re.split(r"[\s,;@\"']+", os.environ.get("CI_ALLOWED_USERS", "").lower())
+    if not (comment.author.lower() in listed or github.can_write(comment.author)):
         raise Declined(
             "Only people with write access, or on the `CI_ALLOWED_USERS` list, can do that. Ask one of them."
         )
@@ -64,19 +66,19 @@ def _decide(github: GitHub, event: settings.Event, command: grammar.Command) -> 
     if current is None or grammar.parse(current.body) != command:
         raise Declined("Nothing was done: your command was edited or deleted before I got to it. Write a new comment.")
 
-    buildkite = settings.connect_buildkite()
+    buildkite = Buildkite()
     pull = github.pull_request(event.pull_number)
     if command.verb == "cancel":
-        return functools.partial(builds.cancel, buildkite, pull)
+        return functools.partial(buildkite.cancel, pull)
     # A closed pull request does not show pushes, so reopening it can move its head without one.
     if not (pull.is_open and event.pull_was_open):
         raise Declined("Nothing was built: this pull request is closed, or was when you commented.")
     if command.verb == "retry":
-        return functools.partial(builds.retry, buildkite, pull)
+        return functools.partial(buildkite.retry, pull)
     if doubt := doubt_about_head(github, pull, comment, command.sha):
         again = f"/ci run{' all' if command.everything else ''} {pull.head_sha}"
         raise Declined(f"Nothing was built: {doubt}. Review the head, {pull.head_sha}, then comment `{again}`.")
-    return functools.partial(builds.start, buildkite, pull, comment, everything=command.everything)
+    return functools.partial(buildkite.start, pull, comment, everything=command.everything)
 
 
 def _explanation(error: Exception) -> str:

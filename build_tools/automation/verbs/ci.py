@@ -3,7 +3,6 @@
 The steps are those of .buildkite/steps.toml that the diff against the merge base calls for.
 """
 
-import logging
 import os
 import sys
 
@@ -15,9 +14,8 @@ from build_tools.automation.ci.selection import select, select_by_key
 from build_tools.automation.ci.table import TABLE, read_table
 from build_tools.automation.dist_tests.models import listed_models
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.containers import runtime
-
-logger = logging.getLogger(__name__)
 
 
 def run(
@@ -30,19 +28,18 @@ def run(
 ) -> int:
     table = read_table(ROOT / TABLE, listed_models())
     changes = find_changes(ROOT, os.environ, run_all=all or bool(step), base=base)
-    choices = select_by_key(table, step) if step else select(table, changes)
+    steps = select_by_key(table, step) if step else select(table, changes)
     if not changes.everything:
-        logger.info("Files: %s", changes.summary)
-    width = max((len(choice.step.key) for choice in choices), default=0)
-    for choice in choices:
-        logger.info("%-*s  because %s", width, choice.step.key, choice.reason)
+        log.info("Files: %s", changes.summary)
+    width = max((len(each.key) for each in steps), default=0)
+    for each in steps:
+        log.info("%-*s  because %s", width, each.key, each.reason)
 
-    steps = [choice.step for choice in choices]
     conditions = ["release"] if changes.occasion == "release" else []
     if dry_run:
         text = pipeline.render(steps, conditions, attest=changes.on_main or changes.occasion == "release")
         sys.stdout.buffer.write(f"{text}\n".encode())  # UTF-8 in any locale
         return 0
-    wants_runtime = any(each.needs_container or "container" in each.options for each in steps)
-    has_runtime = wants_runtime and runtime.why_unavailable() is None
-    return local.run_steps(ROOT, steps, conditions, local.Machine(bool(machine.gpu_architectures()), has_runtime))
+    if any(each.needs_container or "container" in each.options for each in steps) and not runtime.why_unavailable():
+        conditions.append("container")
+    return local.run_steps(ROOT, steps, [*conditions, "gpu"] if machine.gpu_architectures() else conditions)

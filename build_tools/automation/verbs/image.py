@@ -1,7 +1,6 @@
 """Build the runtime or test image on Docker or podman, and generate text in it."""
 
 import json
-import logging
 import os
 import re
 from pathlib import Path
@@ -16,12 +15,11 @@ from build_tools.descriptions.derived import VERSIONS, python_tag, require_no_dr
 from build_tools.fetch.environments import choose_lock
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
+from build_tools.support.console import log
 from build_tools.support.containers.images import build_image, choose_image
 from build_tools.support.containers.runtime import Runtime, connect
 from build_tools.support.errors import ToolError
 from build_tools.support.files import read_text, sha256_file
-
-logger = logging.getLogger(__name__)
 
 WHEEL_LABEL = "dev.pinion.wheel.sha256"
 COMMIT_LABEL = "org.opencontainers.image.revision"
@@ -89,13 +87,13 @@ def generate(runtime: Runtime, tag: str, model: str) -> None:
     """Generate text in the image, as its own user, from a folder on this machine or a model on the hub."""
     is_local = Path(model).is_dir()
     variables, mounts = ({}, {Path(model): "/mnt/models:ro"}) if is_local else _hub_access()
-    logger.info("Generating from %s in %s: %s ...", model, tag, _PROMPT)
+    log.info("Generating from %s in %s: %s ...", model, tag, _PROMPT)
     try:
         status = runtime.run(
             tag,
             ["generate", "/mnt/models" if is_local else model, _PROMPT, "--max-tokens", "16"],
             entrypoint=["engine"],
-            log=lambda line: logger.info("%s", line),
+            log=lambda line: log.info("%s", line),
             timeout=_GENERATION_TIMEOUT,
             environment=variables,
             mounts=mounts,

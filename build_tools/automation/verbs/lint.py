@@ -1,14 +1,12 @@
 """Check the pins, the style, the types and the direction of imports."""
 
-import logging
 import subprocess
 
 from build_tools.arguments.checkout import ROOT, checkout
 from build_tools.arguments.parser import flag
 from build_tools.fetch.environments import locked_environment
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError
-
-log = logging.getLogger(__name__)
 
 
 def run(fix: bool = flag("let ruff mend and format what it can")) -> None:

@@ -4,7 +4,6 @@ The pipeline runs this. The upload is twine's, with its variables: TWINE_PASSWOR
 another index than the public one. On Buildkite the attestations are by default those of this pipeline's own jobs.
 """
 
-import logging
 import os
 import sys
 import zipfile
@@ -16,11 +15,10 @@ from build_tools.arguments.values import IDENTITY, KEYS, reader
 from build_tools.descriptions.tags import RELEASE_TAGS, release_version
 from build_tools.shipping.provenance.attestation import verify
 from build_tools.support import buildkite, process
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import sha256_file
 from build_tools.support.git import git
-
-log = logging.getLogger(__name__)
 
 _TWINE = (sys.executable, "-m", "twine", "--no-color")
 _tag = reader(lambda text: text if release_version(text) else None, f"a release tag. Write it as {RELEASE_TAGS}")
@@ -54,14 +52,13 @@ def run(
 
 def _agreed_wheel(wheel: Path, other_wheel: Path, tag: str, keys: list[Path], identity: str | None) -> Path:
     first, second = verify(wheel, keys, identity), verify(other_wheel, keys, identity)
-    if (builder := first.provenance.builder) == second.provenance.builder:
+    if (builder := first.builder) == second.builder:
         raise ToolError(f"{builder} built both wheels. Give the release queue agents of its own, and build again.")
     if first.signer == second.signer:  # who could have written any builder's name
         raise ToolError(f"{first.signer} signed for both builders. Give each builder a key of its own.")
-    digest, other_digest = first.provenance.sha256, second.provenance.sha256
-    if (wheel.name, digest) != (other_wheel.name, other_digest):
+    if (wheel.name, first.sha256) != (other_wheel.name, second.sha256):
         raise ToolError(
-            f"the two builders built different wheels:\n  {digest}  {wheel}\n  {other_digest}  {other_wheel}\n"
+            f"the two builders built different wheels:\n  {first.sha256}  {wheel}\n  {second.sha256}  {other_wheel}\n"
             "`nox -s reproduce -- FILE` names the member that differs."
         )
     if wheel.name.split("-")[1] != str(release_version(tag)):
@@ -70,7 +67,7 @@ def _agreed_wheel(wheel: Path, other_wheel: Path, tag: str, keys: list[Path], id
     tagged = git(ROOT, "rev-parse", "--quiet", "--verify", f"refs/tags/{tag}^{{commit}}", success=(0, 1))
     commit = (tagged or git(ROOT, "rev-parse", "HEAD")).strip()
     # A pull request's jobs sign as the pipeline too, and may give their wheels any name.
-    if any((each.commit, each.provenance.dirty) != (commit, False) for each in (first, second)):
+    if any((each.commit, each.dirty) != (commit, False) for each in (first, second)):
         raise ToolError(f"{wheel.name} was not built from {commit} as it stands. Build the tag {tag!r} with --release.")
     process.run([*_TWINE, "check", "--strict", wheel], cure="The index would refuse this wheel's metadata.")
     return wheel

@@ -3,7 +3,6 @@
 The pipeline runs this. The command is the shell text in CI_INDEX_UPLOAD, and gets the wheels as "$@".
 """
 
-import logging
 import os
 import subprocess
 from pathlib import Path
@@ -11,10 +10,9 @@ from pathlib import Path
 from build_tools.arguments.checkout import wheel_file
 from build_tools.arguments.parser import argument
 from build_tools.support import buildkite
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.isolation import pass_on
-
-log = logging.getLogger(__name__)
 
 UPLOAD_VARIABLE = "CI_INDEX_UPLOAD"
 

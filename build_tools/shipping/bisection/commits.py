@@ -1,6 +1,5 @@
 """Bisecting commits: `git bisect` chooses each one in a private clone, and its wheel is built and installed."""
 
-import logging
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from build_tools.fetch.environments import Environment, locked_environment, over
 from build_tools.shipping.bisection.experiment import Experiment, NotInstalledError, Verdict
 from build_tools.shipping.bisection.surroundings import Surroundings, install_wheel
 from build_tools.shipping.history import Clone, commit_of
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.git import git
-
-logger = logging.getLogger(__name__)
 
 _TERMS = {"GOOD": "good", "BAD": "bad"}
 _OLDEST_FIRST = ("rev-list", "--topo-order", "--reverse")
@@ -49,7 +47,7 @@ class Commits(Experiment):
         tried, suspects = {good, bad}, list(self.candidates[1:])
         # Once git has nothing new to offer, it stays on a commit that has been tried.
         while (commit := self.clone.git("rev-parse", "BISECT_HEAD").strip()) not in tried:
-            logger.info("Suspects left: %d", len(suspects))
+            log.info("Suspects left: %d", len(suspects))
             tried.add(commit)
             self.clone.git("bisect", _TERMS.get(judge(commit), "skip"), commit, success=(0, _ONLY_SKIPPED_LEFT))
             suspects = self.clone.git(*_OLDEST_FIRST, "refs/bisect/bad", "--not", "--glob=refs/bisect/good-*").split()

@@ -1,6 +1,5 @@
 """One bisection from start to verdict. Each trial is a fresh environment with a candidate in it, then the command."""
 
-import logging
 import os
 import shutil
 import time
@@ -13,13 +12,12 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, to_builtins
 
 from build_tools.support.cache import exclusive
+from build_tools.support.console import log
 from build_tools.support.disk import raise_if_full
 from build_tools.support.errors import ToolError
 from build_tools.support.files import sha256_file, to_json, write_text
 from build_tools.support.isolation import Job, Result, Status, exit_on_signals, gpu, print_table, run_isolated
 from build_tools.support.typed import read_json
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -55,7 +53,7 @@ class Journal(Struct):
             stored = read_json(path, cls, "Pass --restart to begin again.", FORMAT_VERSION)
             if not (changed := [key for key, now in conditions.items() if stored.conditions.get(key, now) != now]):
                 return cls(conditions, stored.trials)
-            logger.info("Starting afresh: the interrupted run had another %s", " and ".join(changed))
+            log.info("Starting afresh: the interrupted run had another %s", " and ".join(changed))
         return cls(conditions, [])
 
 
@@ -112,7 +110,7 @@ class Experiment(ABC):
                 journal.trials.append(trial)
                 write_text(journal_file, to_json(to_builtins(journal)))
             origin = ", from the interrupted run" if earlier else ""
-            logger.info("%s: %s%s", self.label(candidate), _WORDS[trial.verdict], origin)
+            log.info("%s: %s%s", self.label(candidate), _WORDS[trial.verdict], origin)
             return trial.verdict
 
         try:
@@ -125,7 +123,7 @@ class Experiment(ABC):
                     )
             suspects = self.search(judge)
         except (KeyboardInterrupt, SystemExit):
-            logger.info("Run the same command again to resume.")
+            log.info("Run the same command again to resume.")
             raise
         finally:
             if trials:
@@ -138,17 +136,17 @@ class Experiment(ABC):
         # Memory that the last trial still held would fail this one, and blame the wrong release.
         if held := gpu.wait_for_memory(gpu_baseline, _GPU_SECONDS):
             raise ToolError(f"{held >> 20} MiB of GPU memory did not come back. Free it, and run this again.")
-        started, log, scratch = time.monotonic(), self.folder / f"{candidate}.log", self.folder / "environment"
-        logger.info("%s: trying, log in %s", self.label(candidate), log)
+        started, output, scratch = time.monotonic(), self.folder / f"{candidate}.log", self.folder / "environment"
+        log.info("%s: trying, log in %s", self.label(candidate), output)
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             job = Job(self.label(candidate), self.command, self.timeout, env=self.install(candidate, scratch))
-            if (result := run_isolated(job, log)).status.is_failure:
+            if (result := run_isolated(job, output)).status.is_failure:
                 raise_if_full(self.folder, Path.cwd())  # which would blame the wrong candidate
             verdict, detail = _verdict(result)
         except NotInstalledError as error:
             raise_if_full(self.folder)
-            write_text(log, f"{error}\n")
+            write_text(output, f"{error}\n")
             verdict, detail = "NOT_INSTALLED", "the installer's message is in the log"
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Bisecting the releases of a package."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,8 @@ from packaging.version import Version
 
 from build_tools.shipping.bisection.experiment import Experiment, NotInstalledError, Verdict
 from build_tools.shipping.bisection.surroundings import Surroundings
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Releases(Experiment):
         untried = list(range(1, bad))
         while left := len(untried):
             ends = f"{releases[good]} and {releases[bad]}"
-            logger.info("Left between %s: %d, about %d to try", ends, left, left.bit_length())
+            log.info("Left between %s: %d, about %d to try", ends, left, left.bit_length())
             middle = untried.pop(left // 2)
             if (verdict := judge(releases[middle])) == "GOOD":
                 good = middle

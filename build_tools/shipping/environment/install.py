@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -28,10 +27,9 @@ from build_tools.shipping.environment.offers import Index
 from build_tools.shipping.environment.packages import applicable, files_of
 from build_tools.shipping.environment.torch_build import channel_of
 from build_tools.shipping.environment.transaction import Transaction
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import expanded, to_json
-
-log = logging.getLogger(__name__)
 
 _UNCHANGED = "Nothing was changed."
 _EXTRAS = re.compile(r"\[([\w.,\s-]*)\]")

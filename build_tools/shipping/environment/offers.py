@@ -1,6 +1,5 @@
 """Taking the wheel that fits an environment from one of our indexes."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
@@ -18,10 +17,9 @@ from build_tools.fetch.index import IndexFile
 from build_tools.fetch.store import Store
 from build_tools.shipping.index.channels import Channel
 from build_tools.shipping.index.listing import JSON_PAGE, Entry, Hashes
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.typed import parse_json
-
-log = logging.getLogger(__name__)
 
 
 class _Page(Struct, rename={"in_channels": "_in_channels"}):

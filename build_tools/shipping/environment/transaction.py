@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import os
 import re
 import shutil
@@ -11,10 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from build_tools.descriptions.host import Host
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import walk, write_text
-
-log = logging.getLogger(__name__)
 
 _PACKAGES = re.compile(r"lib(64)?/[^/]+/(site|dist)-packages/")
 

@@ -1,6 +1,5 @@
 """The page for people: each package's newest wheel by torch and Python, with the command that installs it."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -11,8 +10,7 @@ from packaging.utils import parse_wheel_filename
 
 from build_tools.shipping.index.channels import Channel
 from build_tools.shipping.index.listing import Entry
-
-log = logging.getLogger(__name__)
+from build_tools.support.console import log
 
 # Each page's wheels, oldest first, by channel and project. None stands for DIR/simple/.
 Offers = Mapping[Channel | None, Mapping[str, Sequence[Entry]]]

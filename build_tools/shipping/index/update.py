@@ -1,6 +1,5 @@
 """Adding wheels to an index, and pruning it."""
 
-import logging
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -14,10 +13,9 @@ from build_tools.shipping.index.pages import all_pages
 from build_tools.shipping.index.staging import settle, staging
 from build_tools.shipping.index.upload import Upload
 from build_tools.support import disk
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
-
-log = logging.getLogger(__name__)
 
 
 def update_index(root: Path, paths: Sequence[Path], max_age: timedelta | None = None) -> None:

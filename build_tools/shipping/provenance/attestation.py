@@ -2,24 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from build_tools.audit.declared import record_of
 from build_tools.shipping.history import is_accepted
 from build_tools.shipping.provenance import keyless, keys
 from build_tools.shipping.provenance.bundle import bundle_path, read_bundle
-from build_tools.shipping.provenance.statement import Provenance, check_statement, make_statement
+from build_tools.shipping.provenance.statement import Attestation, check_statement, make_statement
 from build_tools.support import buildkite
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import write_text
-
-
-@dataclass(frozen=True)
-class Attestation:
-    signer: str  # a key or a Buildkite job. It is proved, where the provenance is only that signer's word.
-    provenance: Provenance
-    commit: str | None  # whose code built the wheel: the job's, or with a key the provenance's
 
 
 def attest(wheel: Path, key_file: Path | None) -> Path:
@@ -44,25 +37,23 @@ def verify(wheel: Path, key_files: Sequence[Path], identity: str | None) -> Atte
     trusted = [keys.read_public_key(file) for file in key_files]
     try:
         bundle = read_bundle(wheel)
-        key = keys.signer_of(bundle, trusted) if identity is None else ""
-        provenance = check_statement(bundle.payload, wheel)
+        signer = keys.signer_of(bundle, trusted) if identity is None else ""
+        stated = check_statement(bundle.payload, wheel, signer)
     except UsageError as error:  # What cannot be read has failed the check.
         raise ToolError(error) from None
     if identity is None:
-        return Attestation(key, provenance, provenance.commit)
+        return stated
     job, commit = keyless.signer_of(bundle, wheel, identity)
     # A job could write any commit into a statement. Only an extension's source comes from elsewhere than its own.
-    if provenance.commit != commit and not record_of(wheel).extension:
-        raise ToolError(
-            f"{bundle.path} names commit {provenance.commit}, and its job ran on {commit}. Do not install it."
-        )
-    return Attestation(job, provenance, commit)
+    if stated.commit != commit and not record_of(wheel).extension:
+        raise ToolError(f"{bundle.path} names commit {stated.commit}, and its job ran on {commit}. Do not install it.")
+    return replace(stated, signer=job, commit=commit)
 
 
 def require_trusted_commit(attestation: Attestation, wanted: str | None, folder: Path) -> None:
     """It must be of `wanted` or, with none, of a commit that the repository around `folder` has accepted."""
     commit = attestation.commit
-    if not commit or attestation.provenance.dirty:
+    if not commit or attestation.dirty:
         raise ToolError(
             "the signature holds, but the wheel was built from files that no commit has. Do not install it."
         )

@@ -23,10 +23,11 @@ BUILD_TYPE = "urn:pinion:build-type:wheel:1"
 
 
 @dataclass(frozen=True)
-class Provenance:
-    sha256: str
-    commit: str | None
+class Attestation:
+    signer: str  # a key or a Buildkite job. It is proved, where the builder and the job are only that signer's word.
+    commit: str | None  # whose code built the wheel: the job's, or with a key the statement's
     dirty: bool
+    sha256: str
     builder: str
     job: str | None
 
@@ -88,13 +89,13 @@ def make_statement(wheel: Path, builder: str) -> bytes:
     return json.dumps(statement, sort_keys=True).encode()
 
 
-def check_statement(payload: bytes, wheel: Path) -> Provenance:
+def check_statement(payload: bytes, wheel: Path, signer: str) -> Attestation:
     """What a statement says, provided that it speaks of this wheel. The signature is checked apart."""
     statement = parse_json(payload, _Statement, f"the attestation of {wheel}", "Check it with the tools that made it.")
     claimed, run = statement.predicate.build_definition.external_parameters, statement.predicate.run_details
     subjects = {subject.name: subject.digest.sha256 for subject in statement.subject}
     job = run.metadata.get("invocationId")
-    found = Provenance(sha256_file(wheel), claimed.commit, claimed.dirty, run.builder.id, job)
+    found = Attestation(signer, claimed.commit, claimed.dirty, sha256_file(wheel), run.builder.id, job)
     if subjects.get(wheel.name) != found.sha256:
         signed = "".join(f"\n  {sha256}  {name}" for name, sha256 in subjects.items())
         raise ToolError(

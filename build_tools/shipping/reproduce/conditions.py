@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from build_tools.support.errors import UsageError
@@ -26,61 +25,54 @@ _STRAY_FLAGS = {
 }
 
 
-@dataclass
 class Conditions:
-    """How to start a build. `changed` and `unchanged` say what differs from this process, for the report."""
+    """How to start a build, with all changed that this machine allows. `home` becomes HOME and TMPDIR."""
 
-    variables: dict[str, str]
-    launcher: list[str] = field(default_factory=list)
-    umask: int = 0o077
-    changed: list[str] = field(default_factory=list)
-    unchanged: list[str] = field(default_factory=list)
+    umask = 0o077
 
+    def __init__(self, home: Path) -> None:
+        # Not fewer jobs, which would only be slower; one more is enough to finish them in another order.
+        jobs = (requested_jobs() or len(os.sched_getaffinity(0))) + 1
+        self.variables = {
+            **_STRAY_FLAGS,
+            "HOME": str(home),
+            "TMPDIR": str(home),
+            "USER": "another",
+            "LOGNAME": "another",
+            "TZ": "NPT-5:45",
+            "LC_ALL": "C.UTF-8" if os.environ.get("LC_ALL") in {"C", "POSIX"} else "C",
+            "PYTHONHASHSEED": "4321",
+            "MAX_JOBS": str(jobs),
+        }
+        self.launcher: list[str] = []
+        # What differs from this process and what does not, for the report.
+        self.changed = ["HOME", "umask", "time zone", "locale", "job count", "stray compiler flags"]
+        self.unchanged: list[str] = []
 
-def changed_conditions(home: Path) -> Conditions:
-    """Change all that this machine allows. `home` becomes HOME and TMPDIR."""
-    # Not fewer jobs, which would only be slower; one more is enough to finish them in another order.
-    jobs = (requested_jobs() or len(os.sched_getaffinity(0))) + 1
-    variables = {
-        **_STRAY_FLAGS,
-        "HOME": str(home),
-        "TMPDIR": str(home),
-        "USER": "another",
-        "LOGNAME": "another",
-        "TZ": "NPT-5:45",
-        "LC_ALL": "C.UTF-8" if os.environ.get("LC_ALL") in {"C", "POSIX"} else "C",
-        "PYTHONHASHSEED": "4321",
-        "MAX_JOBS": str(jobs),
-    }
-    conditions = Conditions(variables)
-    conditions.changed += ["HOME", "umask", "time zone", "locale", "job count", "stray compiler flags"]
+        # A user namespace changes who the build thinks it is, and leaves it able to read what we can.
+        namespaces = ["unshare", f"--map-user={_UID}", f"--map-group={_UID}", "--net"]
+        if _succeeds([*namespaces, "true"]):
+            self.launcher += namespaces
+            self.changed += ["user", "network (none)"]
+        else:
+            self.unchanged.append("user id (`unshare` cannot make a user namespace here)")
+        if _succeeds(["faketime", "-f", "+400d", "true"]):
+            self.launcher += ["faketime", "-f", "+400d"]
+            self.variables |= {"NO_FAKE_STAT": "1", "FAKE_UTIME": "0"}  # The shared downloads keep their true dates.
+            self.changed.append("clock (400 days on)")
+        else:
+            self.unchanged.append("date (install faketime; the time of day still differs)")
 
-    # A user namespace changes who the build thinks it is, and leaves it able to read what we can.
-    namespaces = ["unshare", f"--map-user={_UID}", f"--map-group={_UID}", "--net"]
-    if _succeeds([*namespaces, "true"]):
-        conditions.launcher += namespaces
-        conditions.changed += ["user", "network (none)"]
-    else:
-        conditions.unchanged.append("user id (`unshare` cannot make a user namespace here)")
-    if _succeeds(["faketime", "-f", "+400d", "true"]):
-        conditions.launcher += ["faketime", "-f", "+400d"]
-        conditions.variables |= {"NO_FAKE_STAT": "1", "FAKE_UTIME": "0"}  # The shared downloads keep their true dates.
-        conditions.changed.append("clock (400 days on)")
-    else:
-        conditions.unchanged.append("date (install faketime; the time of day still differs)")
-    return conditions
-
-
-def another_python(conditions: Conditions) -> Path:
-    """The interpreter whose version is furthest from ours, or else ours. `conditions` notes which."""
-    ours = sys.version_info.minor
-    for minor in sorted((minor for minor in _PYTHON_MINORS if minor != ours), key=lambda minor: -abs(minor - ours)):
-        with suppress(UsageError):
-            python = find_python(f"3.{minor}")
-            conditions.changed.append(f"Python ({python.name})")
-            return python
-    conditions.unchanged.append("Python (no other version is on PATH or in pyenv)")
-    return Path(sys.executable)
+    def another_python(self) -> Path:
+        """The interpreter whose version is furthest from ours, or else ours."""
+        ours = sys.version_info.minor
+        for minor in sorted((minor for minor in _PYTHON_MINORS if minor != ours), key=lambda minor: -abs(minor - ours)):
+            with suppress(UsageError):
+                python = find_python(f"3.{minor}")
+                self.changed.append(f"Python ({python.name})")
+                return python
+        self.unchanged.append("Python (no other version is on PATH or in pyenv)")
+        return Path(sys.executable)
 
 
 def _succeeds(command: Sequence[str]) -> bool:

@@ -1,6 +1,5 @@
 """The second build: through the PEP 517 hooks, with other surroundings and nothing compiled or unpacked from before."""
 
-import logging
 import os
 import subprocess
 from pathlib import Path
@@ -10,13 +9,12 @@ from build_tools.audit.declared import record_text
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import locked_environment
 from build_tools.making.wheel.release import has_own_tools, module_command
-from build_tools.shipping.reproduce.conditions import another_python, changed_conditions
+from build_tools.shipping.reproduce.conditions import Conditions
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.disk import raise_if_full
 from build_tools.support.errors import ToolError
 from build_tools.support.process import run
-
-logger = logging.getLogger(__name__)
 
 # What build_tools/rebuild.py does, for the commits from before it. Their modules can no longer move.
 _FIRST_RELEASE = """
@@ -45,9 +43,9 @@ def rebuild(tree: Path, wheel: Path) -> tuple[Path, Path]:
     home, cache, out = (tree.with_name(name) for name in ("home", "cache", "out"))
     for folder in (home, cache / "new"):
         folder.mkdir(parents=True)
-    conditions = changed_conditions(home)
+    conditions = Conditions(home)
     if has_own_tools(tree):
-        environment = locked_environment(Locks(tree), "build", python=another_python(conditions))
+        environment = locked_environment(Locks(tree), "build", python=conditions.another_python())
         is_first_release = not (tree / "build_tools/rebuild.py").exists()
         entry_point = ["-c", _FIRST_RELEASE] if is_first_release else ["-m", "build_tools.rebuild"]
         command, variables = [str(environment.python), *entry_point], environment.variables()
@@ -67,9 +65,9 @@ def rebuild(tree: Path, wheel: Path) -> tuple[Path, Path]:
     variables |= conditions.variables
     variables |= {"ENGINE_BUILD_CACHE": str(cache), "ENGINE_COMPILE_CACHE": str(cache / "new"), "ENGINE_OFFLINE": "1"}
 
-    logger.info("Building again. Changed: folder, caches, no git, %s.", ", ".join(conditions.changed))
+    log.info("Building again. Changed: folder, caches, no git, %s.", ", ".join(conditions.changed))
     if conditions.unchanged:
-        logger.warning("Not changed: %s.", "; ".join(conditions.unchanged))
+        log.warning("Not changed: %s.", "; ".join(conditions.unchanged))
     command = [*conditions.launcher, *command, "../out"]
     result = subprocess.run(command, cwd=tree, env=variables, umask=conditions.umask, stdout=2, check=False)
     if result.returncode:

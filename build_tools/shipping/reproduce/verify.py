@@ -3,7 +3,6 @@
 Each returns the hashes that both builds have, by file name. Files that differ go to `evidence`, and fail the proof.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,16 +20,15 @@ from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.making.wheel.tree import read_tree
+from build_tools.shipping.history import export
 from build_tools.shipping.reproduce.compare import differences
-from build_tools.shipping.reproduce.origin import export
 from build_tools.shipping.reproduce.rebuild import rebuild
 from build_tools.support import machine
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import copy, sha256_file
 from build_tools.support.process import run
-
-logger = logging.getLogger(__name__)
 
 _DIFFERENCES_SHOWN = 30
 
@@ -62,7 +60,7 @@ def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | Non
             _check_out(project(), record.source, first, tree)
         advice = "" if has_own_tools(tree) else _another_release(record)
         if advice:
-            logger.warning("%s", advice)
+            log.warning("%s", advice)
         if record.extension:
             second = rebuild_extension(record.extension, source, tree, evidence / LOG_FILE)
         else:
@@ -74,8 +72,13 @@ def _check_out(project: Project, source: Source, scratch: Path, tree: Path) -> N
     # The checkout itself is the only source that there can be for a wheel of uncommitted work, or of an sdist.
     if replace(read_tree(project).source, timestamp=source.timestamp) == source:
         _unpack_sdist(project, scratch, tree)
+    elif source.commit is None or source.dirty:
+        raise UsageError(
+            f"Version {source.version} was built from files that no commit holds, and this checkout is not "
+            "those files. Reproduce it in the folder that built it, or commit and build again."
+        )
     else:
-        export(source, project.root, tree)
+        export(project.root, source.commit, tree, tree.with_name("repositories"))
 
 
 def _another_release(record: Record) -> str:

@@ -4,7 +4,7 @@ import pytest
 from fake_services import FakeBuildkite, FakeGitHub, workflow_environment
 
 from build_tools.__main__ import main
-from build_tools.automation.bot import builds, grammar, rest
+from build_tools.automation.bot import grammar, rest
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def waits(monkeypatch):
     """The pauses that the bot asked for, none of which is really made."""
     asked = []
     monkeypatch.setattr(rest, "sleep", asked.append)
-    monkeypatch.setattr(builds, "sleep", asked.append)
+    monkeypatch.setattr("build_tools.automation.bot.buildkite.sleep", asked.append)
     return asked
 
 

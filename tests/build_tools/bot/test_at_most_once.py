@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fake_services import BOT, PULL
 
-from build_tools.automation.bot import rest, settings
-from build_tools.automation.bot.github import Comment
+from build_tools.automation.bot import rest
+from build_tools.automation.bot.github import Comment, Event
 from build_tools.automation.verbs.bot import handle
 
 
@@ -26,7 +26,7 @@ def test_a_new_comment_makes_a_new_build(github, buildkite, deliver):
 @pytest.mark.usefixtures("deliver")
 def test_simultaneous_deliveries_make_one_build_and_one_reply(github, buildkite):
     comment = Comment.from_json(github.comment("/ci run")["comment"])
-    event = settings.Event(comment, PULL, pull_was_open=True)
+    event = Event(comment, PULL, pull_was_open=True)
     # Hold each reply until all are on their way, so that no delivery has seen another's.
     github.before("POST", threading.Barrier(4, timeout=20).wait)
 

@@ -132,6 +132,6 @@ def test_cancel_waits_for_a_build_that_is_still_being_created(github, buildkite,
     build = buildkite.add_build(branch=BRANCH, commit=HEAD, state="creating")
     assert deliver(github.comment("/ci cancel")) == 0
     assert "still creating it" in github.replies[0]
-    monkeypatch.setattr("build_tools.automation.bot.builds.sleep", lambda _: build.update(state="scheduled"))
+    monkeypatch.setattr("build_tools.automation.bot.buildkite.sleep", lambda _: build.update(state="scheduled"))
     assert deliver(github.comment("/ci cancel")) == 0
     assert (build["state"], "Cancelled [build 1]" in github.replies[1]) == ("canceled", True)

@@ -10,7 +10,7 @@ from checkout import ROOT
 from release_index import write_wheel
 
 from build_tools.__main__ import main
-from build_tools.automation.ci.local import Machine, run_steps
+from build_tools.automation.ci.local import run_steps
 from build_tools.automation.pytest_run import run_pytest
 from build_tools.support.isolation import Job, Suite
 
@@ -55,7 +55,7 @@ def test_the_local_table_names_failed_tests_and_other_errors(suite, table_of, tm
     command = f"{shlex.quote(sys.executable)} -m pytest -k"
     steps = {"red": f"{command} broken", "other": "echo error: why; false"}
     table = table_of("".join(f'[steps.{key}]\nminutes = 1\nrun = "{run}"\n' for key, run in steps.items()))
-    assert run_steps(tmp_path, table.steps, [], Machine(gpu=False, container=False)) == 1
+    assert run_steps(tmp_path, table.steps, []) == 1
     red, other = capsys.readouterr().out.splitlines()[2:]
     assert red.endswith("FAILED test_a.py::test_broken: ValueError: <b>no</b> good")
     assert other.endswith("error: why")

@@ -6,20 +6,18 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from build_tools.automation.ci.local import Machine, run_steps
+from build_tools.automation.ci.local import run_steps
 from build_tools.automation.dist_tests.models import Model
 from build_tools.support.errors import UsageError
-
-BARE = Machine(gpu=False, container=False)
 
 
 @pytest.fixture
 def run(table_of, tmp_path):
     """Run steps given as KEY=TOML, and return the exit status and each step's (verdict, notes) from the JUnit file."""
 
-    def run(machine=BARE, **steps):
+    def run(conditions=(), **steps):
         text = "".join(f"[steps.{key}]\nminutes = 1\n{fields}\n" for key, fields in steps.items())
-        status = run_steps(tmp_path, table_of(text, [Model("a/B"), Model("c", large=True)]).steps, [], machine)
+        status = run_steps(tmp_path, table_of(text, [Model("a/B"), Model("c", large=True)]).steps, conditions)
         report = {}
         for case in ET.parse(tmp_path / "reports/ci/junit.xml").iter("testcase"):
             verdict = next((child.tag for child in case if child.tag in ("failure", "skipped")), "passed")
@@ -65,7 +63,7 @@ def test_what_this_machine_cannot_do_is_not_run_and_never_passed(run, tmp_path, 
 )
 def test_without_docker_the_wheel_is_built_on_the_host(run, tmp_path, container, words, note):
     step = "run = 'echo > words build'\noptions = { container = '--container', buildkite = '--require-weights' }"
-    _, report = run(Machine(gpu=False, container=container), wheel=step)
+    _, report = run(["container"] if container else [], wheel=step)
     assert ((tmp_path / "words").read_text(), report["wheel"]) == (words, ("passed", note))
 
 

@@ -8,7 +8,7 @@ ALWAYS = {"lint", "pins"}
 
 
 def reasons(table, *files):
-    return {choice.step.group: choice.reason for choice in select(table, Changes("a diff", files))}
+    return {step.group: step.reason for step in select(table, Changes("a diff", files))}
 
 
 def ordinary(table):
@@ -73,13 +73,13 @@ def test_a_file_name_cannot_write_its_own_line_in_the_log(table):
     ],
 )
 def test_nightly_and_release_steps_run_only_then(table, occasion, added):
-    choices = select(table, Changes("reason", everything=True, occasion=occasion))
-    assert {choice.step.group for choice in choices} == ordinary(table) | added
+    steps = select(table, Changes("reason", everything=True, occasion=occasion))
+    assert {step.group for step in steps} == ordinary(table) | added
 
 
 def test_a_named_step_brings_its_inputs_and_a_heading_names_every_model(table):
-    assert [choice.step.key for choice in select_by_key(table, ["compat", "audit"])] == ["wheel", "audit", "compat"]
-    assert "dist-facebook-opt-125m" in [choice.step.key for choice in select_by_key(table, ["dist"])]
+    assert [step.key for step in select_by_key(table, ["compat", "audit"])] == ["wheel", "audit", "compat"]
+    assert "dist-facebook-opt-125m" in [step.key for step in select_by_key(table, ["dist"])]
 
 
 def test_an_unknown_step_is_answered_with_the_known_ones(table):

@@ -14,7 +14,7 @@ STEP = '[steps.a]\nrun = "true"\nminutes = 1\n'
 
 def test_three_lines_make_a_step(table_of):
     (step,) = table_of(STEP).steps
-    assert (step.key, step.label, step.command([]), step.queue.name, step.paths) == ("a", "a", "true", "cpu", ["*"])
+    assert (step.key, step.label, step.command([]), step.agents.name, step.paths) == ("a", "a", "true", "cpu", ["*"])
 
 
 def test_naming_a_steps_folder_is_what_makes_it_an_input(table_of):

@@ -16,7 +16,7 @@ from build_tools import backend
 from build_tools.fetch.environments import create_environment
 from build_tools.making.wheel.editable import editable_wheel
 from build_tools.making.wheel.options import BuildOptions
-from build_tools.shipping.reproduce.origin import export
+from build_tools.shipping.history import export
 from build_tools.support.errors import ToolError, UsageError
 
 HELD = {
@@ -133,7 +133,7 @@ def test_a_folder_that_a_larger_repository_holds_has_its_commit(tmp_path):
     project.edit("csrc/answer.cpp", "42", "43")
     assert project.inputs().tree.source.dirty
     (tmp_path / "exported").mkdir()
-    export(source, project.root, tmp_path / "exported")
+    export(project.root, source.commit, tmp_path / "exported", tmp_path / "repositories")
     assert "42" in (tmp_path / "exported/csrc/answer.cpp").read_text()
 
 

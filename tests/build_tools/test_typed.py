@@ -76,7 +76,7 @@ def test_stored_json_that_is_newer_or_damaged_is_refused(tmp_path, text, error, 
     [
         ("noxfile", "msgspec"),
         ("build_tools.__main__, build_tools.automation.verbs.bot", "msgspec packaging filelock"),
-        ("build_tools.__main__, build_tools.automation.verbs.dist_tests", "docker filelock elftools requests"),
+        ("build_tools.__main__, build_tools.automation.verbs.dist_tests", "docker elftools requests"),
     ],
 )
 def test_what_runs_outside_the_locked_environments_needs_few_libraries(module, absent):

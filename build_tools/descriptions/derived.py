@@ -1,14 +1,14 @@
 """What each generated file derives from, and whether it still does. Nothing here needs a network."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct, field, to_builtins
 from packaging.requirements import Requirement
 
 from build_tools.descriptions.locks import FORMAT_VERSION, INPUTS, KINDS, REGENERATE, InputsFile
-from build_tools.descriptions.pins import Pins
+from build_tools.descriptions.pins import Pins, requirement
 from build_tools.descriptions.target import X86
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import read_text, to_json
@@ -28,13 +28,16 @@ class _Manifest(Struct):
     format_version: int = FORMAT_VERSION
 
 
-def requirements_of(lock: str, pins: Pins) -> list[str]:
-    """The requirements that a lock resolves. One that is pinned in another group gets that pin."""
-    requirements = [Requirement(text) for group in pins.lock_groups[lock] for text in pins.group(group)]
-    for requirement in requirements:
-        if not requirement.specifier and requirement.name in pins.own_versions and lock in pins.settings.locks:
-            requirement.specifier &= f"=={pins[requirement.name]}"
-    return sorted(set(map(str, requirements)))
+def requirements_of(locks: Iterable[str], pins: Pins) -> list[str]:
+    """The requirements that these locks resolve. One that is pinned in another group gets that pin."""
+    found = set()
+    for lock in locks:
+        for each in (requirement(spec) for group in pins.lock_groups[lock] for spec in pins.group(group)):
+            if not each.specifier and each.name in pins.own_versions and lock in pins.settings.locks:
+                each = Requirement(str(each))
+                each.specifier &= f"=={pins[each.name]}"
+            found.add(str(each))
+    return sorted(found)
 
 
 def sources(pins: Pins) -> dict[str, list[str]]:
@@ -51,11 +54,11 @@ def sources(pins: Pins) -> dict[str, list[str]]:
     ]
 
     def noted(spec: str) -> str:
-        return spec + " (without dependencies)" * (Requirement(spec).name in settings.locks_without_dependencies)
+        return spec + " (without dependencies)" * (requirement(spec).name in settings.locks_without_dependencies)
 
     versions = [f"{name}=={pins[name]}" for _, name in sorted(settings.versions_json.items())]
     return {
-        **{f"locks/{lock}.txt": [python, *map(noted, requirements_of(lock, pins))] for lock in pins.lock_groups},
+        **{f"locks/{lock}.txt": [python, *map(noted, requirements_of([lock], pins))] for lock in pins.lock_groups},
         INPUTS: [*[torch] * bool(pins.tool), *sorted(unpacked)],
         **({VERSIONS: versions} if versions else {}),
     }

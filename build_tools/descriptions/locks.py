@@ -85,7 +85,7 @@ class LockedInputs:
         return replace(self, processor=processor)
 
     def has(self, kind: Kind, name: str) -> bool:
-        return name in self._lists(kind, name)
+        return self._find(kind, name) is not None
 
     def is_overridden(self, kind: Kind, name: str) -> bool:
         """Whether the project has a list in place of the tool's."""
@@ -97,20 +97,19 @@ class LockedInputs:
     def conda(self, tool: str) -> list[LockedFile]:
         return self._files("conda", tool)
 
-    def _lists(self, kind: Kind, name: str) -> dict[str, LockedList]:
+    def _find(self, kind: Kind, name: str) -> LockedList | None:
         for layer in self.layers:
+            found = layer.section(self.processor).lists(kind).get(name)
             # Wheels that replace the tool's do so on every processor, or one build would mix the two.
-            if name in (lists := layer.section(self.processor).lists(kind)) or (
-                kind == "wheels" and name in layer.wheels
-            ):
-                return lists
-        return {}
+            if found or (kind == "wheels" and name in layer.wheels):
+                return found
+        return None
 
     def _files(self, kind: Kind, name: str) -> list[LockedFile]:
-        if not self.has(kind, name):
-            table = "tool.pinion" if self.processor == X86 else f"tool.pinion.{self.processor}"
-            raise UsageError(f"pyproject.toml lacks {table}.{kind}.{name}. Pin it there, then run `nox -s pins`.")
-        return self._lists(kind, name)[name]["files"]
+        if found := self._find(kind, name):
+            return found["files"]
+        table = "tool.pinion" if self.processor == X86 else f"tool.pinion.{self.processor}"
+        raise UsageError(f"pyproject.toml lacks {table}.{kind}.{name}. Pin it there, then run `nox -s pins`.")
 
     @property
     def nccl(self) -> LockedFile:

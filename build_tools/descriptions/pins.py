@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ _CURE = "Correct it, then run `nox -s pins`."
 _TOOL_GROUP = "pinion-build:"  # before the name of one of the tool's groups
 _OLDEST_PYTHON, _USUAL_PYTHON = 10, "3.11"
 _FIRST_STABLE_TORCH = (2, 9)
+
+requirement = cache(Requirement)  # Every command meets the same few hundred, many times over.
 
 
 @dataclass(frozen=True)
@@ -65,21 +67,17 @@ class Pins:
         minors = range(_OLDEST_PYTHON, int(stop.partition(".")[2]))
         return [f"3.{minor}" for minor in minors if any(allowed.filter([f"3.{minor}", f"3.{minor}.99"]))]
 
-    @property
+    @cached_property
     def torch_range(self) -> SpecifierSet:
         """The releases that the wheel's dependencies accept."""
-        needs = map(Requirement, self.pyproject.project.dependencies)
+        needs = map(requirement, self.pyproject.project.dependencies)
         return next((each.specifier for each in needs if canonicalize_name(each.name) == "torch"), SpecifierSet())
 
     @property
     def torch_minimum(self) -> str:
-        for specifier in self.torch_range:
+        for specifier in (each for each in self.torch_range if each.operator in (">=", "~=", "==", ">")):
             parts = [int(part) for part in specifier.version.split(".")[:2] if part.isdecimal()]
-            if (
-                specifier.operator in (">=", "~=", "==", ">")
-                and len(parts) == 2
-                and tuple(parts) >= _FIRST_STABLE_TORCH
-            ):
+            if len(parts) == 2 and tuple(parts) >= _FIRST_STABLE_TORCH:
                 return specifier.version.removesuffix(".*")
         raise UsageError(
             "pyproject.toml's project.dependencies must give the oldest torch that the wheel is for, in the form "
@@ -118,7 +116,7 @@ class Pins:
         lists = self._written(kind, processor)
         lists = self.settings.wheels | lists if kind == "wheels" else lists
         return {
-            name: sorted(spec if Requirement(spec).specifier else f"{spec}=={self[spec]}" for spec in specs)
+            name: sorted(spec if requirement(spec).specifier else f"{spec}=={self[spec]}" for spec in specs)
             for name, specs in lists.items()
         }
 
@@ -133,17 +131,18 @@ class Pins:
         """The pins of this file, and of the tool's groups that its locks hold."""
         versions = {"python": self.settings.python} if self.settings.python else {}
         for suffix, spec in self._specs():
-            if version := pinned_version(requirement := Requirement(spec)):
+            if version := pinned_version(pin := requirement(spec)):
                 # Dependencies may pin a package once for each Python, which only a lock cannot hold.
-                if (name := requirement.name + suffix) in versions and (self.lock_groups or not requirement.marker):
-                    raise ValueError(f"it pins {requirement.name} twice. Keep the version in one place only.")
+                if (name := pin.name + suffix) in versions and (self.lock_groups or not pin.marker):
+                    raise ValueError(f"it pins {pin.name} twice. Keep the version in one place only.")
                 versions[name] = version
         return versions
 
     def _specs(self) -> Iterator[tuple[str, str]]:
         named = {name for groups in self.lock_groups.values() for name in groups}
         written = self.pyproject.dependency_groups if named else {}
-        groups = [*map(self.group, sorted({"project", *named} - written.keys())), *written.values()]
+        resolved = {name: self.group(name) for name in sorted({"project", *named})}  # which finds one that is missing
+        groups = (resolved | written).values()
         yield from (("", spec) for specs in groups for spec in specs if isinstance(spec, str))
         for processor, suffix in ((X86, ""), (ARM, f":{ARM}")):
             lists = (specs for kind in KINDS for specs in self._written(kind, processor).values())
@@ -154,8 +153,8 @@ class Pins:
         return getattr(table, kind) if table else {}
 
 
-def pinned_version(requirement: Requirement) -> str | None:
-    exact = (each.version for each in requirement.specifier if each.operator in ("==", "==="))
+def pinned_version(pin: Requirement) -> str | None:
+    exact = (each.version for each in pin.specifier if each.operator in ("==", "==="))
     return next((version for version in exact if not version.endswith("*")), None)
 
 
@@ -190,13 +189,10 @@ def _check(pins: Pins) -> None:
         raise ValueError(f"tool.pinion.python must be one that the locks cover: {covered}.")
     for processor in pins.processors:
         specs = (spec for kind in KINDS for specs in pins.unpacked(kind, processor).values() for spec in specs)
-        if loose := [spec for spec in specs if not pinned_version(Requirement(spec))]:
+        if loose := [spec for spec in specs if not pinned_version(requirement(spec))]:
             raise ValueError(f"{loose[0]!r} must be a pin, in the form NAME==VERSION.")
     if settings.nccl and "nccl" not in settings.wheels:
         raise ValueError('tool.pinion.nccl needs a pin, as in nccl = ["nvidia-nccl-cu12==2.18.3"] of its wheels.')
-    parse_architectures(
-        settings.cuda_architectures, "pyproject.toml's cuda-architectures", settings.oldest_cuda_architecture
-    )
-    for name in {name for groups in pins.lock_groups.values() for name in groups}:
-        pins.group(name)
+    where = "pyproject.toml's cuda-architectures"
+    parse_architectures(settings.cuda_architectures, where, settings.oldest_cuda_architecture)
     _ = pins.tool and pins.torch_minimum

@@ -78,14 +78,14 @@ class Project:
         version = self.pins.pyproject.project.version
         return version and str(Version(version))
 
-    @property
+    @cached_property
     def licence_files(self) -> tuple[str, ...]:
         """Globs."""
         globs = self.pins.pyproject.project.license_files
         globs = _LICENCE_FILES if globs is None else globs
         return (*(Path(glob).as_posix() for glob in globs), *self._named_file("license"))
 
-    @property
+    @cached_property
     def readme(self) -> list[str]:
         """The file of the description, if it has one."""
         readme = self.pins.project.get("readme")
@@ -185,10 +185,8 @@ def _libraries(pins: Pins) -> tuple[Library, ...]:
         raise ValueError('it declares no library. Add [tool.pinion.libraries.NAME], with sources = ["csrc"].')
     for library in libraries:
         for group in (group for group in library.wheels if group not in settings.wheels):
-            choices = suggestion(group, settings.wheels)
-            raise ValueError(
-                f"{library.key}.wheels names {group!r}, which is no list in [tool.pinion.wheels]. {choices}"
-            )
+            cure = suggestion(group, settings.wheels)
+            raise ValueError(f"{library.key}.wheels names {group!r}, which is no list in [tool.pinion.wheels]. {cure}")
         names = [Requirement(spec).name for group in library.wheels for spec in settings.wheels[group]]
         if library.shared_links and not installed.intersection(map(canonicalize_name, names)):
             raise ValueError(

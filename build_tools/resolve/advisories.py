@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,8 @@ def locked_releases(pins: Pins) -> dict[tuple[str, str], list[str]]:
 
 
 def advisories(releases: dict[tuple[str, str], list[str]]) -> Iterator[Advisory]:
-    by_name: dict[str, list[tuple[str, str]]] = {}
-    for release in sorted(releases):
-        by_name.setdefault(release[0], []).append(release)
-    # pip-audit takes one version of a package at a time.
-    for batch in zip_longest(*by_name.values()):
+    by_name = [list(versions) for _, versions in groupby(sorted(releases), key=lambda release: release[0])]
+    for batch in zip_longest(*by_name):  # pip-audit takes one version of a package at a time.
         asked = dict(filter(None, batch))
         answers = {each["name"]: each for each in _pip_audit(asked)}
         for name, version in asked.items():

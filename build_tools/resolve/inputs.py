@@ -59,10 +59,8 @@ def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: st
         torch = replace(torch, cpu_wheels=_cpu_torch(version, store) | torch.cpu_wheels)
     if not torch.cpu_wheels:
         log.warning(
-            "Warning: no CPU build of torch %s is locked, so the *-cpu locks cannot be installed and every machine "
-            "will take the CUDA build.\nName a page that has one in PIP_FIND_LINKS, then run "
-            "`nox -s pins -- --bump torch==%s`.",
-            *[version] * 2,
+            f"Warning: no CPU build of torch {version} is locked, so every machine will take the CUDA build.\n"
+            f"Name a page that has one in PIP_FIND_LINKS, then run `nox -s pins -- --bump torch=={version}`."
         )
     return torch
 
@@ -93,9 +91,7 @@ def linux_wheels(name: str, version: str, processor: str, store: Store) -> list[
         raise UsageError(f"there is no such release as {name}=={version} on the configured indexes. Newest: {newest}.")
     if not (wheels := [file for file in release if file.is_linux_wheel(processor)]):
         cure = "" if processor == X86 else f", or replace its list in [tool.pinion.{processor}.wheels]"
-        raise UsageError(
-            f"{name}=={version} has no wheel for Linux on {processor}. Choose a release that has one{cure}."
-        )
+        raise UsageError(f"{name}=={version} has no wheel for Linux on {processor}. Choose one that has{cure}.")
     return wheels
 
 
@@ -122,11 +118,12 @@ def conda_packages(specs: list[str], processor: str, store: Store) -> list[Locke
     ]
     with _conda_forge(processor, store) as (channel, subdirs, gateway):
         records = asyncio.run(rattler.solve([channel], specs, gateway, platforms=subdirs, virtual_packages=machine))
-    files = (
-        LockedFile(record.name.normalized, str(record.version), record.file_name, _hex(record.sha256), record.subdir)
-        for record in records
-    )
-    return sorted(files, key=lambda file: file.name)
+    if not all(each.sha256 for each in records):
+        raise ToolError("this conda mirror publishes no sha256 hashes. Use one that does.")
+    return [
+        LockedFile(each.name.normalized, str(each.version), each.file_name, (each.sha256 or b"").hex(), each.subdir)
+        for each in sorted(records, key=lambda each: each.name.normalized)
+    ]
 
 
 def conda_versions(name: str, processor: str, store: Store) -> set[str]:
@@ -147,9 +144,3 @@ def _conda_forge(
         raise UsageError(f"conda-forge has no such release, or none that suits glibc 2.28: {error}") from None
     except Exception as error:  # rattler's errors have no common base class.
         raise ToolError(f"conda-forge could not be read: {error}\nCheck the network and your conda settings.") from None
-
-
-def _hex(sha256: bytes | None) -> str:
-    if sha256 is None:
-        raise ToolError("this conda mirror publishes no sha256 hashes. Use one that does.")
-    return sha256.hex()

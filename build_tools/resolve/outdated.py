@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -15,7 +15,7 @@ from build_tools.fetch.index import list_releases
 from build_tools.fetch.store import Store
 from build_tools.resolve.bump import bumped, list_of, movable, pin_named
 from build_tools.resolve.inputs import conda_packages, conda_versions, linux_wheels, newest_torch
-from build_tools.resolve.requirements import DISAGREE, require_resolvable, resolve_together, widest_locks
+from build_tools.resolve.requirements import DISAGREE, Resolver
 from build_tools.resolve.versions import changes, generated_locks, locked_versions
 from build_tools.support.console import log
 from build_tools.support.errors import UsageError
@@ -35,7 +35,7 @@ class Move:
 def outdated(pins: Pins, store: Store) -> list[Move]:
     """Each pin that has a newer release, with all the others as they are. Then the packages without a pin."""
     with store.cache.scratch() as scratch, ThreadPoolExecutor(_AT_ONCE) as pool:
-        survey = _Survey(pins, generated_locks(pins.root), store, scratch)
+        survey = _Survey(pins, store, scratch)
         log.info("Looking for newer releases of %d pins", len(movable(pins)))
         moves = [move for move in pool.map(survey.move, movable(pins)) if move.newest != move.current]
         return [*moves, *survey.unpinned()]
@@ -43,7 +43,7 @@ def outdated(pins: Pins, store: Store) -> list[Move]:
 
 def newest_that_fits(name: str, pins: Pins, store: Store) -> str:
     with store.cache.scratch() as scratch:
-        move = _Survey(pins, generated_locks(pins.root), store, scratch).move(name)
+        move = _Survey(pins, store, scratch).move(name)
     if move.held_by and move.fits == move.current:
         raise UsageError(f"{name} cannot move from {move.current}. {move.held_by}\nNothing was changed.")
     if move.held_by:
@@ -56,7 +56,6 @@ def newest_that_fits(name: str, pins: Pins, store: Store) -> str:
 @dataclass(frozen=True)
 class _Survey:
     pins: Pins
-    previous: dict[str, str]
     store: Store
     scratch: Path
 
@@ -75,11 +74,10 @@ class _Survey:
 
     def unpinned(self) -> Iterator[Move]:
         """What a resolution that starts from nothing would take in place of what our own locks hold."""
-        torch, locks = self._torch(self.pins), widest_locks(self.pins)
-        locked = locked_versions(self.previous.get(lock, "") for lock in locks)
-        fresh = locked_versions([resolve_together(self.pins, torch, {}, self.scratch)] if locks else [])
+        locked = locked_versions([(resolver := self._resolver(self.pins)).widest])
+        fresh = locked_versions([replace(resolver, previous={}).together()] if locked else [])
         if "torch" not in self.pins.versions:
-            locked["torch"], fresh["torch"] = {torch}, {newest_torch(self.pins, self.store)}
+            locked["torch"], fresh["torch"] = {str(resolver.torch)}, {newest_torch(self.pins, self.store)}
         for name, old, new in changes(locked, fresh):
             if name in locked and name in fresh and not pin_named(name, self.pins):
                 yield Move(name, old, new, "", "")
@@ -103,13 +101,11 @@ class _Survey:
     def _require_fit(self, name: str, version: str) -> None:
         kept = Version(self.pins[name]).release[: self._parts_that_stay(name)]
         if Version(version).release[: len(kept)] != kept:
-            series = ".".join(map(str, kept))
-            raise UsageError(
-                f"the toolchain leaves the series {series} only on request, as in --bump {name}=={version}."
-            )
+            series, request = ".".join(map(str, kept)), f"--bump {name}=={version}"
+            raise UsageError(f"the toolchain leaves the series {series} only on request, as in {request}.")
         log.info("Trying %s %s", name, version)
         pins = bumped(self.pins, name, version, self.store)
-        require_resolvable(pins, self.pins, self._torch(pins), self.previous, self.scratch)
+        self._resolver(pins).require_resolvable(self.pins)
         for new, old in zip(pins.layers, self.pins.layers, strict=True):
             for processor in new.processors:
                 for specs in _changed(new, old, "conda", processor):
@@ -117,8 +113,9 @@ class _Survey:
                 if _changed(new, old, "wheels", processor):
                     linux_wheels(name.partition(":")[0], version, processor, self.store)
 
-    def _torch(self, pins: Pins) -> str:
-        return pins.versions.get("torch") or Locks(pins.root).inputs().torch.version
+    def _resolver(self, pins: Pins) -> Resolver:
+        torch = pins.versions.get("torch") or Locks(pins.root).inputs().torch.version
+        return Resolver(pins, torch, generated_locks(pins.root), self.scratch)
 
     def _parts_that_stay(self, name: str) -> int:
         """No resolver knows which gcc an nvcc takes, which glibc the tag allows, or which wheels form a set."""

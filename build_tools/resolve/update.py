@@ -12,7 +12,7 @@ from build_tools.fetch.store import Store
 from build_tools.resolve.bump import bumped, movable, pin_named, release
 from build_tools.resolve.inputs import newest_torch, resolve_inputs
 from build_tools.resolve.outdated import newest_that_fits
-from build_tools.resolve.requirements import resolve_locks
+from build_tools.resolve.requirements import Resolver
 from build_tools.resolve.versions import generated_inputs, generated_locks, locked_versions
 from build_tools.support.errors import UsageError
 from build_tools.support.files import decode, write_files
@@ -35,12 +35,9 @@ def regenerate(root: Path, store: Store, bump: str | None = None) -> list[str]:
 
     texts: dict[Path, str] = {}
     for layer in pins.layers:
-        generated = _generate(layer, store, forgotten, torch)
-        texts |= {layer.root / name: text for name, text in generated.items()}
-    unwanted = [layer.root / name for layer in pins.layers for name in derived.as_generated(layer.root)]
-    unwanted = [
-        path for path in unwanted if path not in texts and path.parent.name == "locks" and ".." not in path.parts
-    ]
+        texts |= {layer.root / name: text for name, text in _generate(layer, store, forgotten, torch).items()}
+    old = [layer.root / name for layer in pins.layers for name in derived.as_generated(layer.root)]
+    unwanted = [path for path in old if path not in texts and path.parent.name == "locks" and ".." not in path.parts]
     changed = [path for path, text in texts.items() if not (path.is_file() and path.read_bytes() == text.encode())]
     write_files({path: [texts[path].encode()] for path in changed})
     for path in unwanted:
@@ -53,7 +50,7 @@ def _generate(pins: Pins, store: Store, forgotten: str, torch: str | None) -> di
     # A package that has no pin moves to the newest release that fits, once no lock prefers another.
     previous = {lock: replace_entry(text, forgotten) for lock, text in generated_locks(pins.root).items()}
     with store.cache.scratch() as scratch:
-        resolved = resolve_locks(pins, inputs.torch, previous, scratch)
+        resolved = Resolver(pins, inputs.torch.version if inputs.torch else None, previous, scratch).locks(inputs.torch)
     texts = {f"locks/{lock}.txt": text for lock, text in resolved.items()} | {INPUTS: inputs.to_json()}
     if pins.settings.versions_json:
         texts[derived.VERSIONS] = derived.versions_json(pins, inputs)

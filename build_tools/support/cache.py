@@ -1,6 +1,5 @@
 """The build cache: folders named by their inputs, filled under a lock and checked before each use."""
 
-import hashlib
 import re
 import shutil
 import time
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 from build_tools.support import disk, manifest
 from build_tools.support.console import log
 from build_tools.support.errors import UsageError
-from build_tools.support.files import atomic_write, nearest_existing
+from build_tools.support.files import fingerprint, nearest_existing
 from build_tools.support.scratch import remove_abandoned, scratch_folder
 
 # What is fetched, and what is merely unpacked or installed from that.
@@ -97,16 +96,9 @@ class Cache:
             _remove(entry)
 
     def memo(self, key: str, compute: Callable[[], bytes]) -> bytes:
-        """A small result of the audit. Its checksum turns a damaged file into a miss."""
-        path = self.folder("audits") / key
-        with suppress(OSError):
-            checksum, _, body = path.read_bytes().partition(b"\n")
-            if checksum == hashlib.sha256(body).hexdigest().encode():
-                return body
-        body = compute()
-        with atomic_write(path) as file:
-            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
-        return body
+        """A small result of the audit."""
+        entry = self.entry("audits", fingerprint(key), lambda folder: (folder / "result").write_bytes(compute()))
+        return (entry / "result").read_bytes()
 
     def scratch(self) -> AbstractContextManager[Path]:
         return scratch_folder(self.outputs / "scratch")

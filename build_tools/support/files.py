@@ -7,7 +7,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -115,8 +114,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
-    with source.open("rb") as reader, atomic_write(target) as writer:
-        shutil.copyfileobj(reader, writer, CHUNK)
+    write_files({target: chunks(source)})
 
 
 def move(source: Path, target: Path) -> None:

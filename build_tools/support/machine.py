@@ -54,20 +54,18 @@ def job_count(memory_per_job: int, system: Path = Path("/")) -> int:
     if wanted := requested_jobs():
         return wanted
     cores = [len(os.sched_getaffinity(0))]
-    memory = [_field(system / "proc/meminfo", "MemAvailable:") * 1024]
+    memory = [_total(system / "proc/meminfo", "MemAvailable:") * 1024]
     for group in _cgroups(system):
-        # Each block reads the files of cgroup v2 or v1. A missing file, or the word "max", means no limit.
-        with suppress(OSError, ValueError):
-            quota, period = map(int, (group / "cpu.max").read_text().split())
-            cores.append(math.ceil(quota / period))
-        with suppress(OSError, ValueError):
-            if (quota := _number(group / "cpu.cfs_quota_us")) > 0:
-                cores.append(math.ceil(quota / _number(group / "cpu.cfs_period_us")))
-        for limit, usage in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+        # The files of cgroup v2, then those of v1. A missing file, or the word "max", means no limit.
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
+                quota, period = _numbers(group, names)
+                cores += [math.ceil(quota / period)] if quota > 0 else []
+        for names in (["memory.max", "memory.current"], ["memory.limit_in_bytes", "memory.usage_in_bytes"]):
+            with suppress(OSError, ValueError):
+                limit, usage = _numbers(group, names)
                 # Usage includes the page cache, which the kernel gives back on demand.
-                reclaimable = sum(_field(group / "memory.stat", name) for name in ("inactive_file", "active_file"))
-                memory.append(_number(group / limit) - _number(group / usage) + reclaimable)
+                memory.append(limit - usage + _total(group / "memory.stat", "inactive_file", "active_file"))
     return max(1, min(*cores, min(memory) // memory_per_job))
 
 
@@ -80,10 +78,9 @@ def _cgroups(system: Path) -> Iterator[Path]:
             yield from (system / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
 
 
-def _number(path: Path) -> int:
-    return int(path.read_text())
+def _numbers(folder: Path, names: list[str]) -> list[int]:
+    return [int(word) for name in names for word in (folder / name).read_text().split()]
 
 
-def _field(path: Path, name: str) -> int:
-    rows = (line.split() for line in path.read_text().splitlines())
-    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
+def _total(path: Path, *names: str) -> int:
+    return sum(int(row[1]) for row in map(str.split, path.read_text().splitlines()) if row and row[0] in names)

@@ -202,7 +202,7 @@ def test_large_member_is_inflated_once_unless_it_or_the_memo_changes(tmp_path, l
     assert check_wheel(wheel, memo=cache.memo) == first
     assert inflated.count("big.so") == 1
 
-    (entry,) = cache.folder("audits").iterdir()
+    (entry,) = cache.folder("audits").glob("*/result")
     entry.write_bytes(entry.read_bytes().replace(b"x86_64", b"x86_65"))
     assert check_wheel(wheel, memo=cache.memo) == first
 

@@ -68,8 +68,17 @@ def test_a_model_matches_transformers_and_on_a_gpu_runs_in_graphs(saved, load, d
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_two_ranks_match_transformers(saved, device, tmp_path):
-    cases = [*CASES, "gpt_neox", "qwen2_moe", "gpt_bigcode", "granitemoe_swa", "ergo"]
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [*CASES, "gpt_neox", "qwen2_moe", "gpt_bigcode", "granitemoe_swa"],
+        pytest.param(
+            ["ergo"], marks=pytest.mark.skipif("ergo" not in transformers.CONFIG_MAPPING, reason="a newer type")
+        ),
+    ],
+    ids=["usual", "experts with a norm and no gate"],
+)
+def test_two_ranks_match_transformers(saved, device, tmp_path, cases):
     results = run_on_two_ranks(device, [saved(case)[0] for case in cases], tmp_path)[0]
     for folder, model in map(saved, cases):
         assert_greedy_match(model, results[folder][0], TOLERANCE)

@@ -13,7 +13,7 @@ constexpr int kTaps = 4, kMaxStateSize = 128;
 struct StateMoves {
   const int32_t *query_start, *sources, *targets;
   float* states;
-  int sequences, rows, slots;
+  int sequences, rows, slots, max_query_len;
 };
 
 // A state is [kTaps - 1, channels], the oldest row first, and `weight` is [kTaps, channels].
@@ -22,16 +22,18 @@ struct ConvolutionArgs {
   StateMoves moves;
   Rows x, out;
   const float* weight;
-  int channels, max_query_len;
+  int channels;
 };
 
 // A state is [heads, key_size, value_size]. A row of `qkv` has `key_heads` queries, as many keys, and `heads` values.
 struct DeltaRuleArgs {
   DType dtype;
   StateMoves moves;
-  Rows qkv, strengths, decays, out;
-  const float *rates, *decay_bias;
+  Rows qkv, gates, strengths, decays, out;
+  const float *rates, *decay_bias, *norm_weight;
   int heads, key_heads, key_size, value_size;
+  float eps;
+  bool in_order;
 };
 
 }  // namespace pinion

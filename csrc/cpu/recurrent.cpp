@@ -18,8 +18,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
       "causal_convolution(Tensor x, Tensor weight, Tensor(a!) states, Tensor query_start, Tensor moves, "
       "int max_query_len, Tensor(b!) out) -> ()");
   library.def(
-      "delta_rule(Tensor qkv, Tensor strengths, Tensor decays, Tensor rates, Tensor decay_bias, Tensor(a!) states, "
-      "Tensor query_start, Tensor moves, Tensor(b!) out) -> ()");
+      "delta_rule(Tensor qkv, Tensor gates, Tensor strengths, Tensor decays, Tensor rates, Tensor decay_bias, "
+      "Tensor norm_weight, float eps, Tensor(a!) states, Tensor query_start, Tensor moves, int max_query_len, "
+      "bool in_order, Tensor(b!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) {

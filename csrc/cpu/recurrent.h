@@ -44,35 +44,71 @@ void scale_to_length(const T* x, int size, float length, float* out) {
   for_vectors(size, [&](int i, int n) { store(out + i, load(x + i, n) * scale, n); });
 }
 
-template <class T>
-void delta_step(const DeltaRuleArgs& a, int token, int head, float* state) {
-  const T* const qkv = row<T>(a.qkv, token);
-  const int key_head = head / (a.heads / a.key_heads), width = a.value_size;
-  float query[kMaxStateSize], key[kMaxStateSize];
-  scale_to_length(qkv + key_head * a.key_size, a.key_size, 1 / __builtin_sqrtf(a.key_size), query);
-  scale_to_length(qkv + (a.key_heads + key_head) * a.key_size, a.key_size, 1, key);
-  const float x = load(row<T>(a.decays, token) + head, 1)[0] + a.decay_bias[head];
-  const float decay = __builtin_expf(-a.rates[head] * (x > 20 ? x : __builtin_log1pf(__builtin_expf(x))));
-  const float strength = 1 / (1 + __builtin_expf(-load(row<T>(a.strengths, token) + head, 1)[0]));
+// A chunk's tokens take a strip of the state's columns at a time, which then stays in the first cache. Without a
+// matrix unit for float32 that is all there is to gain, as the chunked form of the rule has more arithmetic.
+constexpr int kChunkTokens = 16, kStripVectors = 4;
 
-  Vec changes[kMaxStateSize / kLanes] = {}, results[kMaxStateSize / kLanes] = {};
-  for (int k = 0; k < a.key_size; ++k) {
-    for_vectors(width, [&](int i, int n) {
-      changes[i / kLanes] = fma(load(state + k * width + i, n), splat(key[k]), changes[i / kLanes]);
+struct DeltaToken {
+  float query[kMaxStateSize], key[kMaxStateSize], value[kMaxStateSize], result[kMaxStateSize];
+  float decay, strength;
+};
+
+template <class T>
+void read_token(const DeltaRuleArgs& a, int index, int head, DeltaToken& token) {
+  const T* const qkv = row<T>(a.qkv, index);
+  const T* const value = qkv + 2 * a.key_heads * a.key_size + head * a.value_size;
+  const int key_head = head / (a.heads / a.key_heads);
+  scale_to_length(qkv + key_head * a.key_size, a.key_size, 1 / __builtin_sqrtf(a.key_size), token.query);
+  scale_to_length(qkv + (a.key_heads + key_head) * a.key_size, a.key_size, 1, token.key);
+  for_vectors(a.value_size, [&](int i, int n) { store(token.value + i, load(value + i, n), n); });
+  const float x = load(row<T>(a.decays, index) + head, 1)[0] + a.decay_bias[head];
+  token.decay = __builtin_expf(-a.rates[head] * (x > 20 ? x : __builtin_log1pf(__builtin_expf(x))));
+  token.strength = 1 / (1 + __builtin_expf(-load(row<T>(a.strengths, index) + head, 1)[0]));
+}
+
+// One pass over the strip changes it for a token, reads that token's result, and recalls the next one's key.
+template <int kVectors>
+inline void advance_strip(const DeltaRuleArgs& a, float* state, int column, int lanes, DeltaToken* tokens, int count) {
+  const auto each_vector = [&](const auto& body) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) body(v, column + v * kLanes, kVectors > 1 ? kLanes : lanes);
+  };
+  const int keys = a.key_size, width = a.value_size;
+  Vec recalled[kVectors] = {};
+  for (int k = 0; k < keys; ++k) {
+    each_vector([&](int v, int i, int n) {
+      recalled[v] = fma(load(state + k * width + i, n), splat(tokens[0].key[k]), recalled[v]);
     });
   }
-  const T* const value = qkv + 2 * a.key_heads * a.key_size + head * width;
-  for_vectors(width, [&](int i, int n) {
-    changes[i / kLanes] = (load(value + i, n) - changes[i / kLanes] * decay) * strength;
+  for (int t = 0; t < count; ++t) {
+    DeltaToken &token = tokens[t], &next = tokens[min(t + 1, count - 1)];
+    const Vec decay = splat(token.decay);
+    Vec changes[kVectors], results[kVectors] = {};
+    each_vector([&](int v, int i, int n) {
+      changes[v] = fma(recalled[v], -decay, load(token.value + i, n)) * token.strength, recalled[v] = Vec{};
+    });
+    for (int k = 0; k < keys; ++k) {
+      const Vec key = splat(token.key[k]), query = splat(token.query[k]), next_key = splat(next.key[k]);
+      each_vector([&](int v, int i, int n) {
+        const Vec changed = fma(changes[v], key, load(state + k * width + i, n) * decay);
+        store(state + k * width + i, changed, n);
+        results[v] = fma(changed, query, results[v]), recalled[v] = fma(changed, next_key, recalled[v]);
+      });
+    }
+    each_vector([&](int v, int i, int n) { store(token.result + i, results[v], n); });
+  }
+}
+
+template <class T>
+void write_result(const DeltaRuleArgs& a, int index, int head, const float* result) {
+  const T* const gate = row<T>(a.gates, index) + head * a.value_size;
+  Vec squares{};
+  for_vectors(a.value_size, [&](int i, int n) { squares = fma(load(result + i, n), load(result + i, n), squares); });
+  const float scale = 1 / __builtin_sqrtf(sum(squares) / a.value_size + a.eps);
+  for_vectors(a.value_size, [&](int i, int n) {
+    const Vec normed = load(result + i, n) * scale * load(a.norm_weight + i, n);
+    store(row<T>(a.out, index) + head * a.value_size + i, normed * silu(load(gate + i, n)), n);
   });
-  for (int k = 0; k < a.key_size; ++k) {
-    for_vectors(width, [&](int i, int n) {
-      const Vec next = fma(changes[i / kLanes], splat(key[k]), load(state + k * width + i, n) * decay);
-      store(state + k * width + i, next, n);
-      results[i / kLanes] = fma(next, splat(query[k]), results[i / kLanes]);
-    });
-  }
-  for_vectors(width, [&](int i, int n) { store(row<T>(a.out, token) + head * width + i, results[i / kLanes], n); });
 }
 
 template <class T>
@@ -89,8 +125,17 @@ void delta_rule(const DeltaRuleArgs& a) {
     } else if (source != target) {
       __builtin_memcpy(state, m.states + (source * a.heads + head) * size, size * sizeof(float));
     }
-    for (int token = m.query_start[sequence]; token < m.query_start[sequence + 1]; ++token) {
-      delta_step<T>(a, token, head, state);
+    DeltaToken tokens[kChunkTokens];
+    for (int first = m.query_start[sequence]; first < m.query_start[sequence + 1]; first += kChunkTokens) {
+      const int count = min(kChunkTokens, m.query_start[sequence + 1] - first);
+      for (int t = 0; t < count; ++t) read_token<T>(a, first + t, head, tokens[t]);
+      int column = 0;
+      for (; column + kStripVectors * kLanes <= a.value_size; column += kStripVectors * kLanes) {
+        advance_strip<kStripVectors>(a, state, column, kLanes, tokens, count);
+      }
+      for_vectors(a.value_size - column,
+                  [&](int i, int n) { advance_strip<1>(a, state, column + i, n, tokens, count); });
+      for (int t = 0; t < count; ++t) write_result<T>(a, first + t, head, tokens[t].result);
     }
   });
 }

@@ -13,9 +13,8 @@ from engine.attention.states import RecurrentState
 from engine.distributed.sharding import check_ranks, share_heads
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
-from engine.layers.norm import RMSNorm
 from engine.layers.weights import Weights
-from engine.native.recurrent import TAPS, Decay, Sequences, causal_convolution, delta_rule
+from engine.native.recurrent import TAPS, DeltaWeights, Projected, Sequences, causal_convolution, delta_rule
 
 MIXED = "mixed"
 """In `Batch.memo`, the result of a layer at which the model is split."""
@@ -45,8 +44,8 @@ class GatedDeltaNet:
         kernel = wide.empty(2 * keys + values, 1, taps)
         weights.checkpoint.read(weights.prefix + "conv1d.weight", tuple(kernel.shape), (), kernel)
         self._kernel = F.pad(kernel[list(chain(*spans)), 0], (TAPS - taps, 0)).T.contiguous()
-        self._decay = Decay(wide.read("A_log", heads, rows=ours).exp(), wide.read("dt_bias", heads, rows=ours))
-        self._norm, self._shape = RMSNorm(weights / "norm", size, config.rms_norm_eps), (len(ours), size)
+        rates, bias = wide.read("A_log", heads, rows=ours).exp(), wide.read("dt_bias", heads, rows=ours)
+        self._weights = DeltaWeights(rates, bias, (wide / "norm").read("weight", size), config.rms_norm_eps)
         self._state = RecurrentState([(TAPS - 1, channels), (len(ours), key_size, size)])
         self.states = [self._state]
 
@@ -54,23 +53,21 @@ class GatedDeltaNet:
         if batch.trimmed:
             mixed: Tensor = batch.memo[MIXED]
             return mixed.clone()
-        qkv, gates, strengths, decays = self._inputs(x)
-        out = x.new_empty((len(x), *self._shape))
-        self._backend.by_sequence(self._recur, batch, qkv, strengths, decays, out)
-        return self._out(self._norm(out).flatten(1).mul_(F.silu(gates)))
+        inputs = Projected(*self._inputs(x))
+        out = x.new_empty(inputs.gates.shape)
+        self._backend.by_sequence(self._recur, batch, out, *inputs)
+        return self._out(out)
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:
         """A row's result cannot be worked out later, as the state has moved on by then."""
         batch.memo[MIXED] = self(x, batch)
 
-    def _recur(self, batch: Batch, qkv: Tensor, strengths: Tensor, decays: Tensor, out: Tensor) -> None:
+    def _recur(self, batch: Batch, out: Tensor, qkv: Tensor, *others: Tensor) -> None:
         assert batch.states is not None
-        (recent, memory), sequences = (
-            self._state.tensors,
-            Sequences(batch.query_start, batch.states, batch.max_query_len),
-        )
-        mixed = causal_convolution(qkv, self._kernel, recent, sequences)
-        delta_rule(mixed, strengths, decays, self._decay, memory, sequences, out)
+        recent, memory = self._state.tensors
+        sequences = Sequences(batch.query_start, batch.states, batch.max_query_len)
+        inputs = Projected(causal_convolution(qkv, self._kernel, recent, sequences), *others)
+        delta_rule(inputs, self._weights, memory, sequences, out, in_order=False)
 
 
 class _Separate:
@@ -80,11 +77,13 @@ class _Separate:
         qkv = [Projection(weights / "in_proj_qkv", channels, span) for span in spans]
         rest = [Projection(weights / "in_proj_z", heads * size, _span(ours, size))]
         rest += [Projection(weights / name, heads, ours) for name in ("in_proj_b", "in_proj_a")]
-        self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False) for parts in (qkv, rest)]
-        self._sizes = [len(part.share) for part in rest]
+        products = [qkv, rest] if weights.adapters else [qkv + rest]  # An adapter's term has at most three parts.
+        self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False) for parts in products]
+        self._sizes = [sum(map(len, spans)), *(len(part.share) for part in rest)]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [self.matrices[0](x), *self.matrices[1](x).split_with_sizes(self._sizes, 1)]
+        *qkv, rest = (matrix(x) for matrix in self.matrices)
+        return [*qkv, *rest.split_with_sizes(self._sizes[len(qkv) :], 1)]
 
 
 class _ByKeyHead:

@@ -22,11 +22,22 @@ class Sequences(NamedTuple):
     max_query_len: int
 
 
-class Decay(NamedTuple):
-    """For an input `x`, a head's state shrinks to `exp(-rates * softplus(x + bias))` of itself. Both are float32."""
+class Projected(NamedTuple):
+    """With a row for each token. Heads may share their queries and keys."""
+
+    qkv: Tensor
+    gates: Tensor
+    strengths: Tensor
+    decays: Tensor
+
+
+class DeltaWeights(NamedTuple):
+    """In float32. For an input `x`, a head's state shrinks to `exp(-rates * softplus(x + decay_bias))` of itself."""
 
     rates: Tensor
-    bias: Tensor
+    decay_bias: Tensor
+    norm_weight: Tensor
+    eps: float
 
 
 def causal_convolution(x: Tensor, weight: Tensor, states: Tensor, sequences: Sequences) -> Tensor:
@@ -37,11 +48,14 @@ def causal_convolution(x: Tensor, weight: Tensor, states: Tensor, sequences: Seq
 
 
 def delta_rule(
-    qkv: Tensor, strengths: Tensor, decays: Tensor, decay: Decay, states: Tensor, sequences: Sequences, out: Tensor
+    inputs: Projected, weights: DeltaWeights, states: Tensor, sequences: Sequences, out: Tensor, *, in_order: bool
 ) -> None:
-    """Fill `out[rows, heads, value_size]`. A state is `[heads, key_size, value_size]`, and heads may share their keys.
+    """Fill `out[rows, heads * value_size]`. A state is `[heads, key_size, value_size]`.
 
     A key `k` is scaled to a length of 1, and a query to `key_size ** -0.5`. For each token the state `S` decays, then
-    gains `outer(k, v - k @ S) * sigmoid(strength)`, and the result is `q @ S`.
+    gains `outer(k, v - k @ S) * sigmoid(strength)`, and the result is `rms_norm(q @ S) * silu(gate)`.
+
+    A GPU takes prompts in chunks with 16-bit operands. `in_order` forbids that, so that no bit of a result depends on
+    how its sequence was cut into steps, as on the CPU.
     """
-    _native.delta_rule(qkv, strengths, decays, *decay, states, sequences.query_start, sequences.moves, out)
+    _native.delta_rule(*inputs, *weights, states, *sequences, in_order, out)

@@ -9,16 +9,22 @@
 namespace pinion::cuda {
 namespace {
 
-class RecurrentDevice {
+class RecurrentDevice final : Scratch {
  public:
-  explicit RecurrentDevice(const Tensor& first) : index_(first.get_device_index()), guard_(index_) {}
+  explicit RecurrentDevice(const Tensor& first) : first_(first), index_(first.get_device_index()), guard_(index_) {}
 
   void run(const ConvolutionArgs& a) const { causal_convolution(current_queue(index_), a); }
-  void run(const DeltaRuleArgs& a) const { delta_rule(current_queue(index_), a); }
+  void run(const DeltaRuleArgs& a) { delta_rule(current_queue(index_), a, *this); }
 
  private:
+  float* floats(int64_t count) override {
+    return static_cast<float*>(scratch_.emplace(allocate(first_, {count}, aoti_torch_dtype_float32())).data_ptr());
+  }
+
+  const Tensor& first_;
   int32_t index_;
   torch::stable::accelerator::DeviceGuard guard_;
+  OptionalTensor scratch_;
 };
 
 }  // namespace

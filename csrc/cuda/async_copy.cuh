@@ -28,12 +28,12 @@ __device__ inline void copy_16_bytes(uint32_t to, uint64_t from, bool valid) {
 }
 
 // For data that is read once, and should give way in L2 to everything else.
-__device__ inline void stream_16_bytes(uint32_t to, const void* from) {
+__device__ inline void stream_16_bytes(uint32_t to, const void* from, bool valid = true) {
   asm volatile(
-      "{\n.reg .b64 policy;\n"
+      "{\n.reg .b64 policy;\n.reg .pred skip;\nsetp.eq.u32 skip, %2, 0;\n"
       "createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy;\n}" ::"r"(to),
-      "l"(from)
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, policy;\n}" ::"r"(to),
+      "l"(from), "r"(uint32_t{valid})
       : "memory");
 }
 
@@ -43,6 +43,9 @@ __device__ inline void prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
 }
+
+// Likewise, at any alignment.
+__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -26,7 +26,6 @@ class Scratch {
 
 // engine/native/ops.py knows these too.
 constexpr int kMaxSkinnyRows = 16;
-constexpr int kSkinnyStep = 128;  // The inputs must be a multiple of this.
 
 // out[rows, outputs] = x[rows, inputs] times the transpose of weight, plus bias unless that is null. When `gated`,
 // weight and bias have twice the outputs, and the activation of the first half multiplies the second.

@@ -74,7 +74,7 @@ static Tensor run_skinny_linear(const Tensor& x, const Tensor& weight, const Opt
   const auto aligned = [](const Rows& rows) {
     return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.stride) % 16 == 0;
   };
-  check.require(x.size(1) % kSkinnyStep == 0, "the inputs must be a multiple of ", kSkinnyStep, ", not ", x.size(1));
+  check.require(x.size(1) % 8 == 0, "the inputs must be a multiple of 8, not ", x.size(1));
   check.require(aligned(a.x) && aligned(a.weight), "the rows of x and weight must begin on 16-byte boundaries");
   check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
                 "there is no activation number ", activation);

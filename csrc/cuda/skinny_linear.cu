@@ -13,7 +13,7 @@
 namespace pinion::cuda {
 
 constexpr int kSkinnyWarps = 8;
-constexpr int kSkinnyStages = 2;
+constexpr int kSkinnyStages = 2, kSkinnyStep = 128;
 constexpr int kChunks = kSkinnyStep / 8;  // Of 16 bytes, in a step of one row.
 constexpr int kSkinnyBlocksEach = 3;      // That fit a multiprocessor, on the GPUs that prefetch.
 constexpr int kPrefetchBytes =
@@ -41,13 +41,13 @@ __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const 
   }
   for (int t = 0; t < kTiles; ++t)
     x[t] = reinterpret_cast<const uint4*>(row<T>(a.x, min(8 * t + quad, a.rows - 1))) + quad_lane;
-  const int steps = a.inputs / kSkinnyStep;
+  const int chunks = a.inputs / 8, steps = divide_up(chunks, kChunks);
   const auto load = [&](int stage, int step) {
     if (step < steps) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         stream_16_bytes(shared_address(&slot(stage, 2 * i + lane / kChunks, lane % kChunks)),
-                        sources[i] + step * kChunks);
+                        sources[i] + step * kChunks, step * kChunks + lane % kChunks < chunks);
       }
     }
     commit_copies();
@@ -62,8 +62,10 @@ __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const 
   for (int step = warp, stage = 0; step < steps; step += kSkinnyWarps, stage = (stage + 1) % kSkinnyStages) {
     uint4 xs[kChunks / 4][kTiles];
 #pragma unroll
-    for (int i = 0; i < kChunks / 4 * kTiles; ++i)
-      xs[i / kTiles][i % kTiles] = x[i % kTiles][step * kChunks + i / kTiles * 4];
+    for (int i = 0; i < kChunks / 4 * kTiles; ++i) {
+      const int chunk = step * kChunks + i / kTiles * 4;
+      xs[i / kTiles][i % kTiles] = chunk + quad_lane < chunks ? x[i % kTiles][chunk] : uint4{};
+    }
     await_copies<kSkinnyStages - 1>();
     __syncwarp();
 #pragma unroll

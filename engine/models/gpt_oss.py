@@ -15,7 +15,7 @@ from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
 from engine.models.llama import Llama, window_by_layer_type
-from engine.native.experts import Routes, Routing
+from engine.native.experts import PairedGate, Routes, Routing
 
 _ALPHA, _LIMIT = 1.702, 7.0  # The config class of an older transformers has neither.
 
@@ -27,15 +27,14 @@ class GptOssExperts(Experts):
         count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         stored = replace(weights, transposed=True)
         super().__init__(fused_experts(stored / "gate_up_proj", stored / "down_proj", count), size, inner, "silu")
-        self._biases = weights.read("gate_up_proj_bias", count, 2 * inner), weights.read("down_proj_bias", count, size)
-        self._alpha, self._limit = getattr(config, "swiglu_alpha", _ALPHA), getattr(config, "swiglu_limit", _LIMIT)
+        self._up_bias = weights.read("gate_up_proj_bias", count, 2 * inner, rows=self.held)
+        self._down_bias = weights.read("down_proj_bias", count, size, rows=self.held)
+        self._paired = PairedGate(getattr(config, "swiglu_alpha", _ALPHA), getattr(config, "swiglu_limit", _LIMIT))
 
     def results(self, x: Tensor, routes: Routes) -> Tensor:
-        (up, down), experts = self.matrices, routes.expert_of_each_place()
-        y = up.grouped(x, routes.groups, None).add_(self._biases[0][experts])
-        gates, partners = y[:, ::2].clamp(max=self._limit), y[:, 1::2].clamp(-self._limit, self._limit)
-        y = gates.mul(self._alpha).sigmoid_().mul_(gates).mul_(partners.add_(1))
-        return down.grouped(y, routes.groups._replace(sources=None), None).add_(self._biases[1][experts])
+        up, down = self.matrices
+        y = up.grouped_with_bias(x, routes.groups, self._up_bias, self._paired)
+        return down.grouped_with_bias(y, routes.groups._replace(sources=None), self._down_bias, None)
 
 
 class GptOss(Llama):
@@ -45,7 +44,8 @@ class GptOss(Llama):
     @classmethod
     def check(cls, whole: Any) -> None:
         super().check(whole)
-        check.number("swiglu_limit", getattr(whole, "swiglu_limit", _LIMIT), 0, math.inf, above=True)
+        for name, default in (("swiglu_alpha", _ALPHA), ("swiglu_limit", _LIMIT)):
+            check.number(name, getattr(whole, name, default), 0, math.inf, above=True)
 
     def attention(self, weights: Weights, index: int) -> Attention:
         spec, group, bias = self.spec(index), weights.runtime.group, self.config.attention_bias

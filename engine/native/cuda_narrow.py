@@ -1,11 +1,12 @@
 """The CUDA operators for quantised weights. csrc/cuda/narrow/kernels.h has the layout of a matrix."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.native.experts import Groups
+from engine.native.experts import Gate, Groups, PairedGate
 from engine.native.ops import ACTIVATIONS, Activation, _native
 
 Code = Literal["int4", "int8", "fp8", "fp4"]
@@ -43,11 +44,15 @@ def widening_linear(x: Tensor, weights: NarrowWeights, bias: Tensor | None, gate
     return out
 
 
-def grouped_widening_linear(x: Tensor, groups: Groups, weights: NarrowWeights, gated: Activation | None) -> Tensor:
+def grouped_widening_linear(
+    x: Tensor, groups: Groups, weights: NarrowWeights, bias: Tensor | None, gate: Gate | PairedGate | None
+) -> Tensor:
     """Its grouped form. Each expert, or each gated half of one, has a multiple of SCALE_ROWS outputs."""
-    sources, *tiling = groups
-    x = x if sources is None else x.index_select(0, sources)
-    out: Tensor = _native.grouped_widening_linear(x, *tiling, *weights, ACTIVATIONS.index(gated) if gated else -1)
+    if isinstance(gate, PairedGate):
+        gating = ACTIVATIONS.index("silu"), gate.limit, gate.alpha
+    else:
+        gating = (ACTIVATIONS.index(gate.activation), gate.limit, 0.0) if gate else (-1, math.inf, 0.0)
+    out: Tensor = _native.grouped_widening_linear(x, *groups, *weights, bias, *gating)
     return out
 
 

@@ -49,6 +49,11 @@ class Groups(NamedTuple):
         """For the product of `x` with a tall matrix of that many outputs."""
         return x.new_empty((len(x if self.sources is None else self.sources), outputs // self.experts))
 
+    def owners(self, places: int) -> Tensor:
+        """The expert of each place, counted among this rank's. A spare place gets any of them."""
+        ends = self.tiles[:-1, 2].cumsum(0)
+        return self.tiles[:, 0][torch.searchsorted(ends, torch.arange(places, device=ends.device), right=True)]
+
 
 class Routes(NamedTuple):
     choices: Tensor
@@ -57,11 +62,6 @@ class Routes(NamedTuple):
     places: Tensor
     """Of each choice, or -1 where another rank holds the expert."""
     groups: Groups
-
-    def expert_of_each_place(self) -> Tensor:
-        """A spare place gets the first. Other ranks' choices, whose place is -1, go to an entry that is dropped."""
-        experts = self.choices.new_zeros(1 + self.choices.numel())
-        return experts.scatter_(0, self.places.flatten().long() + 1, self.choices.flatten())[1:]
 
 
 class Gate(NamedTuple):
@@ -76,6 +76,17 @@ class Gate(NamedTuple):
         if self.limit < math.inf:
             y.clamp_(max=self.limit)[:, y.shape[1] // 2 :].clamp_(min=-self.limit)
         return ops.gated_activation(y, self.activation)
+
+
+class PairedGate(NamedTuple):
+    """gpt-oss's. Gates `g` and their partners `p` alternate, and give `g * sigmoid(alpha * g) * (p + 1)`."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, y: Tensor) -> Tensor:
+        gates, partners = y[:, ::2].clamp(max=self.limit), y[:, 1::2].clamp(-self.limit, self.limit)
+        return gates.mul(self.alpha).sigmoid_().mul_(gates).mul_(partners.add_(1))
 
 
 def route(

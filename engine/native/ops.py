@@ -31,9 +31,8 @@ PANEL = 16
 SAMPLING = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")])
 PENALTIES = np.dtype([("slot", "i4"), ("repetition", "f4"), ("frequency", "f4"), ("presence", "f4")])
 
-# `kMaxSkinnyRows` and `kSkinnyStep` in csrc/cuda/kernels.h.
+# `kMaxSkinnyRows` in csrc/cuda/kernels.h.
 _SKINNY_ROWS = 16
-_SKINNY_STEP = 128
 
 
 class _Overloads:
@@ -171,7 +170,7 @@ def _activation_number(kind: Activation) -> int:
 def skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: Activation | None = None) -> Tensor:
     """On CUDA, `x @ weight.T + bias` for a few 16-bit rows; with `gated`, `gated_activation` of that, rounded once.
 
-    Takes at most 16 rows, inputs in multiples of 128, and rows that begin on 16-byte boundaries.
+    Takes at most 16 rows, inputs in multiples of 8, and rows that begin on 16-byte boundaries.
     """
     out: Tensor = _native.skinny_linear(x, weight, bias, -1 if gated is None else _activation_number(gated))
     return out
@@ -183,7 +182,7 @@ def prefers_skinny(x: Tensor, weight: Tensor) -> bool:
         x.is_cuda
         and x.dim() == 2
         and x.shape[0] <= _SKINNY_ROWS
-        and x.shape[1] % _SKINNY_STEP == 0
+        and x.shape[1] % 8 == 0
         and x.dtype != torch.float32
         and all(t.stride(1) == 1 and (t.data_ptr() | 2 * t.stride(0)) % 16 == 0 for t in (x, weight))
     )

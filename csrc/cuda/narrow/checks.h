@@ -14,6 +14,7 @@ inline Rows narrow_rows(const Checker& check, const Tensor& x, int64_t size) {
   const Rows rows = check.rows("x", x, {kAny, size});
   check.require(check.dtype() != DType::Float32, "the dtype must be float16 or bfloat16");
   check.require(aligned(rows.data, rows.stride), "the rows of x must begin on 16-byte boundaries");
+  check.require(rows.stride <= INT_MAX, "the rows of x must be under 2^31 elements apart");
   return rows;
 }
 

@@ -30,7 +30,8 @@ struct NarrowMatrix {
 };
 
 // As SkinnyArgs. `outputs` is half of the matrix's when `gated`. With `tiles`, of at most `rows` places each, the
-// product is grouped: `matrix` describes the first expert, and the others lie below it.
+// product is grouped: `matrix` and `bias` describe the first expert, and the others lie below it. `sources` is as in
+// Grouping, and `limit` as in GroupedArgs. An `alpha` above 0 asks for PairedGate of engine/native/experts.py.
 struct WideningArgs {
   DType dtype;
   void* out;
@@ -41,6 +42,8 @@ struct WideningArgs {
   bool gated;
   Activation activation;
   const ExpertTile* tiles;
+  const int32_t* sources;
+  float alpha, limit = __builtin_inff();
   int tile_count = 1;
 };
 

@@ -5,9 +5,9 @@
 // warps share one: each takes a slice of every step, and their sums are added at the end.
 #include <climits>
 
-#include "cuda/activation.cuh"
 #include "cuda/async_copy.cuh"
 #include "cuda/barriers.cuh"
+#include "cuda/experts/gate.cuh"
 #include "cuda/mma.cuh"
 #include "cuda/narrow/codes.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -32,17 +32,22 @@ struct Grid {
     return base + index / kPanelChunks * kPanelBytes + (r * kPanelChunks + place) * 16;
   }
 
-  // Fills `kCount` rows from `first` on. What lies past `rows` or `chunks` becomes zeros.
-  template <int kCount>
-  __device__ void copy(int first, const void* from, int64_t pitch, int rows, int chunks) const {
-    constexpr int kWide = kChunks < kCopiers ? kChunks : kCopiers, kTall = kCopiers / kWide;
-    static_assert(kCount % kTall == 0 && kWide == kChunks);
-    const uint32_t r = threadIdx.x / kWide, index = threadIdx.x % kWide;
+  // The copiers take this many rows in each pass.
+  static constexpr int kTall = kCopiers / kChunks;
+  __device__ static uint32_t own_row(int pass) { return threadIdx.x / kChunks + pass * kTall; }
+
+  // Fills `kCount` rows from `first` on. What lies past `rows` or `chunks` becomes zeros. `source` gives the row to
+  // read in a pass.
+  template <int kCount, class Source>
+  __device__ void copy(int first, const void* from, uint32_t pitch, int rows, int chunks, const Source& source) const {
+    static_assert(kChunks <= kCopiers && kCount % kTall == 0);
+    const uint32_t r = own_row(0), index = threadIdx.x % kChunks;
     const int valid = int(index) < chunks ? rows - r : 0;
-    uint64_t source = reinterpret_cast<uint64_t>(from) + r * pitch + index * 16;
+    const uint64_t column = reinterpret_cast<uint64_t>(from) + index * 16;
 #pragma unroll
-    for (int i = 0; i < kCount; i += kTall, source += kTall * pitch) {
-      copy_16_bytes(chunk(r + (first + i) % 8, index) + (first + i) / 8 * 8 * kPanelChunks * 16, source, i < valid);
+    for (int i = 0; i < kCount; i += kTall) {
+      copy_16_bytes(chunk(r + (first + i) % 8, index) + (first + i) / 8 * 8 * kPanelChunks * 16,
+                    column + uint64_t{source(i / kTall)} * pitch, i < valid);
     }
   }
 };
@@ -104,10 +109,16 @@ class NarrowBlock {
     for (int i = 0; i < plan_.stages && i * Tile::kStep < a_.matrix.inputs; ++i)
       copy_weights(stage(i), i * Tile::kStep);
     await_previous_kernel();
+    uint32_t rows[Tile::kTokens / Tile::Inputs::kTall];
+#pragma unroll
+    for (int pass = 0; pass < Tile::kTokens / Tile::Inputs::kTall; ++pass) {
+      const int token = first_token_ + min(int(Tile::Inputs::own_row(pass)), tokens_ - 1);
+      rows[pass] = a_.sources ? a_.sources[token] : token;
+    }
     each_step([&](const Stage& to, int input, int lap) {
       if (lap > 0) to.drained().await(lap - 1), copy_weights(to, input);
-      to.inputs().template copy<Tile::kTokens>(0, row<T>(a_.x, first_token_) + input, 2 * a_.x.stride, tokens_,
-                                               (a_.matrix.inputs - input) / 8);
+      to.inputs().template copy<Tile::kTokens>(0, row<T>(a_.x, 0) + input, 2 * a_.x.stride, tokens_,
+                                               (a_.matrix.inputs - input) / 8, [&](int pass) { return rows[pass]; });
       to.filled().arrive_after_copies();
     });
     commit_copies(), await_copies<0>();
@@ -119,12 +130,14 @@ class NarrowBlock {
     // The shortest products gain from letting the next one fetch its first weights meanwhile.
     if (Tile::kTokens < 8) admit_next_kernel();
     // Asked for now, or they would queue behind that fetch.
-    const int output = first_output_ + (threadIdx.x & (width_ - 1));
-    const float* row_scales = a_.matrix.row_scales + above_ + min(output, a_.outputs - 1);
-    const float scales[] = {row_scales[0], row_scales[a_.gated ? a_.outputs : 0]};
+    const int own = own_row(), partner = own + (is_paired() ? 1 : a_.gated ? a_.outputs : 0);
+    const float scales[] = {a_.matrix.row_scales[own], a_.matrix.row_scales[partner]};
+    const T* const bias = static_cast<const T*>(a_.bias);
+    if (bias) prefetch_line(bias + own);
     add_steps();
     admit_next_kernel();
-    write(scales);
+    await_previous_kernel();
+    write(scales, {bias ? widen(bias[own]) : 0, bias ? widen(bias[partner]) : 0});
   }
 
  private:
@@ -144,10 +157,21 @@ class NarrowBlock {
     }
   }
 
-  // The matrix's row at the start of each half of the tile. A gated tile's upper half has the partners of the lower.
-  __device__ int first_row(int half) const { return first_output_ + half * (a_.gated ? a_.outputs : kOutputs / 2); }
+  // A gated tile's upper half has the partners of the lower, unless the matrix has them in pairs.
+  __device__ bool is_paired() const { return a_.alpha > 0; }
+  __device__ bool is_halved() const { return a_.gated && !is_paired(); }
+
+  // The matrix's row at the start of each half of the tile.
+  __device__ int first_row(int half) const {
+    return (first_output_ << is_paired()) + half * (is_halved() ? a_.outputs : kOutputs / 2);
+  }
   __device__ int rows_left(int half) const {
-    return (a_.gated && !half ? a_.outputs : a_.matrix.outputs) - first_row(half);
+    return (is_halved() && !half ? a_.outputs : a_.matrix.outputs) - first_row(half);
+  }
+
+  // Among all experts' rows, that of the output which this thread writes, or of its gate.
+  __device__ int own_row() const {
+    return above_ + (min(first_output_ + int(threadIdx.x & (width_ - 1)), a_.outputs - 1) << is_paired());
   }
 
   __device__ void copy_weights(const Stage& to, int input) const {
@@ -157,7 +181,8 @@ class NarrowBlock {
     for (int half = 0; half < 2; ++half) {
       const uint8_t* from = m.codes + (above_ + first_row(half)) * pitch + input / Tile::kChunkInputs * 16;
       to.weights().template copy<kOutputs / 2>(half * kOutputs / 2, from, pitch, rows_left(half),
-                                               (m.inputs - input) / Tile::kChunkInputs);
+                                               (m.inputs - input) / Tile::kChunkInputs,
+                                               [](int pass) { return Tile::Weights::own_row(pass); });
     }
     const int r = threadIdx.x * kScaleRows % (kOutputs / 2), half = threadIdx.x * kScaleRows / (kOutputs / 2) % 2;
     const int unit = input / kUnit + threadIdx.x * kScaleRows / kOutputs;
@@ -253,13 +278,8 @@ class NarrowBlock {
   }
 
   // The slices' sums meet in the stages' memory.
-  __device__ __forceinline__ void write(const float (&scales)[2]) {
+  __device__ __forceinline__ void write(const float (&scales)[2], const float (&biases)[2]) {
     const int thread = threadIdx.x - kCopiers, r = thread & (width_ - 1), output = first_output_ + r;
-    await_previous_kernel();
-    float biases[2] = {};
-    if (const T* bias = static_cast<const T*>(a_.bias); bias && output < a_.outputs) {
-      biases[0] = widen(bias[output]), biases[1] = widen(bias[a_.gated ? output + a_.outputs : output]);
-    }
     auto& sums = *reinterpret_cast<typename Tile::Sums*>(memory_);
     sync_barrier(1, kSummers);
 #pragma unroll
@@ -274,10 +294,15 @@ class NarrowBlock {
       const auto total = [&](int half) {
         float sum = 0;
 #pragma unroll
-        for (int slice = 0; slice < Tile::kSlices; ++slice) sum += sums[slice][token][r + half * width_];
+        for (int slice = 0; slice < Tile::kSlices; ++slice)
+          sum += sums[slice][token][is_paired() ? 2 * r + half : r + half * width_];
         return sum * scales[half] + biases[half];
       };
-      const float y = a_.gated ? activate(a_.activation, total(0)) * total(1) : total(0);
+      float y = total(0);
+      if (a_.gated) {
+        y = is_paired() ? apply_paired_gate(a_.alpha, a_.limit, y, total(1))
+                        : apply_gate(a_.activation, a_.limit, y, total(1));
+      }
       static_cast<T*>(a_.out)[int64_t{first_token_ + token} * a_.outputs + output] = narrow<T>(y);
     }
   }

@@ -10,14 +10,15 @@ namespace pinion::cuda {
 
 using torch::stable::accelerator::DeviceGuard;
 
-static Tensor multiply_into_new(const Checker& check, const Tensor& x, WideningArgs a, int64_t activation) {
+static Tensor multiply_into_new(const Checker& check, const Tensor& x, int64_t rows, WideningArgs a,
+                                int64_t activation) {
   check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
                 "there is no activation number ", activation);
   a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
   check.require(!a.gated || a.matrix.outputs % (2 * kScaleRows) == 0, "a gated matrix's outputs must be a multiple of ",
                 2 * kScaleRows);
   a.outputs = a.matrix.outputs / (a.gated ? 2 : 1);
-  Tensor out = allocate(x, {x.size(0), a.outputs});
+  Tensor out = allocate(x, {rows, a.outputs});
   a.out = out.data_ptr();
   const DeviceGuard guard(x.get_device_index());
   if (out.numel() > 0 && a.tile_count > 0) widening_linear(current_queue(x.get_device_index()), a);
@@ -33,12 +34,13 @@ static Tensor run_widening_linear(const Tensor& x, int64_t code, const Tensor& c
   a.x = narrow_rows(check, x, a.matrix.inputs);
   a.bias = check.optional_vector("bias", bias, a.matrix.outputs);
   a.rows = x.size(0);
-  return multiply_into_new(check, x, a, activation);
+  return multiply_into_new(check, x, a.rows, a, activation);
 }
 
-static Tensor run_grouped_widening_linear(const Tensor& x, const Tensor& tiles, int64_t experts, int64_t tile_rows,
-                                          int64_t code, const Tensor& codes, const Tensor& scales,
-                                          const OptionalTensor& zeros, const Tensor& row_scales, int64_t activation) {
+static Tensor run_grouped_widening_linear(const Tensor& x, const OptionalTensor& sources, const Tensor& tiles,
+                                          int64_t experts, int64_t tile_rows, int64_t code, const Tensor& codes,
+                                          const Tensor& scales, const OptionalTensor& zeros, const Tensor& row_scales,
+                                          const OptionalTensor& bias, int64_t activation, double limit, double alpha) {
   const Checker check("grouped_widening_linear", x);
   WideningArgs a{check.dtype()};
   a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
@@ -46,9 +48,13 @@ static Tensor run_grouped_widening_linear(const Tensor& x, const Tensor& tiles, 
   check.require(experts > 0 && experts <= kMaxExperts && a.matrix.outputs % (experts * kScaleRows) == 0, "each of the ",
                 experts, " experts must have a multiple of ", kScaleRows, " outputs");
   check.require(tile_rows > 0 && tile_rows <= INT_MAX / 2, "a tile cannot have ", tile_rows, " rows");
+  a.bias = check.optional_vector("bias", bias, a.matrix.outputs);
   a.matrix.outputs /= experts, a.rows = tile_rows;
   a.tiles = expert_tiles(check, tiles), a.tile_count = tiles.size(0);
-  return multiply_into_new(check, x, a, activation);
+  if (sources) a.sources = check.indices("sources", *sources, {kAny});
+  check.require(alpha == 0 || (alpha > 0 && activation == 0), "alpha must be 0, or above 0 with SiLU");
+  a.alpha = alpha, a.limit = limit;
+  return multiply_into_new(check, x, (sources ? *sources : x).size(0), a, activation);
 }
 
 static Tensor run_widen_matrix(int64_t code, const Tensor& codes, const Tensor& scales, const OptionalTensor& zeros,
@@ -78,8 +84,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
       "bias, "
       "int activation) -> Tensor");
   library.def(
-      "grouped_widening_linear(Tensor x, Tensor tiles, int experts, int tile_rows, int code, Tensor codes, "
-      "Tensor scales, Tensor? zeros, Tensor row_scales, int activation) -> Tensor");
+      "grouped_widening_linear(Tensor x, Tensor? sources, Tensor tiles, int experts, int tile_rows, int code, "
+      "Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, Tensor? bias, int activation, float limit, "
+      "float alpha) -> Tensor");
   library.def("widen_matrix(int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales) -> Tensor");
   library.def("round_to_fp8(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()");
 }

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.distributed.group import Group
 from engine.native import ops
-from engine.native.experts import Gate, Groups
+from engine.native.experts import Gate, Groups, PairedGate
 
 
 @dataclass(eq=False)
@@ -35,6 +35,12 @@ class Matrix(ABC):
     def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
         """With this as experts' matrices one below the other, each place's product with that of its own expert."""
         raise NotImplementedError(f"A {type(self).__name__} cannot hold experts.")
+
+    def grouped_with_bias(self, x: Tensor, groups: Groups, bias: Tensor, gate: PairedGate | None) -> Tensor:
+        """Likewise. `bias` is [experts, outputs], and is added before the gate."""
+        y = self.grouped(x, groups, None)
+        y += bias[groups.owners(len(y))]
+        return gate(y) if gate else y
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,5 @@
 """Quantised matrices on a GPU."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +18,7 @@ from engine.native.cuda_narrow import (
     widen_matrix,
     widening_linear,
 )
-from engine.native.experts import Gate, Groups
+from engine.native.experts import Gate, Groups, PairedGate
 
 # Past this many rows, widening the matrix for torch's product costs less than that product saves.
 _MOST_NARROW_ROWS = 512
@@ -53,12 +51,14 @@ class NarrowCudaMatrix(Matrix):
         return super().gated(x, kind)
 
     def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
-        each = len(self.weight) // groups.experts
-        if not self._narrow_rows or each % (SCALE_ROWS * (2 if gate else 1)):
-            return DenseMatrix(widen_matrix(self._weights)).grouped(x, groups, gate)
-        if gate and gate.limit < math.inf:
-            return gate(grouped_widening_linear(x, groups, self._weights, None))
-        return grouped_widening_linear(x, groups, self._weights, gate.activation if gate else None)
+        if self._stays_narrow(groups, gate):
+            return grouped_widening_linear(x, groups, self._weights, None, gate)
+        return DenseMatrix(widen_matrix(self._weights)).grouped(x, groups, gate)
+
+    def grouped_with_bias(self, x: Tensor, groups: Groups, bias: Tensor, gate: PairedGate | None) -> Tensor:
+        if self._stays_narrow(groups, gate):
+            return grouped_widening_linear(x, groups, self._weights, bias.flatten(), gate)
+        return super().grouped_with_bias(x, groups, bias, gate)
 
     @property
     def nbytes(self) -> int:
@@ -78,6 +78,9 @@ class NarrowCudaMatrix(Matrix):
 
     def lookup(self, indices: Tensor) -> Tensor:
         return widen_matrix(self._select(indices, F.pad(indices, (0, -len(indices) % SCALE_ROWS))))
+
+    def _stays_narrow(self, groups: Groups, gate: Gate | PairedGate | None) -> bool:
+        return self._narrow_rows > 0 and len(self.weight) // groups.experts % (SCALE_ROWS * (2 if gate else 1)) == 0
 
     def _padded(self, count: int) -> Tensor:
         return torch.arange(count + -count % SCALE_ROWS, device=self.weight.device)

@@ -65,7 +65,9 @@ class GroupedExperts:
     def _results(self, x: Tensor, routes: Routes) -> Tensor:
         module, (up, down) = self._module, self._matrices
         normalises = getattr(module, "has_post_expert_norm", False)
-        experts = routes.expert_of_each_place() if module.has_bias or normalises else None
+        experts = (
+            routes.groups.owners(routes.places.numel()) + self._held.start if module.has_bias or normalises else None
+        )
         y = up.grouped(x, routes.groups, self._gate)
         if module.has_bias:
             y += getattr(module, f"{self.names[0]}_bias")[experts]

@@ -10,7 +10,7 @@ from engine.layers.formats.narrow_cuda import cuda_matrix
 from engine.layers.formats.quantised import Quantised
 from engine.native import loader
 from engine.native.cuda_narrow import CODES, NarrowWeights, arrange, round_to_fp8, widen_matrix, widening_linear
-from engine.native.experts import Gate, Routing, route
+from engine.native.experts import Gate, PairedGate, Routing, route
 
 pytestmark = pytest.mark.gpu
 
@@ -76,6 +76,12 @@ def test_grouped_products_are_those_of_each_experts_dense_weights(form, dtype, o
         for gate in (Gate("silu"), Gate("silu", 0.2)):
             gated = F.silu(gates.clamp(max=gate.limit)) * others.clamp(-gate.limit, gate.limit)
             assert_near(matrix.grouped(x, routes.groups, gate)[places], gated, 3 * share)
+        bias = randn(5, outputs).to(dtype) / 8
+        expected += bias[experts]
+        assert_near(matrix.grouped_with_bias(x, routes.groups, bias, None)[places], expected, 2 * share)
+        gates, others = expected[:, ::2].clamp(max=0.3), expected[:, 1::2].clamp(-0.3, 0.3)
+        paired = matrix.grouped_with_bias(x, routes.groups, bias, PairedGate(1.7, 0.3))[places]
+        assert_near(paired, gates * (1.7 * gates).sigmoid() * (others + 1), 4 * share)
 
 
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS)

@@ -171,7 +171,7 @@ class TestSkinnyLinear:
         loader.load("cuda")
 
     @pytest.mark.parametrize(
-        "shape", [(1, 128, 2), (3, 896, 50), (8, 4608, 96), (9, 256, 9010), (16, 2048, 34)], ids=str
+        "shape", [(1, 8, 2), (3, 2880, 50), (8, 4608, 96), (9, 264, 9010), (16, 2048, 34)], ids=str
     )
     @pytest.mark.parametrize("gated", [None, *ACTIVATIONS])
     @pytest.mark.parametrize("biased", [False, True])
@@ -187,7 +187,7 @@ class TestSkinnyLinear:
 
     @pytest.mark.parametrize(
         ("shape", "margin", "message"),
-        [((17, 128), 0, "at most 16 rows"), ((1, 64), 0, "multiple of 128"), ((2, 128), 4, "16-byte boundaries")],
+        [((17, 128), 0, "at most 16 rows"), ((1, 60), 4, "multiple of 8"), ((2, 128), 4, "16-byte boundaries")],
     )
     def test_what_it_refuses_is_not_preferred(self, shape, margin, message, half):
         x, weight = rows(shape, half, "cuda", margin), rows((4, shape[1]), half, "cuda")

@@ -13,6 +13,12 @@ __device__ inline uint4 load_shared(uint32_t from) {
   return x;
 }
 
+__device__ inline uint2 load_shared_pair(uint32_t from) {
+  uint2 x;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(from));
+  return x;
+}
+
 __device__ inline void store_shared(uint32_t to, uint4 x) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }

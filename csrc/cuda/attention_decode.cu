@@ -4,7 +4,7 @@
 // turn, each through a pipeline of its own with no barrier, and merge their results at the end. Where a sequence is
 // shared among blocks, a second kernel merges theirs. The keys of a shared prefix have been read before, by a prefill
 // kernel, and the first block merges what that left.
-#include "cuda/attention/warp.cuh"
+#include "cuda/attention/coded_warp.cuh"
 
 namespace pinion::cuda {
 
@@ -12,12 +12,15 @@ constexpr int kDecodeRows = 16;
 constexpr int kMaxSplits = 64;
 constexpr int kMinRunsASplit = 4;
 
-template <class T, int kHeadSize>
+// An FP8 cache has twice the keys in the same bytes.
+__host__ __device__ constexpr int keys_a_step(bool fp8) { return fp8 ? 2 * kRun : kRun; }
+
+template <class T, int kHeadSize, bool kFp8>
 struct Decode {
   // Five, because a third block on a multiprocessor spreads a single wave of blocks unevenly.
   static constexpr int kWarps = kHeadSize <= 64 ? 8 : kHeadSize <= 128 ? 5 : 2;
   static constexpr int kStages = kHeadSize <= 256 ? 2 : 1;
-  using Warp = WarpAttention<T, kHeadSize, 1, kRun>;
+  using Warp = std::conditional_t<kFp8, CodedWarp<T, kHeadSize>, WarpAttention<T, kHeadSize, 1, kRun>>;
   using Queries = SharedTile<kDecodeRows, kHeadSize>;
   static constexpr int kStageBytes = Warp::Keys::kBytes + Warp::Values::kBytes;
   static constexpr int kSharedBytes = Queries::kBytes + kWarps * kStages * kStageBytes;
@@ -31,13 +34,13 @@ struct Splits {
   float* partials;
 };
 
-// How a sequence's runs are shared out. It is settled on the device, where the lengths are.
+// How a sequence's keys are shared out. It is settled on the device, where the lengths are.
 struct Share {
-  int runs, splits;
+  int keys, splits;
 
-  __device__ Share(const RowTile& tile, int max_splits)
-      : runs(max(kMinRunsASplit, divide_up(tile.steps(kRun), max_splits))),
-        splits(max(1, divide_up(tile.steps(kRun), runs))) {}
+  __device__ Share(const RowTile& tile, int step, int max_splits)
+      : keys(max(kMinRunsASplit * kRun, divide_up(tile.steps(step), max_splits) * step)),
+        splits(max(1, tile.steps(keys))) {}
 };
 
 // Four columns of a softmax over some of the keys, not yet divided by its total.
@@ -81,11 +84,12 @@ __host__ __device__ inline int row_tiles(const AttentionArgs& a) {
 }
 
 template <class T, int kHeadSize, bool kFp8>
-__global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
+__global__ void __launch_bounds__(Decode<T, kHeadSize, kFp8>::kWarps * 32)
     decode_kernel(const AttentionArgs a, const Splits splits) {
-  using Plan = Decode<T, kHeadSize>;
+  using Plan = Decode<T, kHeadSize, kFp8>;
   using Warp = typename Plan::Warp;
-  constexpr int kWarps = Plan::kWarps, kStages = Plan::kStages, kColumns = Warp::kColumns, kStride = kWarps * kRun;
+  constexpr int kWarps = Plan::kWarps, kStages = Plan::kStages, kColumns = Warp::kColumns;
+  constexpr int kStep = keys_a_step(kFp8), kStride = kWarps * kStep;
   extern __shared__ __align__(128) char shared[];
   __shared__ float2 statistics[kWarps][kDecodeRows];
   const int warp_index = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -105,25 +109,27 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
   if (a.prefixes.lines && split == 0) {
     first_record = line(a, kFirstRecord)[seq], end_record = line(a, kFirstRecord)[seq + 1];
   }
-  const Share share(tile, splits.count);
+  const Share share(tile, kStep, splits.count);
   if (split >= share.splits) return;
-  const int start = tile.first_run() + split * share.runs * kRun, end = min(tile.end_key, start + share.runs * kRun);
-  const int first_key = start + warp_index * kRun;
+  const int start = tile.first_run() + split * share.keys, end = min(tile.end_key, start + share.keys);
+  const int first_key = start + warp_index * kStep;
 
   // Empty groups of copies are committed too, so that the number pending always says which have landed.
-  const auto block_of = [&](int key) { return key < end ? tile.block_of(key, a.cache) : 0; };
-  const auto load = [&](const auto& to, const Rows& cache, int block, int key, int column) {
+  const auto block_of = [&](int key) {
+    return key < end ? int2{tile.block_of(key, a.cache), kFp8 ? tile.block_of(key + kRun, a.cache) : 0} : int2{};
+  };
+  const auto load = [&](const auto& to, const Rows& cache, int2 block, int key, int column) {
     if (key < end) {
-      kFp8 ? to.template load_codes<32>(a, cache, tile, key, column, lane, [=](int) { return block; })
-           : to.template load_run<32>(0, a, cache, tile, block, key, column, a.head_size - column, lane);
+      kFp8 ? to.load_coded_runs(a, cache, tile, block, key, column, lane)
+           : to.template load_run<32>(0, a, cache, tile, block.x, key, column, a.head_size - column, lane);
     }
     commit_copies();
   };
-  const auto load_keys = [&](int stage, int block, int key) { load(keys(stage), a.cache.keys, block, key, 0); };
-  const auto load_values = [&](int stage, int block, int key) {
+  const auto load_keys = [&](int stage, int2 block, int key) { load(keys(stage), a.cache.keys, block, key, 0); };
+  const auto load_values = [&](int stage, int2 block, int key) {
     load(values(stage), a.cache.values, block, key, first_column);
   };
-  int blocks[kStages];
+  int2 blocks[kStages];
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) blocks[stage] = block_of(first_key + stage * kStride);
   queries.template load_queries<kWarps * 32>(a, tile, threadIdx.x);
@@ -136,12 +142,13 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
   __syncthreads();
 
   Warp warp;
+  if constexpr (kFp8) warp.start(a, kv_head);
   Softmax& softmax = warp.softmax[0];
   softmax.positions[0] = softmax.positions[1] = tile.first_position;
   for (int key = first_key, stage = 0; key < end; key += kStride, stage = (stage + 1) % kStages) {
-    const int next_key = key + kStages * kStride, next_block = block_of(next_key);
+    const int next_key = key + kStages * kStride;
+    const int2 next_block = block_of(next_key);
     await_copies<2 * kStages - 1>();
-    if (kFp8) keys(stage).template widen_codes<32>(a, coding<T>(a, kKeyScales, kv_head), 0, lane);
     __syncwarp();
     warp.score(queries, 0, keys(stage));
     __syncwarp();
@@ -149,7 +156,6 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
     warp.weigh(a, key, true);
 
     await_copies<2 * kStages - 1>();
-    if (kFp8) values(stage).template widen_codes<32>(a, coding<T>(a, kValueScales, kv_head), first_column, lane);
     __syncwarp();
     warp.add(values(stage));
     __syncwarp();
@@ -167,8 +173,8 @@ __global__ void __launch_bounds__(Decode<T, kHeadSize>::kWarps * 32)
     if (lane % 4 == 0) statistics[warp_index][r] = {softmax.peaks[half], softmax.totals[half]};
 #pragma unroll
     for (int g = 0; g < kColumns / 8; ++g) {
-      const auto& sums = warp.sums[0][g];
-      *reinterpret_cast<float2*>(sums_at(warp_index, r, g * 8 + lane % 4 * 2)) = {sums[2 * half], sums[2 * half + 1]};
+      const Pair pair = warp.pair(g, half, first_column);
+      *reinterpret_cast<float2*>(sums_at(warp_index, r, pair.column)) = pair.sums;
     }
   }
   __syncthreads();
@@ -203,7 +209,7 @@ __global__ void __launch_bounds__(kMaxHeadSize * 2) merge_kernel(const Attention
   const int column = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
   admit_next_kernel();
   // The lengths may be read early: decode_kernel had waited for them before it let this kernel start.
-  const int count = Share(own_keys(a, seq, 0, 0), splits.count).splits;
+  const int count = Share(own_keys(a, seq, 0, 0), keys_a_step(a.cache.coding), splits.count).splits;
   await_previous_kernel();
   if (count == 1) return;
 
@@ -236,7 +242,8 @@ void decode_attention(const Queue& queue, const AttentionArgs& a, Scratch& scrat
     using T = decltype(type);
     with_head_size(a.head_size, [&](auto size) {
       constexpr int kHeadSize = decltype(size)::value;
-      using Plan = Decode<T, kHeadSize>;
+      using Plan = Decode<T, kHeadSize, false>;
+      static_assert(Plan::kSharedBytes == Decode<T, kHeadSize, true>::kSharedBytes);
       const dim3 grid(a.num_decodes * row_tiles(a) * a.kv_heads, kHeadSize / Plan::Warp::kColumns, splits.count);
       const dim3 block(Plan::kWarps * 32);
       a.cache.coding ? launch<decode_kernel<T, kHeadSize, true>, Plan::kSharedBytes>(queue, grid, block, a, splits)

@@ -46,12 +46,12 @@ __device__ uint32_t fp8_factors(uint32_t scales) {
   return Pairs<T>::multiply(scales, Pairs<T>::power_of_two(Pairs<T>::kBias - 7));
 }
 
-// The lower or upper two of four codes, scaled. Their fields go to their places in T.
+// The `low`th and `high`th of four codes, scaled. Their fields go to their places in T.
 template <class T>
-__device__ uint32_t widen_fp8(uint32_t codes, bool upper, uint32_t factors) {
+__device__ uint32_t widen_fp8(uint32_t codes, int low, int high, uint32_t factors) {
   constexpr int kShift = Pairs<T>::kFractionBits - 3;
   uint32_t extended;  // Two bytes, each with its sign above it.
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(upper ? 0xb3a2 : 0x9180));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(0x8080 + high * 0x1100 + low * 0x11));
   return Pairs<T>::multiply((extended << kShift) & (Pairs<T>::kSigns | 0x007f007f << kShift), factors);
 }
 
@@ -66,8 +66,8 @@ class Fp8Columns {
   }
 
   __device__ uint4 operator()(uint32_t first, uint32_t second) const {
-    return {widen_fp8<T>(first, false, factors_.x), widen_fp8<T>(first, true, factors_.y),
-            widen_fp8<T>(second, false, factors_.z), widen_fp8<T>(second, true, factors_.w)};
+    return {widen_fp8<T>(first, 0, 1, factors_.x), widen_fp8<T>(first, 2, 3, factors_.y),
+            widen_fp8<T>(second, 0, 1, factors_.z), widen_fp8<T>(second, 2, 3, factors_.w)};
   }
 
  private:

@@ -58,8 +58,28 @@ struct SharedTile {
     }
   }
 
-  // The same from an FP8 cache, where `block_of` gives a key's block. A thread fetches 16 codes into the first of the
-  // two chunks that they will fill. Once they have landed it calls `widen_codes`, with no barrier in between.
+  // Fills the two halves of the rows with the codes of the two runs from `key` on, which are in `blocks`.
+  __device__ void load_coded_runs(const AttentionArgs& a, const Rows& cache, const RowTile& tile, int2 blocks, int key,
+                                  int first_column, int lane) const {
+    const uint32_t pitch = a.kv_heads * a.head_size, r = lane / 8;
+#pragma unroll
+    for (int panel = 0; panel < kColumns / 64; ++panel) {
+      const uint32_t index = panel * 8 + lane % 8, second = index / (kColumns / 16), own_key = key + second * kRun + r;
+      const int column = first_column + index % (kColumns / 16) * 16;
+      const uint32_t offset =
+          (own_key & ((1 << a.cache.block_shift) - 1)) * pitch + tile.kv_head * a.head_size + column;
+      uint64_t from = reinterpret_cast<uint64_t>(row<Fp8>(cache, second ? blocks.y : blocks.x)) + offset;
+      asm("" : "+l"(from));
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {
+        const bool seen = own_key + i - tile.first_key < unsigned(tile.end_key - tile.first_key);
+        copy_16_bytes(chunk(r + i, index), from + i * pitch, seen && column < a.head_size);
+      }
+    }
+  }
+
+  // Like `load_runs` from an FP8 cache, where `block_of` gives a key's block. A thread fetches 16 codes into the first
+  // of the two chunks that they will fill. Once they have landed it calls `widen_codes`, with no barrier in between.
   template <int kThreads, class BlockOf>
   __device__ void load_codes(const AttentionArgs& a, const Rows& cache, const RowTile& tile, int key, int first_column,
                              int thread, const BlockOf& block_of) const {

@@ -10,6 +10,12 @@ namespace pinion::cuda {
 // Registers hold 256 output columns at most, so wider heads take several blocks, which each repeat the scores.
 __host__ __device__ constexpr int output_columns(int head_size) { return head_size < 256 ? head_size : 256; }
 
+// The sums of a column and the next, in one row.
+struct Pair {
+  int column;
+  float2 sums;
+};
+
 // Takes `kStrips` strips of 16 rows through the keys, `kKeys` at a time.
 template <class T, int kHeadSize, int kStrips, int kKeys>
 struct WarpAttention {
@@ -75,6 +81,11 @@ struct WarpAttention {
         }
       }
     }
+  }
+
+  // This thread's part of group `g` of the first strip.
+  __device__ __forceinline__ Pair pair(int g, int half, int) const {
+    return {int(g * 8 + threadIdx.x % 4 * 2), {sums[0][g][2 * half], sums[0][g][2 * half + 1]}};
   }
 };
 

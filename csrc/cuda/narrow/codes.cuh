@@ -46,7 +46,7 @@ __device__ void decode(uint32_t (&weights)[4], Codes<kCode> codes, uint32_t scal
   } else if constexpr (kCode == Code::Fp8) {
     scale = fp8_factors<T>(scale);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) weights[i] = widen_fp8<T>(i < 2 ? codes.x : codes.y, i % 2, scale);
+    for (int i = 0; i < 8; i += 2) weights[i / 2] = widen_fp8<T>(i < 4 ? codes.x : codes.y, i % 4, i % 4 + 1, scale);
   } else {
     scale = P::multiply(scale, P::power_of_two(P::kBias - 1));
 #pragma unroll

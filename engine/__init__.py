@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from engine.common.imports import importing
 from engine.common.inputs import TextPrompt, TokensPrompt
 from engine.common.lora import LoRARequest
 from engine.common.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
@@ -46,7 +47,8 @@ _LATE = {
 def __getattr__(name: str) -> Any:
     # torch is imported on first use, so that `engine doctor` runs where torch is the problem.
     if name in _LATE:
-        return getattr(import_module(f"engine.{_LATE[name]}"), name)
+        with importing():
+            return getattr(import_module(f"engine.{_LATE[name]}"), name)
     if name == "__version__":
         if version := installed_version():
             return version

@@ -37,7 +37,7 @@ _QUANTISED_TENSORS = (
     "_scale_inv",
     "_blocks",
 )
-_LEAST_WINDOW_BYTES = 4 * 2**20
+_LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 4 * 2**20, 128 * 2**20
 _WINDOWS_A_FILE = 32
 _MOST_NAMED = 8
 _DUMMY_SIZE = 0.02
@@ -58,7 +58,7 @@ class _WeightFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.window = max(_LEAST_WINDOW_BYTES, path.stat().st_size // _WINDOWS_A_FILE)
+        self.window = min(max(_LEAST_WINDOW_BYTES, path.stat().st_size // _WINDOWS_A_FILE), _MOST_WINDOW_BYTES)
         # Files from before torch 1.6 are not archives, and cannot be mapped.
         self._mappable = path.suffix == ".safetensors" or zipfile.is_zipfile(path)
         self._open()
@@ -168,7 +168,7 @@ class FileCheckpoint:
         self._unused.discard(name)
         step = self._rows_in_window(name)
         for piece, source in zip(out.split(step), self._pieces(name, step, index), strict=False):
-            piece.copy_(source)
+            piece.copy_(_staged(source, out) if out.is_cuda else source, non_blocking=True)
 
     def equal(self, first: str, second: str) -> bool:
         pair = [self.describe(name) for name in (first, second)]
@@ -248,6 +248,13 @@ class FileCheckpoint:
         return ModelError(
             f"{finding}, but it has no scales, or is not a projection, the embedding or the head. Use other weights."
         )
+
+
+def _staged(source: Tensor, out: Tensor) -> Tensor:
+    """All cores fill this pinned copy while the last one travels. The driver would do both in turn, on one core."""
+    staged = torch.empty(source.shape, dtype=out.dtype, device="cpu", pin_memory=True).copy_(source)
+    torch.cuda.current_stream(out.device).synchronize()  # Or copies would pile up before a slow bus.
+    return staged
 
 
 def _some(names: Collection[str]) -> str:

@@ -13,6 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from engine.checkpoints.config_file import check_causal, check_overrides, read_raw_config
 from engine.checkpoints.files import MEND
 from engine.checkpoints.quantisation import Quantisation, read_quantisation
+from engine.common.imports import importing
 from engine.errors import ConfigError, ModelError, option
 from engine.models.family import Family
 from engine.models.from_transformers.family import FromTransformers
@@ -66,7 +67,9 @@ def read_whole_config(folder: Path, repository: str | None = None, overrides: Ma
     if not own and kind not in CONFIG_MAPPING:
         raise ModelError(f"The installed transformers is too old to read a {kind} config. Upgrade it.")
     try:
-        config = (own or CONFIG_MAPPING[kind]).from_dict(raw, name_or_path=repository or str(folder))
+        with importing():
+            kind_of_config = own or CONFIG_MAPPING[kind]
+        config = kind_of_config.from_dict(raw, name_or_path=repository or str(folder))
         config.get_text_config()  # It fails for a model with several.
     except Exception as error:  # transformers has no common base for its validation errors.
         reason = " ".join(str(error).split()).rstrip(".")

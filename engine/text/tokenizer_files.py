@@ -8,6 +8,7 @@ from typing import Any
 from engine.checkpoints.diagnosis import check_file
 from engine.checkpoints.files import MEND, VOCABULARIES, check_flags, checks_of, read_json, vocabulary_files
 from engine.common.decoding import as_text
+from engine.common.imports import importing
 from engine.errors import ModelError, in_python
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
@@ -17,7 +18,8 @@ _WITHOUT = " To work with token ids alone, give LLM skip_tokenizer_init=True."
 def load_tokenizer(folder: Path, config: Any) -> Any:
     """transformers picks the class by the model's `config` and the hub id in it. Given None, it reads config.json."""
     # This import takes seconds, which an engine without a tokenizer is spared.
-    from transformers import AutoTokenizer
+    with importing():
+        from transformers import AutoTokenizer
 
     vocabulary = vocabulary_files(folder)
     # Given no files, transformers makes up a tokenizer with an empty vocabulary.

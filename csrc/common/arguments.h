@@ -75,6 +75,8 @@ struct RopeCacheArgs {
   const float* cos_sin;
   const int32_t* slots;
   int tokens, heads, kv_heads, head_size, max_positions;
+  const void *q_norm, *k_norm;  // Null, or the weights of RMS norms that heads pass before they turn.
+  float eps, offset;
 };
 
 // Sizes and strides are in bytes.
@@ -85,13 +87,14 @@ struct CopyArgs {
   int slabs, blocks, count;
 };
 
-// Normalises `tokens * heads` rows of `size` elements. `residual.data`, `weight` and `bias` may be null.
+// Normalises `tokens * heads` rows of `size` elements. `residual.data` and the weights may be null.
 struct NormArgs {
   DType dtype;
   void* out;
   Rows x, residual;
   const void* weight;
   const void* bias;
+  const void* first;  // The weight of an RMS norm that `x` passes before it joins the residual.
   int tokens, heads, size;
   float eps, offset;
   bool subtract_mean;

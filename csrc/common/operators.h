@@ -103,11 +103,17 @@ void write_kv(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Ten
 
 template <class Device>
 void rope_write_kv(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& positions, const Tensor& cos_sin,
-                   const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots, const OptionalTensor& coding) {
+                   const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots, const OptionalTensor& coding,
+                   const OptionalTensor& q_norm, const OptionalTensor& k_norm, double eps, double offset) {
   const Checker check("rope_write_kv", q);
   RopeCacheArgs a{};
   add_rotation(a, check, "q", q, positions, cos_sin);
   add_write(a, check, k, v, k_cache, v_cache, slots, coding);
+  a.q_norm = check.optional_vector("q_norm", q_norm, a.head_size);
+  a.k_norm = check.optional_vector("k_norm", k_norm, a.head_size);
+  const bool can_norm = q_norm && k_norm && q.is_cuda() && a.head_size >= 64 && 256 % a.head_size == 0;
+  check.require(can_norm || !(q_norm || k_norm), "norms come as a pair, for heads of 64, 128 or 256, and only on CUDA");
+  a.eps = eps, a.offset = offset;
   if (q.numel() + k.numel() > 0) Device(q).run(a);
 }
 
@@ -125,7 +131,7 @@ void copy_blocks(const Tensor& pool, const Tensor& pairs) {
 
 template <class Device>
 Tensor norm(const char* op, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-            double offset, const OptionalTensor& residual, bool subtract_mean) {
+            double offset, const OptionalTensor& residual, const OptionalTensor& first, bool subtract_mean) {
   const Checker check(op, x);
   const bool has_heads = x.dim() == 3;
   NormArgs a{};
@@ -138,6 +144,8 @@ Tensor norm(const char* op, const Tensor& x, const OptionalTensor& weight, const
   }
   a.weight = check.optional_vector("weight", weight, a.size);
   a.bias = check.optional_vector("bias", bias, a.size);
+  a.first = check.optional_vector("first", first, a.size);
+  check.require(residual || !first, "first is for what joins a residual, so it needs one");
   check.require(int64_t{a.tokens} * a.heads <= INT_MAX / 2, "x is too large: it must have under 2^30 rows");
   check.require(eps >= 0, "eps must not be negative, but is ", eps);
   check.require(weight || offset == 0, "offset is added to weight, so it needs one");
@@ -150,14 +158,14 @@ Tensor norm(const char* op, const Tensor& x, const OptionalTensor& weight, const
 
 template <class Device>
 Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, double offset,
-                const OptionalTensor& residual) {
-  return norm<Device>("rms_norm", x, weight, std::nullopt, eps, offset, residual, false);
+                const OptionalTensor& residual, const OptionalTensor& first) {
+  return norm<Device>("rms_norm", x, weight, std::nullopt, eps, offset, residual, first, false);
 }
 
 template <class Device>
 Tensor layer_norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                   const OptionalTensor& residual) {
-  return norm<Device>("layer_norm", x, weight, bias, eps, 0, residual, true);
+  return norm<Device>("layer_norm", x, weight, bias, eps, 0, residual, std::nullopt, true);
 }
 
 template <class Device>

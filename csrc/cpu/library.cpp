@@ -82,9 +82,11 @@ STABLE_TORCH_LIBRARY(pinion, library) {
       "write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? coding) -> ()");
   library.def(
       "rope_write_kv(Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
-      "Tensor(c!) v_cache, Tensor slots, Tensor? coding) -> ()");
+      "Tensor(c!) v_cache, Tensor slots, Tensor? coding, Tensor? q_norm, Tensor? k_norm, float eps, float offset) "
+      "-> ()");
   library.def("copy_blocks(Tensor(a!) pool, Tensor pairs) -> ()");
-  library.def("rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual) -> Tensor");
+  library.def(
+      "rms_norm(Tensor x, Tensor? weight, float eps, float offset, Tensor(a!)? residual, Tensor? first) -> Tensor");
   library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? residual) -> Tensor");
   library.def("gated_activation(Tensor x, int kind) -> Tensor");
   library.def("sample(Tensor logits, Tensor? settings) -> Tensor");

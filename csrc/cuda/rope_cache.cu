@@ -37,6 +37,20 @@ __device__ void write_pack(const RopeCacheArgs& a, bool is_value, int slot, int 
   packed_row<decltype(codes)>(cache, block)[index] = codes;
 }
 
+// Normalises a head, of which each of `half` neighbouring threads has two packs. The order of the sum is norm.cu's.
+template <class P>
+__device__ void normalise(const RopeCacheArgs& a, const P* weight, int half, P& x, P& y) {
+  const P first = weight[0], second = weight[half];
+  float squares = 0;
+  for (int i = 0; i < P::kSize; ++i) squares += x[i] * x[i];
+  for (int i = 0; i < P::kSize; ++i) squares += y[i] * y[i];
+  const unsigned peers = kWholeWarp >> (32 - half) << (threadIdx.x & (32 - half));
+  for (int step = half / 2; step > 0; step /= 2) squares += __shfl_xor_sync(peers, squares, step);
+  const float scale = rsqrtf(squares / a.head_size + a.eps);
+  x = P::of([&](int i) { return x[i] * scale * (first[i] + a.offset); });
+  y = P::of([&](int i) { return y[i] * scale * (second[i] + a.offset); });
+}
+
 template <class P>
 __global__ void rope_cache_kernel(const RopeCacheArgs a) {
   const RopeJobs jobs(a, P::kSize);
@@ -51,10 +65,11 @@ __global__ void rope_cache_kernel(const RopeCacheArgs a) {
     const bool is_query = head < a.heads;
     const int offset = (is_query ? head : head - a.heads) * packs + column;
     P* from = packed_row<P>(is_query ? a.q : a.k, token) + offset;
-    const P x = from[0], y = from[half];
+    P x = from[0], y = from[half];
     using Angles = Pack<float, P::kSize>;
     const Angles* angles = reinterpret_cast<const Angles*>(a.cos_sin) + int64_t{a.positions[token]} * packs + column;
     const Angles cos = angles[0], sin = angles[half];
+    if (a.q_norm) normalise(a, static_cast<const P*>(is_query ? a.q_norm : a.k_norm) + column, half, x, y);
     const P first = P::of([&](int i) { return x[i] * cos[i] - y[i] * sin[i]; });
     const P second = P::of([&](int i) { return y[i] * cos[i] + x[i] * sin[i]; });
     if (is_query) {
@@ -74,7 +89,8 @@ void rope_cache(const Queue& queue, const RopeCacheArgs& a) {
   const int run = a.cos_sin ? a.head_size / 2 : a.head_size;
   // The angles for a 16-byte pack of 16-bit elements take 32 bytes.
   const bool aligned = Alignment(a.dtype).holds(a.q, a.k, a.v, a.cache.keys, a.cache.values, a.cache.coding, run) &&
-                       reinterpret_cast<uintptr_t>(a.cos_sin) % 32 == 0;
+                       Alignment(a.dtype).holds(a.q_norm, a.k_norm) && reinterpret_cast<uintptr_t>(a.cos_sin) % 32 == 0;
+  if (a.q_norm && !aligned) check(cudaErrorMisalignedAddress);  // A head would not fit in one warp.
   with_pack(a.dtype, aligned, [&](auto pack) {
     using P = decltype(pack);
     launch<rope_cache_kernel<P>>(queue, a.tokens * RopeJobs(a, P::kSize).blocks_a_token(), kRopeThreads, a);

@@ -15,7 +15,7 @@ from engine.errors import ConfigError, ModelError, option
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
 from engine.layers.formats.matrix import Matrix
-from engine.layers.norm import Norm
+from engine.layers.norm import Norm, RMSNorm
 from engine.layers.weights import Weights
 from engine.native import ops
 
@@ -53,6 +53,14 @@ class HeadNorms(NamedTuple):
     key: Norm | None = None
     value: Norm | None = None
 
+    def for_rope(self) -> tuple[Tensor, Tensor, float, float] | None:
+        """The norms of queries and keys, if RoPE's kernel can apply them as it goes."""
+        q, k = self.query, self.key
+        if not (isinstance(q, RMSNorm) and isinstance(k, RMSNorm)) or q.weight is None or k.weight is None:
+            return None
+        fits = q.weight.is_cuda and len(q.weight) in ops.NORMED_HEADS and (q.eps, q.offset) == (k.eps, k.offset)
+        return (q.weight, k.weight, q.eps, q.offset) if fits else None
+
 
 class Attention:
     states = ()
@@ -78,6 +86,7 @@ class Attention:
         backend, group = weights.runtime.backend, weights.runtime.group
         check_spec(spec, weights)
         self._spec, self._rope, self._norms, self._backend = spec, rope, norms, backend
+        self._rope_norms = None if rope is None else norms.for_rope()
 
         heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
         query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
@@ -118,12 +127,13 @@ class Attention:
         ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group], self.cache.coding)
 
     def _rotate_and_write(self, projected: Tensor, batch: Batch) -> Tensor:
-        query, key, value = map(_normed, self._norms, projected.split_with_sizes(self._head_counts, 1))
+        norms = HeadNorms(value=self._norms.value) if self._rope_norms else self._norms
+        query, key, value = map(_normed, norms, projected.split_with_sizes(self._head_counts, 1))
         place = (self.cache.keys, self.cache.values, batch.slots[self.cache.group], self.cache.coding)
         if self._rope is None:
             ops.write_kv(key, value, *place)
         else:
-            ops.rope_write_kv(query, key, value, batch.positions, self._rope, *place)
+            ops.rope_write_kv(query, key, value, batch.positions, self._rope, *place, self._rope_norms)
         return query
 
     def _heads(self, x: Tensor) -> Tensor:

@@ -20,11 +20,17 @@ class Norm(ABC):
 
 class RMSNorm(Norm):
     def __init__(self, weights: Weights | None, size: int, eps: float, *, offset: float = 0.0) -> None:
-        self._weight = weights.read("weight", size) if weights else None
-        self._eps, self._offset = eps, offset
+        self.weight = weights.read("weight", size) if weights else None
+        self.eps, self.offset = eps, offset
+        self._first: Tensor | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.rms_norm(x, self._weight, self._eps, offset=self._offset, residual=residual)
+        return ops.rms_norm(x, self.weight, self.eps, offset=self.offset, residual=residual, first=self._first)
+
+    def after(self, first: "RMSNorm | None") -> "RMSNorm":
+        """From now on, `x` passes this norm of the same kind before it joins the residual, in the same kernel."""
+        self._first = first.weight if first else None
+        return self
 
 
 class LayerNorm(Norm):

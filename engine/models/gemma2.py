@@ -1,30 +1,14 @@
 """Gemma 2: soft caps, a window on alternate layers, and a norm on both sides of each block."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from engine.attention.backend import AttentionSpec
-from engine.attention.batch import Batch
-from engine.layers.attention import Attention
 from engine.layers.decoder import Layer
 from engine.layers.mlp import MLP
-from engine.layers.norm import Norm
+from engine.layers.norm import RMSNorm
 from engine.layers.weights import Weights
 from engine.models.llama import Llama, window_by_layer_type
-
-
-class GemmaLayer(Layer):
-    def __init__(self, weights: Weights, norm: Callable[[Weights], Norm], attention: Attention, mlp: MLP) -> None:
-        super().__init__(norm(weights / "input_layernorm"), attention, norm(weights / "pre_feedforward_layernorm"), mlp)
-        self._attended_norm = norm(weights / "post_attention_layernorm")
-        self._mlp_output_norm = norm(weights / "post_feedforward_layernorm")
-
-    def after_attention(self, attended: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        hidden, summed = super().after_attention(self._attended_norm(attended), residual, batch)
-        return self._mlp_output_norm(hidden), summed
 
 
 class Gemma2(Llama):
@@ -36,13 +20,19 @@ class Gemma2(Llama):
     scales_embedding = True
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
+        # The norm on a block's output runs in one kernel with the next norm, which may be the next layer's.
+        self._output_norm: RMSNorm | None = None
         super().__init__(config, weights, max_length)
+        self._final_norm.after(self._output_norm)
         self.logit_cap = config.final_logit_softcapping
 
     def layer(self, weights: Weights, index: int) -> Layer:
         config = self.config
         mlp = MLP.gated(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_activation)
-        return GemmaLayer(weights, self.norm, self.attention(weights / "self_attn", index), mlp)
+        first = self.norm(weights / "input_layernorm").after(self._output_norm)
+        second = self.norm(weights / "pre_feedforward_layernorm").after(self.norm(weights / "post_attention_layernorm"))
+        self._output_norm = self.norm(weights / "post_feedforward_layernorm")
+        return Layer(first, self.attention(weights / "self_attn", index), second, mlp)
 
     def spec(self, index: int) -> AttentionSpec:
         scale, cap = self.config.query_pre_attn_scalar**-0.5, self.config.attn_logit_softcapping or 0.0

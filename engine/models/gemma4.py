@@ -13,6 +13,7 @@ from engine.checkpoints.config_file import check
 from engine.errors import ModelError
 from engine.layers import linear
 from engine.layers.attention import Attention, HeadNorms, Projections
+from engine.layers.decoder import Layer
 from engine.layers.embedding import SplitTable
 from engine.layers.formats.loading import Projection
 from engine.layers.mlp import MLP, activation
@@ -20,7 +21,6 @@ from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
 from engine.models.family import Native
-from engine.models.gemma2 import GemmaLayer
 from engine.models.gemma3 import check_rope_by_layer_type
 from engine.models.gemma4_moe import MLPAndExperts
 from engine.models.llama import text_model, token_tables, window_by_layer_type
@@ -51,22 +51,25 @@ class PerLayerInput:
         return self._out_norm(self._out(self._activation(self._gate(hidden)) * mixed))
 
 
-class Gemma4Layer(GemmaLayer):
+class Gemma4Layer(Layer):
     def __init__(self, config: Any, body: Weights, index: int, attention: Attention, *, own_input: bool) -> None:
         weights, size = body / f"layers.{index}", config.hidden_size
         inner = config.intermediate_size * (2 if config.use_double_wide_mlp and not attention.owns_cache else 1)
         mlp = MLP.gated(weights / "mlp", size, inner, config.hidden_activation)
-        super().__init__(weights, lambda place: RMSNorm(place, size, config.rms_norm_eps), attention, mlp)
+        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        first, attended, second, last = (RMSNorm(weights / f"{n}_layernorm", size, config.rms_norm_eps) for n in names)
+        super().__init__(first, attention, second.after(attended), mlp)
+        self._output_norm = last
         if getattr(config, "enable_moe_block", False):
-            self.mlp_norm, self.mlp = RMSNorm(None, size, config.rms_norm_eps), MLPAndExperts(config, weights, mlp)
+            self.mlp_norm = RMSNorm(None, size, config.rms_norm_eps).after(attended)
+            self.mlp = MLPAndExperts(config, weights, mlp)
         self._per_layer = PerLayerInput(config, body, index) if own_input else None
         self._scalar = weights.read("layer_scalar", 1)
 
     def after_attention(self, attended: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         # The first layer's residual is `batch.embedded`, which later layers must find unchanged.
         residual = residual.clone() if residual is batch.embedded else residual
-        hidden, _ = super().after_attention(attended, residual, batch)
-        hidden += residual
+        hidden = self._output_norm(self.mlp(self.mlp_norm(attended, residual))).add_(residual)
         if self._per_layer:
             hidden += self._per_layer(hidden, batch)
         return hidden.mul_(self._scalar), None

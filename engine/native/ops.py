@@ -31,6 +31,8 @@ PANEL = 16
 SAMPLING = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")])
 PENALTIES = np.dtype([("slot", "i4"), ("repetition", "f4"), ("frequency", "f4"), ("presence", "f4")])
 
+NORMED_HEADS = (64, 128, 256)
+
 # `kMaxSkinnyRows` in csrc/cuda/kernels.h.
 _SKINNY_ROWS = 16
 
@@ -123,9 +125,13 @@ def rope_write_kv(
     v_cache: Tensor,
     slots: Tensor,
     coding: Tensor | None = None,
+    norms: tuple[Tensor, Tensor, float, float] | None = None,
 ) -> None:
-    """Rotate `q` in place, and store the rotated `k` and `v` in the cache. `k` itself is left as it was."""
-    _native.rope_write_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, coding)
+    """Rotate `q` in place, and store the rotated `k` and `v` in the cache. `k` itself is left as it was.
+
+    On CUDA, with the `NORMED_HEADS`, both first pass `rms_norm` if `norms` has their two weights, eps and the offset.
+    """
+    _native.rope_write_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, coding, *(norms or (None, None, 0, 0)))
 
 
 def copy_blocks(pool: Tensor, pairs: Tensor) -> None:
@@ -137,13 +143,20 @@ def copy_blocks(pool: Tensor, pairs: Tensor) -> None:
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None, eps: float, *, offset: float = 0.0, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    first: Tensor | None = None,
 ) -> Tensor:
     """Normalise the last dimension of a 2-D or 3-D `x` and scale it by `offset + weight`.
 
-    With `residual`, first add `x` to it in place, and normalise that rounded sum instead.
+    With `residual`, add `x` to it in place, and normalise that rounded sum instead. With `first` too, `x` passes a
+    norm with that weight before it is added.
     """
-    out: Tensor = _native.rms_norm(x, weight, eps, offset, residual)
+    out: Tensor = _native.rms_norm(x, weight, eps, offset, residual, first)
     return out
 
 

@@ -76,6 +76,8 @@ BAD_ARGUMENTS = [
     ("rope", {"cos_sin": torch.zeros(0, 8)}, "cos_sin has no rows"),
     ("rope_write_kv", {"k": torch.zeros(2, 2, 8)}, "k must have shape"),
     ("copy_blocks", {"pairs": ints(0, 1)}, "pairs must have shape"),
+    ("rope_write_kv", {"norms": (torch.ones(8), torch.ones(8), 0.1, 0.0)}, "only on CUDA"),
+    ("rms_norm", {"first": torch.ones(8), "residual": None}, "first is for what joins a residual"),
     ("rms_norm", {"x": torch.zeros(8)}, "x must have shape"),
     ("rms_norm", {"weight": torch.zeros(7)}, "weight must have shape"),
     ("rms_norm", {"weight": None, "offset": 1.0}, "offset is added to weight"),

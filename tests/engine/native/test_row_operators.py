@@ -81,6 +81,16 @@ def test_norms(kind, form, shape, margin, dtype, device):
     assert residual is None or torch.equal(residual, total)
 
 
+@pytest.mark.parametrize("shape", [(7, 3840), (3, 99), (2, 20_000)], ids=str)
+def test_two_norms_in_one_kernel_give_the_bits_of_two_kernels(shape, dtype, device):
+    x, residual = rows(shape, dtype, device, spread=3), rows(shape, dtype, device)
+    (first, weight), other = rows((2, shape[-1]), dtype, device), residual.clone()
+    expected = ops.rms_norm(ops.rms_norm(x, first, 0.1, offset=1), weight, 0.1, offset=1, residual=other)
+    out = ops.rms_norm(x, weight, 0.1, offset=1, residual=residual, first=first)
+    assert torch.equal(out, expected)
+    assert torch.equal(residual, other)
+
+
 def test_layer_norm_keeps_its_precision_far_from_zero(device):
     x = rows((4, 768), torch.float32, device) + 1000
     assert_rounded(ops.layer_norm(x, None, None, 1e-5), functional.layer_norm(exact(x), (768,)), atol=2e-3)
@@ -150,6 +160,20 @@ def test_cache_writes_touch_only_their_slots(fused, tokens, kv_heads, head_size,
 
     assert_rounded(pool, expected)
     assert_rounded(q, new_q)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", ops.NORMED_HEADS)
+def test_heads_normalised_as_they_turn_have_the_bits_of_separate_norms(head_size, dtype):
+    loader.load("cuda")
+    q, k, v = rows((30, 5, head_size), dtype, "cuda", spread=3).split([3, 1, 1], 1)
+    weights, pools = rows((2, head_size), dtype, "cuda"), q.new_zeros((2, 2, 2, 16, 1, head_size))
+    turns, slots = rotation(30, head_size, "cuda"), indices(torch.arange(30), "cuda")
+    normed = [ops.rms_norm(x, weight, 0.1, offset=1) for x, weight in zip((q, k), weights, strict=True)]
+    ops.rope_write_kv(*normed, v, *turns, *pools[0], slots)
+    ops.rope_write_kv(q, k, v, *turns, *pools[1], slots, norms=(*weights, 0.1, 1))
+    assert torch.equal(q, normed[0])
+    assert torch.equal(*pools)
 
 
 @pytest.mark.parametrize("elements", [5, 4096])

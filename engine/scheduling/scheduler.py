@@ -14,7 +14,7 @@ from engine.scheduling.plan import NO_ADAPTER, Chunk, Draw, Limits, Plan, Scorin
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.speculation import Speculation
 
-# How far a step looks past sequences that wait for an adapter's slot.
+# How far a step looks past sequences that wait for an adapter's slot, or for their turn to be read at length.
 _MOST_OVERTAKEN = 1024
 # About the position from which attention costs a token more than the rest of a model does.
 _DOUBLE_COST = 24_000
@@ -197,13 +197,20 @@ class Scheduler:
         return min(budget, most)
 
     def _left_to_others(self, long: Sequence, most: int) -> int:
-        """A prompt of many steps leaves room for those that run behind it, and for a short one that is next in turn."""
+        """A prompt of many steps leaves room for those that run behind it, and for far shorter ones, which go next."""
         behind = itertools.takewhile(lambda each: each is not long, reversed(self.running))
-        needs = [each.length - each.computed for each in behind if not each.held]
-        if len(self.running) < self.limits.max_num_seqs:
-            waiting = (each.length for each in self.waiting if not each.held)
-            needs += [length for length in itertools.islice(waiting, 1) if length <= most]
-        return min(most, sum(needs))
+        needs = sum(each.length - each.computed for each in behind if not each.held)
+        short, seats = max(most, (long.length - long.computed) // 4), self.limits.max_num_seqs - len(self.running)
+        ahead: list[Sequence] = []
+        for each in itertools.islice(self.waiting, _MOST_OVERTAKEN):
+            if needs >= most or len(ahead) >= seats:
+                break
+            if each.length <= short and not each.held:
+                ahead.append(each)
+                needs += each.length
+        for each in reversed(ahead):
+            self.add_first(each)
+        return min(most, needs)
 
     def _admit(self, budget: int) -> list[tuple[Sequence, int]]:
         admitted: list[tuple[Sequence, int]] = []

@@ -418,6 +418,18 @@ def test_a_short_request_does_not_wait_for_the_whole_of_a_long_prompt():
     world.drain()
 
 
+@pytest.mark.parametrize("lengths", [[5] * 6, [100], [3000, 5]], ids=["a burst", "over a step", "behind another"])
+def test_shorter_requests_start_while_a_long_prompt_is_read(lengths):
+    world = World(limits(500))
+    long, *others = (make_request([index] * length, 1) for index, length in enumerate([3000, *lengths]))
+    for request in (long, *others):
+        world.add(request)
+    for _ in range(5):
+        world.step()
+    assert {each.length for each in world.live} == {3000}
+    world.drain()
+
+
 @pytest.mark.parametrize(("company", "chunk"), [(0, 3000), (1, 1000)])
 def test_far_into_a_prompt_its_chunks_shrink_only_while_others_wait_for_them(company, chunk):
     scheduler = Scheduler(limits(4000, tokens=3000)._replace(max_model_len=60_000), prefix_caching=False)

@@ -33,6 +33,7 @@ class ProjectOptions:
     requires: list[str] = option("REQUIREMENT", "a build requirement that it does not declare")
     patch: list[Path] = option("FILE", "one for the copy of the source")
     ignore_torch_limit: bool = flag("override the project's own limits on torch")
+    as_written: bool = flag("take no shortcuts: compile each file with all its headers, when the project asks")
 
     def choices(self, python: str, architectures: str) -> Choices:
         settings: dict[str, list[str]] = {}
@@ -45,6 +46,7 @@ class ProjectOptions:
             config_settings=settings,
             patches=list(map(read_patch, self.patch)),
             ignore_torch_limit=self.ignore_torch_limit,
+            as_written=self.as_written,
         )
 
     def words(self) -> list[str]:
@@ -54,6 +56,7 @@ class ProjectOptions:
             *(f"--requires={each}" for each in self.requires),
             *(f"--patch={each}" for each in self.patch),
             *["--ignore-torch-limit"] * self.ignore_torch_limit,
+            *["--as-written"] * self.as_written,
         ]
 
 

@@ -45,6 +45,11 @@ class Choices:
     config_settings: dict[str, list[str]]
     patches: list[Patch] = field(default_factory=list)
     ignore_torch_limit: bool = False
+    as_written: bool | None = None  # The releases that did not write this compiled everything so.
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        return self.as_written is False
 
 
 def machine_code_and_ptx(listed: str, where: str) -> tuple[list[str], list[str]]:

@@ -17,7 +17,7 @@ from build_tools.support.typed import convert, parse_json
 FILE_NAME = "build_record.json"  # beside the declared libraries
 EXTENSION_FILE_NAME = "extension_record.json"  # in .dist-info, since the rest of that wheel is its backend's
 RECORD_SUFFIX = ".record.json"  # of the copy that an index serves beside a wheel
-FORMAT_VERSIONS = {FILE_NAME: 1, EXTENSION_FILE_NAME: 2}
+FORMAT_VERSIONS = {FILE_NAME: 1, EXTENSION_FILE_NAME: 3}
 
 _Commit = Annotated[str, Meta(pattern=r"^[0-9a-f]{40,64}\Z", description="a commit's hash")]
 

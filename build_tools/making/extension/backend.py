@@ -116,7 +116,13 @@ def _show_progress(process: "subprocess.Popen[str]", root: Path) -> None:
             for each in _worth_showing(root)[shown:]:
                 shown += 1
                 name = each.source.removeprefix(f"{SOURCE}/")
-                log.info("[%d, %.0f s] %s%s", shown, time.monotonic() - start, name, " failed" * bool(each.status))
+                log.info(
+                    "[%d, %.0f s] %s: %s",
+                    shown,
+                    time.monotonic() - start,
+                    name,
+                    "failed" if each.status else each.route,
+                )
 
 
 def _worth_showing(root: Path) -> list[Compilation]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import build_tools
 from build_tools.audit.report import some
@@ -25,13 +26,14 @@ from build_tools.making.extension.old_runtime import LINK_FLAGS, old_runtime
 from build_tools.making.extension.outcomes import Amendments
 from build_tools.making.extension.packages import cuda_release_of
 from build_tools.making.extension.shim import run as shim
-from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Gpus, Settings
+from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, PRUNING_HOST, SOURCE, Gpus, Settings
+from build_tools.making.extension.shim.pruning import compiler as pruning_compiler
 from build_tools.making.extension.source import EPOCH
 from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
 from build_tools.native.toolchain import Toolchain, pinned_toolchain
 from build_tools.support import machine
-from build_tools.support.files import fingerprint, walk, write_text
+from build_tools.support.files import content_digest, fingerprint, walk, write_text
 from build_tools.support.process import run
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ log = logging.getLogger(__name__)
 _MEMORY_PER_JOB = 4 << 30
 _COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
 _BINUTILS = ("ar", "as", "c++filt", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip")
-_SHIM = f"import sys; sys.path.append(sys.argv[1]); from {shim.__name__} import main; sys.exit(main(*sys.argv[2:]))"
+_START = "import sys; sys.path.append(sys.argv[1]); from {} import main; sys.exit(main(*sys.argv[2:]))"
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,14 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
         (root / "bin" / name).symlink_to(root / programs[name])
     (root / "bin/ninja").symlink_to(ninja_program())
     for alias, name in _COMPILERS.items():
-        _write_shim(root, f"bin/{alias}", name)
+        _write_script(root / "bin" / alias, _starting(shim, str(root), name))
+    _write_script(root / PRUNING_COMPILER, _starting(pruning_compiler))
+    _write_script(root / PRUNING_HOST, pruning_compiler.HOST_SCRIPT)
     release, known, link_flags = "", [], [*LINK_FLAGS, *amendments.link_flags]
     if nvcc := toolchain.nvcc:
         release, programs["nvcc"] = cuda_release_of(recipe.torch), REAL_NVCC
         make_cuda_home(root, tools / nvcc.home, release, root / programs["gcc"])
-        _write_shim(root, "cuda/bin/nvcc", "nvcc")
+        _write_script(root / "cuda/bin/nvcc", _starting(shim, str(root), "nvcc"))
         known = run([root / REAL_NVCC, "--list-gpu-code"]).split()
         link_flags += [f"-L{root}/cuda/lib64", f"-L{root}/cuda/lib64/stubs"]
 
@@ -101,6 +105,11 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
         link_flags=link_flags,
         threads=2 if len(choices.architectures) > 1 and jobs > 1 else 1,
         ccache=toolchain.ccache and str(tools / toolchain.ccache),
+        compilers=fingerprint(recipe.compilers, choices.variables),
+        shortcuts=choices.takes_shortcuts,
+        pruner=content_digest(
+            {path.name: path.read_bytes() for path in Path(pruning_compiler.__file__).parent.glob("*.py")}
+        ),
         identity=fingerprint(recipe.compilers, recipe.python, recipe.torch, recipe.requirements, choices.variables),
         headers=native_text.headers_digest(texts),
         variables=ccache_variables(store.cache.folder("ccache"), root / "tmp"),
@@ -189,12 +198,15 @@ def _make_environment(root: Path, python: Path, recipe: Extension, store: Store)
     shutil.copyfile(startup.__file__, packages / "sitecustomize.py")
 
 
-def _write_shim(root: Path, name: str, program: str) -> None:
-    command = shlex.join(
-        [sys.executable, "-I", "-S", "-c", _SHIM, str(Path(build_tools.__file__).parent.parent), str(root), program]
-    )
-    write_text(root / name, f'#!/bin/sh\nexec {command} "$@"\n')
-    (root / name).chmod(0o755)
+def _starting(module: ModuleType, *words: str) -> str:
+    """A line of sh that hands these words and its own to the module's `main`."""
+    tools = str(Path(build_tools.__file__).parent.parent)
+    return f'exec {shlex.join([sys.executable, "-I", "-S", "-c", _START.format(module.__name__), tools, *words])} "$@"'
+
+
+def _write_script(path: Path, text: str) -> None:
+    write_text(path, f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
 
 
 def _copy_undated(source: str, target: str) -> None:

@@ -39,6 +39,7 @@ class Package(_Axes, frozen=True, kw_only=True):
     config_settings: dict[str, list[_Text] | _Text] = field(default_factory=dict)
     requires: list[_Text] = field(default_factory=list)
     ignore_torch_limit: bool = False
+    as_written: bool = False
     patches: list[_Text] = field(default_factory=list)
     test: _Text = ""
     test_requires: list[_Text] = field(default_factory=list)
@@ -122,7 +123,16 @@ def _cells(package: Package, file: _File, folder: Path, room: int) -> Iterator[C
         machine_code, ptx = ([], []) if torch.endswith("+cpu") else architectures
         check_variables(package.env, bool(machine_code))
         for python in pythons:
-            choices = Choices(python, machine_code, ptx, package.env, settings, patches, package.ignore_torch_limit)
+            choices = Choices(
+                python,
+                machine_code,
+                ptx,
+                package.env,
+                settings,
+                patches,
+                package.ignore_torch_limit,
+                package.as_written,
+            )
             cell = Cell(package, folder, torch, choices)
             if cell.path and not cell.path.exists():
                 raise UsageError(f"there is no {cell.path}. Paths start from the folder of this file.")

@@ -29,6 +29,7 @@ class Asked:
     requires: list[str]
     ignore_torch_limit: bool
     patches: list[tuple[str, str]]  # each name and sha256
+    as_written: bool = False
 
     @classmethod
     def of(cls, cell: Cell) -> "Asked":
@@ -37,6 +38,7 @@ class Asked:
             *(choices.architectures, choices.ptx, choices.variables, choices.config_settings),
             requires=cell.package.requires,
             ignore_torch_limit=choices.ignore_torch_limit,
+            as_written=cell.package.as_written,
             patches=[(patch.name, sha256([patch.content.encode("latin-1")])) for patch in choices.patches],
         )
 

@@ -102,4 +102,5 @@ def _options(extension: Extension) -> list[str]:
         *(f"--config-setting={name}={value}" for name, values in choices.config_settings.items() for value in values),
         *(f"--patch={patch.name}" for patch in choices.patches),
         *["--ignore-torch-limit"] * choices.ignore_torch_limit,
+        *["--as-written"] * bool(choices.as_written),
     ]

@@ -1,13 +1,18 @@
-"""The two files through which the tool and its shims talk: settings one way, and a journal the other."""
+"""The files through which the tool and its shims talk: settings one way, and a journal the other."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 SOURCE = "source"  # the workspace's folder for the project
 SETTINGS, JOURNAL = "shim.json", "journal.jsonl"
 # While this file is there, a build only shows what it would compile.
 TRIAL = "trial"
+# What ccache takes for the compiler of a pruned file, and what nvcc then takes for the host's.
+PRUNING_COMPILER, PRUNING_HOST = "pruning/compiler", "pruning/g++"
+# All that is left of a pruned function's body is a call of this. An object that names it needed that body after all.
+MARK = "pinion_pruned_body"
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,10 @@ class Settings:
     link_flags: list[str]
     threads: int
     ccache: str | None
-    identity: str  # of the compilers and all that is installed
+    compilers: str  # their identity
+    identity: str  # of those and all that is installed
+    shortcuts: bool
+    pruner: str  # a digest of its code
     headers: str  # a digest of the project's
     variables: dict[str, str]
 
@@ -43,6 +51,29 @@ class Settings:
 
     def write(self, workspace: Path) -> None:
         (workspace / SETTINGS).write_text(json.dumps(asdict(self)))
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the pruning compiler is to do, whatever ccache makes of the words."""
+
+    VARIABLE: ClassVar[str] = "PINION_ORDER"  # names the folder that holds it
+
+    root: str  # the workspace, from the working folder
+    program: str  # from the workspace
+    words: list[str]
+    is_nvcc: bool
+
+    @property
+    def compiler(self) -> str:
+        return f"{self.root}/{self.program}"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Order":
+        return cls(**json.loads((folder / "order.json").read_bytes()))
+
+    def write(self, folder: Path) -> None:
+        (folder / "order.json").write_text(json.dumps(asdict(self)))
 
 
 @dataclass(frozen=True)
@@ -58,6 +89,7 @@ class Compilation:
     gpus: list[str]
     changes: list[str]
     errors: str
+    route: str = ""  # how it was compiled, for people. Unlike `changes`, it may depend on the cache.
 
     def note(self, workspace: Path) -> None:
         with (workspace / JOURNAL).open("ab", buffering=0) as journal:

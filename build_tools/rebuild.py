@@ -15,7 +15,7 @@ from pathlib import Path
 from build_tools import backend
 from build_tools.descriptions.project import Project
 from build_tools.descriptions.record import Record
-from build_tools.making.wheel.inputs import gather_inputs
+from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.source import IDENTITY_FILE, identity_json, noted_files
 from build_tools.making.wheel.tree import read_tree
@@ -31,7 +31,7 @@ def main(record_file: str, out: str | None = None) -> None:
         present = (str(path) for path in Path().rglob("*") if path.is_file() and path.parent.name != "__pycache__")
         tree = read_tree(project, noted_files(project.root) or list(present))
         write_text(project.root / IDENTITY_FILE, identity_json(record.source, tree.digest, tree.files))
-        gather_inputs(project, options).fill_cache()
+        BuildInputs(project, options).fill_cache()
     else:
         os.environ.update(options.variables())
         backend.build_wheel(out)

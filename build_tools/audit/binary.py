@@ -67,8 +67,7 @@ class Binary:
         return [Path(os.path.normpath(ORIGIN.sub(lambda _: str(self.path.parent), each))) for each in entries if each]
 
     def runs_on(self, gpu: Architecture) -> bool:
-        # The driver compiles plain PTX for any later GPU.
-        compiles = any(each.runs_on(gpu) if each.suffix else each <= gpu for each in self.ptx)
+        compiles = any(each.runs_on(gpu, as_ptx=True) for each in self.ptx)
         return compiles or any(each.runs_on(gpu) for each in self.machine_code)
 
 

@@ -12,7 +12,7 @@ from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import wheelhouse
-from build_tools.making.wheel.inputs import gather_inputs
+from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.support.cache import Cache, Item
 from build_tools.support.console import log
 
@@ -36,7 +36,7 @@ def fill(
 ) -> None:
     """download all that `build_wheel --offline` needs, and print the folder"""
     project, store = checkout(), Store()
-    gather_inputs(project, content.options()).fill_cache()
+    BuildInputs(project, content.options()).fill_cache()
     wheelhouse(store, project.locks.tool, "build", project.pins["python"])  # for --container
     if "tools" in project.pins.lock_groups:  # in which nox runs the verbs
         wheelhouse(store, project.locks, "tools", python)

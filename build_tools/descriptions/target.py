@@ -59,8 +59,10 @@ class Architecture:
     def needs_cuda_13(self) -> bool:
         return self.major >= 8 and str(self.plain) not in _KNOWN_TO_CUDA_12
 
-    def runs_on(self, gpu: "Architecture") -> bool:
-        """Whether machine code for this architecture runs on that GPU."""
+    def runs_on(self, gpu: "Architecture", *, as_ptx: bool = False) -> bool:
+        """Whether code for this architecture runs on that GPU. The driver compiles plain PTX for any later one."""
+        if as_ptx and not self.suffix:
+            return self <= gpu
         return self.major == gpu.major and (self.minor == gpu.minor if self.suffix == "a" else self.minor <= gpu.minor)
 
     def __str__(self) -> str:

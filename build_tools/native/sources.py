@@ -57,7 +57,7 @@ def reach(source: str, files: Mapping[str, bytes], flags: Sequence[str] = ()) ->
     forced = [name for name in files if any(name.rpartition("/")[2] in flag for flag in flags)]
     reached = {name: files[name] for name in (source, *forced)}
     for name in (queue := list(reached)):
-        for line in re.findall(rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include(.*)", files[name]):
+        for line in re.findall(rb"(?m)^[^!-~\n]*#[ \t]*include(.*)", files[name]):
             # Only the path after any `./` or `../` is certain. Where a macro names the header, it could be any.
             header = re.match(rb'\s*["<](?:.*[./]/)?([^">]+)[">]', line.partition(b"//")[0].partition(b"/*")[0])
             ending = f"/{os.fsdecode(header[1])}" if header else ""

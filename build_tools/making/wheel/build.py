@@ -2,13 +2,12 @@
 
 import re
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from build_tools.descriptions.project import Project
-from build_tools.making.wheel.inputs import BuildInputs, gather_inputs
+from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.source import warn_of_ignored_version
 from build_tools.making.wheel.tree import read_tree
@@ -17,13 +16,11 @@ from build_tools.native.toolchain import warn_of_ignored_variables
 from build_tools.support.cache import Cache
 from build_tools.support.console import log
 from build_tools.support.files import explained_os_errors, move, sha256_file, write_text
-from build_tools.support.timing import Timings
 
 
 def start_build(project: Project, options: BuildOptions) -> BuildInputs:
     """Gather the inputs, and say which of the user's settings will have no effect."""
-    with (timings := Timings()).phase("inputs"):
-        inputs = replace(gather_inputs(project, options), timings=timings)
+    inputs = BuildInputs(project, options)
     warn_of_ignored_version(project, inputs.tree.source)
     if inputs.plan.toolchain.is_pinned:
         warn_of_ignored_variables()

@@ -1,10 +1,10 @@
 """Everything that a build reads, gathered and checked before any work starts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib import metadata
 
 from build_tools.descriptions.derived import require_no_drift
-from build_tools.descriptions.locks import LockedFile, LockedInputs
+from build_tools.descriptions.locks import LockedFile
 from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.project import Project
 from build_tools.fetch.store import Store
@@ -12,7 +12,7 @@ from build_tools.fetch.torch_headers import cache_key, torch_headers
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.source import require_release
-from build_tools.making.wheel.tree import Tree, read_tree
+from build_tools.making.wheel.tree import read_tree
 from build_tools.native.plan import Plan, wheel_folder
 from build_tools.native.system import system_toolchain
 from build_tools.native.toolchain import pinned_toolchain
@@ -25,15 +25,21 @@ from build_tools.support.timing import Timings
 _WRITERS = ("cyclonedx-python-lib", "packaging", "pyproject-metadata", "setuptools-scm", "zlib-ng")
 
 
-@dataclass(frozen=True)
 class BuildInputs:
-    project: Project
-    options: BuildOptions
-    tree: Tree
-    locked: LockedInputs  # for the wheel's processor
-    plan: Plan
-    store: Store
-    timings: Timings = field(default_factory=Timings)
+    def __init__(self, project: Project, options: BuildOptions, host: str | None = None) -> None:
+        """`host` is the processor that the compilers run on, where a build on another machine is meant."""
+        self.project, self.options, self.timings = project, options, Timings()
+        with self.timings.phase("inputs"):
+            machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
+            self.tree = read_tree(project)
+            require_no_drift(project.pins)
+            if options.release:
+                require_release(self.tree.source)
+            self.locked = project.locks.inputs().on(options.processor)
+            self.plan, self.store = self._plan(host or machine.processor()), Store(offline=options.offline)
+            needs = {file.sha256: file.filename for file in self.downloads}
+            needs[cache_key(self.plan.torch.headers_sha256)] = f"the headers of torch {self.plan.torch.version}"
+            self.store.require_online(name for key, name in needs.items() if not self.store.cache.has("downloads", key))
 
     @property
     def tool(self) -> str:
@@ -64,32 +70,19 @@ class BuildInputs:
             self.store.fetch(file)
         torch_headers(self.store, self.plan.torch.version, self.plan.torch.headers_sha256)
 
-
-def gather_inputs(project: Project, options: BuildOptions, host: str | None = None) -> BuildInputs:
-    """`host` is the processor that the compilers run on, where a build on another machine is meant."""
-    machine.requested_jobs()  # A bad value would otherwise show only after the downloads.
-    tree = read_tree(project)
-    require_no_drift(project.pins)
-    if options.release:
-        require_release(tree.source)
-    locked = project.locks.inputs().on(options.processor)
-    if options.toolchain == "pinned":
-        require_pinned_writers(project.pins)
-        host = host or machine.processor()
-        toolchain = pinned_toolchain(locked, host, options.processor, options.cuda, options.architectures)
-    else:
-        toolchain = system_toolchain(locked, options.cuda, options.architectures)
-    files = tree.contents(lambda name: matches(name, project.native_folders))
-    plan = Plan(project, files, toolchain, locked.torch, options.debug, options.remote_storage)
-    if not plan.libraries:
-        raise UsageError(f"with no GPU architecture {project.name} has nothing to compile. Name one in --cuda-archs.")
-    wheels = {wheel_folder(group): locked.wheels(group) for library in plan.libraries for group in library.wheels}
-    plan = replace(plan, toolchain=toolchain.with_packages(wheels))
-    inputs = BuildInputs(project, options, tree, locked, plan, store := Store(offline=options.offline))
-    needs = {file.sha256: file.filename for file in inputs.downloads}
-    needs[cache_key(locked.torch.headers_sha256)] = f"the headers of torch {locked.torch.version}"
-    store.require_online(name for key, name in needs.items() if not store.cache.has("downloads", key))
-    return inputs
+    def _plan(self, host: str) -> Plan:
+        project, options, locked = self.project, self.options, self.locked
+        if options.toolchain == "pinned":
+            require_pinned_writers(project.pins)
+            toolchain = pinned_toolchain(locked, host, options.processor, options.cuda, options.architectures)
+        else:
+            toolchain = system_toolchain(locked, options.cuda, options.architectures)
+        files = self.tree.contents(lambda name: matches(name, project.native_folders))
+        plan = Plan(project, files, toolchain, locked.torch, options.debug, options.remote_storage)
+        if not plan.libraries:
+            raise UsageError(f"with no GPU architecture {project.name} has nothing to compile. Set --cuda-archs.")
+        wheels = {wheel_folder(group): locked.wheels(group) for library in plan.libraries for group in library.wheels}
+        return replace(plan, toolchain=toolchain.with_packages(wheels))
 
 
 def require_pinned_writers(pins: Pins) -> None:

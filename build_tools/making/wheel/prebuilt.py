@@ -14,7 +14,7 @@ from build_tools.fetch.http import Client, NotFoundError, local_path, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
 from build_tools.making.wheel.generated import place
-from build_tools.making.wheel.inputs import BuildInputs, gather_inputs
+from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support import machine
 from build_tools.support.console import log
@@ -39,7 +39,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
     if not files:
         cure = "Name a folder of `nox -s index`, or its URL."
         raise UsageError(f"{where} has no wheel of {project.name} for {processor}. {cure}")
-    inputs_with, refusals = cache(partial(gather_inputs, project)), []
+    inputs_with, refusals = cache(partial(BuildInputs, project)), []
     for file in sorted(files, key=lambda file: file.version, reverse=True)[:MAX_WHEELS]:
         try:
             record = Record.parse(client.read(file.url + RECORD_SUFFIX), file.filename)
@@ -62,7 +62,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
 def unpack_prebuilt(project: Project, wheel: Path) -> None:
     """Fill the checkout's lib/ folder. Nothing is fetched or compiled."""
     record = record_of(wheel)
-    inputs = gather_inputs(project, _options(record, wheel.name), record.toolchain.get("host"))
+    inputs = BuildInputs(project, _options(record, wheel.name), record.toolchain.get("host"))
     if listed := "".join(f"\n  {line}" for line in _differences(inputs, record)):
         raise ToolError(f"{wheel.name} was compiled from other inputs than this tree's:{listed}\n{_COMPILE}")
     names = [library.file for library in inputs.plan.libraries]

@@ -25,7 +25,7 @@ def with_gpus(
         """Where the project names 9.0a for 9.0, its kernels need that."""
         return next((each for each in reversed(named) if each.suffix and each.runs_on(gpu)), gpu)
 
-    meant = [gpu for gpu in asked if any(each.runs_on(gpu) for each in named) or any(p <= gpu for p in named_ptx)]
+    meant = [gpu for gpu in asked if any(each.runs_on(gpu, as_ptx=each in named_ptx) for each in named)]
     is_a_choice = keep_own or not (gpus.for_every_file or len({each.major for each in named}) >= _GENERAL)
     own = list(map(form, meant)) or [each for each in named if each.plain in known]
     chosen = _parsed(linked) or sorted(set(own if own and is_a_choice else map(form, asked)))

@@ -24,8 +24,10 @@ class _Declared:
 
 
 def option(metavar: str | None, description: str, read: Reader | None = None, **settings: Any) -> Any:
-    """Beside argparse's settings: a `short` flag, the `variable` that holds the default, and `one_of`, which names a
-    set of options that exclude each other."""
+    """`settings` are argparse's, and three more.
+
+    `short` is a second flag, `variable` holds the default, and options with the same `one_of` exclude each other.
+    """
     return _Declared({"metavar": metavar, "help": description, "type": read, **settings})
 
 
@@ -73,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         add = self._choices.get(one_of, self).add_argument
         if is_option:
             add(*filter(None, [short]), f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}", **rest)
-        else:  # With nargs="?" or "*", one that stands after an option would be taken for absent.
+        else:  # argparse has no required=False for these, and with nargs="?" it misses one that follows an option.
             is_required, action = rest.pop("required", True), add(name, **rest)
             action.required &= is_required
 

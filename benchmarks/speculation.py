@@ -4,6 +4,7 @@ import argparse
 import colorsys
 import inspect
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,11 +20,15 @@ from engine.loop.drafts import speculation
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.speculation import Source, Speculation
 
-FILE = "\n".join(map(inspect.getsource, (colorsys.rgb_to_hsv, colorsys.rgb_to_hls)))
+EDITS = {
+    colorsys.rgb_to_hsv: "Rename maxc to highest and minc to lowest.",
+    colorsys.rgb_to_hls: "Add a one-line docstring.",
+    textwrap.indent: "Add type hints to the signature.",
+}
 TASKS = {
     "edit": [
-        f"```python\n{FILE}```\n{change} Reply with the whole file."
-        for change in ("Rename maxc to highest and minc to lowest.", "Add a one-line docstring to each function.")
+        f"```python\n{inspect.getsource(function)}```\n{change} Reply with the whole file."
+        for function, change in EDITS.items()
     ],
     "chat": [
         "Why is the sky blue?",
@@ -32,7 +37,7 @@ TASKS = {
         "What is the difference between a process and a thread?",
     ],
 }
-LENGTHS = {"edit": 400, "chat": 128}
+LENGTHS = {"edit": 384, "chat": 128}
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from engine.common.checks import Checks
 from engine.errors import ConfigError, option
 
 MAX_DRAFTS = 64
-_MAX_LOOKUP = 64
+MAX_LOOKUP = 64
 _OPTIONS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "draft_model": ("revision", "quantization", "draft_tensor_parallel_size"),
@@ -54,8 +54,8 @@ def _known(method: str) -> list[str]:
 
 
 def _repeats(given: Mapping[str, Any], usual: Speculative) -> Speculative:
-    least = check.integer("prompt_lookup_min", given.get("prompt_lookup_min", 1), 1, _MAX_LOOKUP)
+    least = check.integer("prompt_lookup_min", given.get("prompt_lookup_min", 1), 1, MAX_LOOKUP)
     most = given.get("prompt_lookup_max", max(least, usual.prompt_lookup_max))
-    most = check.integer("prompt_lookup_max", most, least, _MAX_LOOKUP)
+    most = check.integer("prompt_lookup_max", most, least, MAX_LOOKUP)
     least = given.get("prompt_lookup_min", min(most, usual.prompt_lookup_min))
     return usual._replace(prompt_lookup_min=least, prompt_lookup_max=most)

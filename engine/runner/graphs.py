@@ -18,6 +18,8 @@ from engine.attention.kv_cache import LayerCache
 MAX_GRAPH_ROWS = 512
 # Steps are padded up to one of these. Past the last, a step is long enough to hide its launches.
 DECODE_ROWS = (1, 2, 4, *range(8, 257, 8), *range(288, MAX_GRAPH_ROWS + 1, 32))
+# An engine that tries drafts has these too, since a lone sequence's then go unpadded.
+DRAFT_ROWS = tuple(sorted({*DECODE_ROWS, 3, 5, 6, 12}))
 # For graphs in pieces, and for decodes that share prefixes.
 COARSE_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, MAX_GRAPH_ROWS)
 
@@ -50,10 +52,11 @@ class _Recording:
 class Graphs(Backend):
     """It stands between the layers and their backend, to cut a capture at each step that it cannot hold."""
 
-    def __init__(self, backend: Backend, max_blocks: int) -> None:
+    def __init__(self, backend: Backend, max_blocks: int, *, drafts: bool = False) -> None:
         self.name, self.reads_unused_rows = backend.name, backend.reads_unused_rows
         self.shares_prefixes = backend.shares_prefixes
         self._backend, self._max_blocks = backend, max_blocks
+        self._decode_rows = DRAFT_ROWS if drafts else DECODE_ROWS
         self._recordings: dict[Key, _Recording] = {}
         self._warm: set[Key] = set()
         self._tables: list[Tensor] = []
@@ -98,7 +101,7 @@ class Graphs(Backend):
         if rows > MAX_GRAPH_ROWS:
             return None
         whole = decoding and self._backend.capturable
-        sizes = DECODE_ROWS if whole and not shared else COARSE_ROWS
+        sizes = self._decode_rows if whole and not shared else COARSE_ROWS
         key = Key(stage, sizes[bisect_left(sizes, rows)], whole, adapted, whole and shared)
         return key if self._capturing or key in self._recordings else None
 

@@ -9,7 +9,7 @@ import numpy as np
 from engine.attention.prefixes import PrefixPlanner
 from engine.common.sampling_params import MAX_LOGPROBS, SamplingParams
 from engine.distributed.sharding import share
-from engine.runner.graphs import COARSE_ROWS, DECODE_ROWS
+from engine.runner.graphs import COARSE_ROWS, DECODE_ROWS, DRAFT_ROWS
 from engine.scheduling.block_manager import blocks_for
 from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk, Draw, Limits, Masks, Plan
 
@@ -69,7 +69,7 @@ def _shapes(limits: Limits) -> Iterator[tuple[int, int, int]]:
         yield rows, 1, 1
         if limits.replay:  # Under which a short prompt is not trimmed.
             yield rows, 1, 0
-    for rows in _sizes(DECODE_ROWS, _most_decodes(limits)):
+    for rows in _sizes(DRAFT_ROWS if limits.drafted_rows else DECODE_ROWS, _most_decodes(limits)):
         yield rows, rows, 0
         # A prompt that ends among decodes, of which a trim leaves this many rows.
         yield rows + 1, rows, 1

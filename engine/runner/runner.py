@@ -79,7 +79,8 @@ class Runner:
         settings = read_settings(folder, overrides=config.hf_overrides, model_impl=config.model_impl)
         length = settings.context_length(config.max_model_len)
         dtype = settings.dtype(config.dtype, device.type)
-        self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length))
+        drafts = config.speculative.num_speculative_tokens if config.speculative else 0
+        self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length), drafts=drafts > 0)
         checkpoint = open_checkpoint(config, settings.text, folder)
         adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
         self._adapters = adapters
@@ -125,7 +126,6 @@ class Runner:
 
         replay = _replay(tail, self.cache.tail_groups, bounded=config.swa_bounded_replay)
         batched = config.max_num_batched_tokens or _BATCHED_TOKENS[device.type]
-        drafts = config.speculative.num_speculative_tokens if config.speculative else 0
         self._draft = self._load_draft(config, placement, length)
         self.limits: Limits = Limits(
             vocab_size=settings.text.vocab_size,

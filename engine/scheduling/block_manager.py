@@ -111,7 +111,8 @@ class BlockManager:
         if (count - len(sequence.tables[0])) * len(self._windows) > self.pool.num_free:
             return False
         for table in sequence.tables:
-            table.extend([self.pool.allocate() for _ in range(len(table), count)])
+            while len(table) < count:
+                table.append(self.pool.allocate())
             while len(table) > count:
                 self.pool.release(table.pop())
         return True

@@ -2,11 +2,12 @@
 
 from itertools import cycle, islice
 
+from engine.common.speculative import MAX_DRAFTS, MAX_LOOKUP
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.speculation import Source
 
-# That a repeat goes on, once it has 1, 2, 4, 8 or 16 tokens.
-_CHANCES = (0.3, 0.45, 0.65, 0.8, 0.9)
+# That a repeat goes on, by its length so far.
+_CHANCES = [0, 0.3, *[0.45] * 2, *[0.65] * 4, *[0.8] * 8, *[0.9] * (MAX_LOOKUP + MAX_DRAFTS)]
 
 
 class Repeats(Source):
@@ -27,8 +28,7 @@ class Repeats(Source):
                 break
             end, matched = start + length, length
         self._places[sequence] = end
-        lengths = range(matched, matched + most) if matched else ()
-        return [_CHANCES[min(length.bit_length(), len(_CHANCES)) - 1] for length in lengths]
+        return _CHANCES[matched : matched + most] if matched and most > 0 else []
 
     def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """A repeat that runs into the sequence's end starts over."""

@@ -152,7 +152,7 @@ class Scheduler:
     def _add_drafts(self, speculation: Speculation, chosen: list[tuple[Sequence, int]]) -> None:
         """They take only blocks that are free, and so preempt nobody."""
         batch, counts = zip(*chosen, strict=True)
-        wanted = speculation.wanted(list(batch), sum(counts))
+        wanted = speculation.wanted(batch, sum(counts))
         if wanted := {each: n for each, n in wanted.items() if self.blocks.resize(each, each.computed + n)}:
             drafts = speculation.draft(wanted)
             for sequence in wanted:
@@ -301,7 +301,9 @@ class Scheduler:
                 while sequence.forks:
                     self._branch(step, sequence, sequence.forks.pop(0), rows - 1)
             for token in sequence.drafts:
-                plan.chunks.append(plan.chunks[-1]._replace(tokens=[token], start=sequence.computed))
+                plan.chunks.append(
+                    Chunk([token], sequence.computed, sequence.tables, 1, sequence.adapter_slot, sequence.floor)
+                )
                 sequence.computed += 1
                 self._draw(step, sequence, rows)
                 rows += 1

@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
-from operator import eq, mul
-from statistics import median_low
-from typing import NamedTuple
+from itertools import takewhile
+from operator import eq
 
 from engine.scheduling.plan import MOST_DRAFTING, Costs, Limits
 from engine.scheduling.sequence import Sequence
@@ -54,52 +52,60 @@ class Source(ABC):
         """Of sequences that have ended, if it keeps any."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Record:
     """How one sequence's drafts have fared: for each of the source's chances, a better one and its weight."""
 
     expires: int
     odds: dict[float, tuple[float, int]] = field(default_factory=dict)
 
-    def learn(self, stated: float, hit: bool) -> None:
-        chance, weight = self.odds[stated]
-        self.odds[stated] = chance + (hit - chance) / (weight + 1), min(weight + 1, _MOST_WEIGHT)
 
+@dataclass(slots=True)
+class _Offer:
+    """What the source has for one sequence in one step."""
 
-class _Try(NamedTuple):
+    sequence: Sequence
     start: int
-    drafts: list[int]
     stated: list[float]
+    row: float
+    """The cost of each of its rows."""
+    source_row: float = 0
+    backlog: int = 0
+    chances: list[float] = field(default_factory=list)
+    """As far as they are worth a row."""
+    drafts: list[int] = field(default_factory=list)
 
 
 class Speculation:
-    """Weighs the tokens that drafts should bring against their rows, and keeps an account of how that turned out."""
+    """Weighs the tokens that drafts should bring against their rows, and keeps an account of how that turned out.
+
+    A GPU idles while it does, hence the plain loops.
+    """
 
     def __init__(self, source: Source, most: int, limits: Limits) -> None:
         self.source, self._most, self._limits, self._costs = source, most, limits, limits.costs
         self._records: dict[Sequence, _Record] = {}
-        self._stated: dict[Sequence, list[float]] = {}
-        self._tries: dict[Sequence, _Try] = {}
-        self._batch: list[Sequence] = []
+        self._offers: list[_Offer] = []
+        self._tried: list[Sequence] = []
         self._credit = self._rest = 0.0
         self._trial = _TRIAL
 
     def waits(self, running: Collection[Sequence]) -> bool:
         """Whether to plan nothing until the step in flight is back, since drafts follow from its tokens."""
-        if any(each.in_flight and each in running for each in self._tries):
+        if any(each.in_flight and each in running for each in self._tried):
             return True
-        if self._tries:
+        if self._tried:
             self._settle()
         if self._rest > 0 or len(running) > MOST_DRAFTING or not any(each.in_flight for each in running):
             return False
         decodes = all(each.computed == len(each.tokens) >= each.prompt_length for each in running)
-        if not decodes or not self._choose(list(running)):
+        if not decodes or not self._choose(running):
             return False
         # Should no drafts come of it, the next such wait must first be earned.
         self._credit, self._rest = self._credit - self._costs.wait, self._costs.wait
         return True
 
-    def wanted(self, batch: list[Sequence], rows: int) -> dict[Sequence, int]:
+    def wanted(self, batch: Collection[Sequence], rows: int) -> dict[Sequence, int]:
         """Told of every step and its rows. Returns how many drafts to add for each of its sequences."""
         earned = _ALLOWANCE * (self._costs.step + rows * self._costs.row)
         self._credit, self._rest = min(self._credit + earned, _STAKE * earned / _ALLOWANCE), self._rest - earned
@@ -107,86 +113,94 @@ class Speculation:
             return {}
         if not all(each.computed == len(each.tokens) == each.length > each.prompt_length for each in batch):
             return {}
-        self._batch = batch
-        return self._choose(batch)
+        depth = self._choose(batch)
+        return {offer.sequence: min(depth, len(offer.chances)) for offer in self._offers if depth and offer.chances}
 
     def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """For those of `wanted` that have room for them."""
-        spent = self._price(wanted) + self.source.costs.row * sum(map(self.source.backlog, wanted))
-        drafts, self._rest = self.source.draft(wanted), 0
-        for sequence, tokens in drafts.items():
-            stated = self._stated[sequence][: len(tokens)]
-            record = self._records.setdefault(sequence, _Record(sequence.length + _MEMORY))
-            record.odds = {each: (self._believed(each), _FIRST_WEIGHT) for each in stated} | record.odds
-            self._tries[sequence] = _Try(sequence.length, tokens[:], stated)
-            spent += len(tokens) * self._costs.of_row(sequence.length)
-            self._trial -= len(tokens)
-        self._credit -= spent
+        drafts, costs = self.source.draft(wanted), self.source.costs
+        self._tried, self._rest = list(drafts), 0
+        self._credit -= self._costs.wait + costs.wait + max(wanted.values()) * costs.step
+        for offer in self._offers:
+            if offer.sequence in wanted:
+                offer.drafts = drafts.get(offer.sequence, [])[:]
+                self._credit -= len(offer.drafts) * (offer.row + offer.source_row) + offer.backlog * costs.row
+                self._trial -= len(offer.drafts)
         return drafts
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
         self.source.forget(sequence)
 
-    def _choose(self, batch: list[Sequence]) -> dict[Sequence, int]:
-        """The depth that gives the most tokens for their time, if any beats a plain step."""
-        self._stated = {each: self.source.chances(each, self._room(each)) for each in batch}
-        if not median_low(map(len, self._stated.values())):
-            return {}
-        rows = [self._costs.of_row(each.length) for each in batch]
-        reaches = [self._reach(each, row, len(batch)) for each, row in zip(batch, rows, strict=True)]
-        backlogs = [self.source.backlog(each) if reach else 0 for each, reach in zip(batch, reaches, strict=True)]
-        debts = [
-            self.source.costs.row * backlog / _to_come(each) for each, backlog in zip(batch, backlogs, strict=True)
-        ]
-        plain, best, chosen = self._costs.step + sum(rows), 1 + _ALLOWANCE, {}
-        for depth in range(1, max(map(len, reaches)) + 1):
-            counts, gains = [min(depth, len(reach)) for reach in reaches], [sum(reach[:depth]) for reach in reaches]
-            if len(batch) + sum(counts) > self._limits.drafted_rows:
+    def _choose(self, batch: Collection[Sequence]) -> int:
+        """The depth that gives the most tokens for their time, or 0 if none beats a plain step."""
+        offers = self._offers = [self._offer(each, len(batch)) for each in batch]
+        depths = [len(offer.chances) for offer in offers]
+        if not _most_have(depths):
+            return 0
+        costs, source = self._costs, self.source.costs
+        pays = self._trial <= 0 or sum([offer.backlog for offer in offers]) > _TRIAL_BACKLOG
+        # A backlog is paid off by the tokens that are still to come.
+        debts = [pays * offer.backlog and offer.backlog * source.row / _to_come(offer.sequence) for offer in offers]
+        worth = costs.step + sum([offer.row for offer in offers])
+        cost, rows = worth + sum(debts) + pays * (costs.wait + source.wait), len(offers)
+        reaches, gains, best, chosen = [1.0] * len(offers), [0.0] * len(offers), 1 + _ALLOWANCE, 0
+        for depth in range(max(depths)):
+            cost += pays * source.step
+            for place, offer in enumerate(offers):
+                if depth < depths[place]:
+                    reach = reaches[place] = reaches[place] * offer.chances[depth]
+                    gains[place] += reach
+                    worth += reach * offer.row
+                    cost += offer.row + pays * offer.source_row + reach * debts[place]
+                    rows += 1
+            if rows > self._limits.drafted_rows:
                 break
-            wanted = {each: count for each, count in zip(batch, counts, strict=True) if count}
-            cost = plain + sum(map(mul, counts, rows))
-            if self._trial <= 0 or sum(backlogs) > _TRIAL_BACKLOG:
-                cost += self._price(wanted) + sum(debt * (1 + gain) for debt, gain in zip(debts, gains, strict=True))
-            if (speed := (plain + self._saving(gains, rows)) / cost) > best:
-                best, chosen = speed, wanted
+            if (speed := (worth + _most_have(gains) * costs.step) / cost) > best:
+                best, chosen = speed, depth + 1
         return chosen
 
-    def _room(self, sequence: Sequence) -> int:
-        return min(self._most, sequence.max_length - sequence.length - 1) if sequence.may_draft else 0
-
-    def _reach(self, sequence: Sequence, row: float, sharers: int) -> list[float]:
-        """The chance that each draft is accepted, for as long as that is worth its row."""
+    def _offer(self, sequence: Sequence, sharers: int) -> _Offer:
+        length = sequence.length
+        room = min(self._most, sequence.max_length - length - 1) if sequence.may_draft else 0
+        offer = _Offer(sequence, length, self.source.chances(sequence, room), self._costs.of_row(length))
         record = self._records.get(sequence)
-        if record and sequence.length > record.expires and self._credit >= 0:
-            record.odds, record.expires = {}, sequence.length + _MEMORY
-        odds = record.odds if record else {}
-        chances = (odds[each][0] if each in odds else self._believed(each) for each in self._stated[sequence])
-        least = row / (row + self._costs.step / sharers)
-        return list(takewhile(least.__lt__, accumulate(chances, mul)))
-
-    def _believed(self, stated: float) -> float:
-        return stated if self._credit >= 0 else stated**_DOUBT
-
-    def _price(self, wanted: dict[Sequence, int]) -> float:
-        """Of getting these drafts, and of the device's wait after their step."""
-        costs = self.source.costs
-        rows = sum(count * costs.of_row(each.length) for each, count in wanted.items())
-        return self._costs.wait + costs.wait + max(wanted.values()) * costs.step + rows
-
-    def _saving(self, gains: Collection[float], rows: Iterable[float]) -> float:
-        """Each token gained spares a row. A whole step is spared only if most sequences gain one."""
-        return median_low(gains) * self._costs.step + sum(map(mul, gains, rows))
+        if not record or (length > record.expires and self._credit >= 0):
+            record = self._records[sequence] = _Record(length + _MEMORY)
+        reach, least, doubt = (
+            1.0,
+            offer.row / (offer.row + self._costs.step / sharers),
+            1 if self._credit >= 0 else _DOUBT,
+        )
+        for stated in offer.stated:
+            chance = record.odds[stated][0] if stated in record.odds else stated**doubt
+            if (reach := reach * chance) <= least:
+                break
+            offer.chances.append(chance)
+        if offer.chances:
+            offer.source_row, offer.backlog = self.source.costs.of_row(length), self.source.backlog(sequence)
+        return offer
 
     def _settle(self) -> None:
-        gains = dict.fromkeys(self._batch, 0)
-        for sequence, (start, drafts, stated) in self._tries.items():
-            gains[sequence] = hits = agreeing(drafts, drawn := sequence.tokens[start:])
-            if record := self._records.get(sequence):
-                for place, chance in enumerate(stated[: min(hits + 1, len(drawn))]):
-                    record.learn(chance, place < hits)
-        self._credit += self._saving(gains.values(), (self._costs.of_row(each.length) for each in gains))
-        self._tries = {}
+        """Each token gained spares a row, and a whole step is spared only if most sequences gain one."""
+        gains = []
+        for offer in self._offers:
+            drawn = offer.sequence.tokens[offer.start :]
+            gains.append(hits := agreeing(offer.drafts, drawn))
+            self._credit += hits * offer.row
+            if record := self._records.get(offer.sequence):
+                for place in range(min(hits + 1, len(offer.drafts), len(drawn))):
+                    chance, weight = record.odds.get(offer.stated[place]) or (offer.chances[place], _FIRST_WEIGHT)
+                    chance += ((place < hits) - chance) / (weight + 1)
+                    record.odds[offer.stated[place]] = chance, min(weight + 1, _MOST_WEIGHT)
+        self._credit += _most_have(gains) * self._costs.step
+        self._tried = []
+
+
+def _most_have(amounts: Iterable[float]) -> float:
+    """The lower median."""
+    ordered = sorted(amounts)
+    return ordered[(len(ordered) - 1) // 2]
 
 
 def _to_come(sequence: Sequence) -> int:

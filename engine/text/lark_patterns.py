@@ -40,10 +40,13 @@ class _Reference(NamedTuple):
     name: str
 
 
+_SKIP = (_Reference(_IGNORED), "*")
+
+
 def as_pattern(grammar: str) -> str:
     """A ValueError says, as part of a sentence, why there is none."""
     rules = _rules(grammar)
-    rules["%start"] = [_Reference(_IGNORED), "*"] * (_IGNORED in rules) + [_Reference("start")]
+    rules["%start"] = [*(_SKIP if _IGNORED in rules else ()), _Reference("start")]
     patterns = _spelled_out(rules)
     if len(patterns["%start"]) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"spelled out, it has over {MAX_GRAMMAR_CHARACTERS} characters")
@@ -53,7 +56,7 @@ def as_pattern(grammar: str) -> str:
 def _rules(grammar: str) -> dict[str, list[str | _Reference]]:
     rules: dict[str, list[str | _Reference]] = {}
     tokens, rule = [each for each in _TOKEN.finditer(grammar) if each.lastgroup], ""
-    skipped: list[str | _Reference] = [_Reference(_IGNORED), "*"] if any(each["ignore"] for each in tokens) else []
+    skipped = _SKIP if any(each["ignore"] for each in tokens) else ()
     for token in tokens:
         if token["ignore"]:
             rules[rule := _IGNORED] = [*rules[_IGNORED], "|"] if _IGNORED in rules else []
@@ -89,9 +92,8 @@ def _atom(token: re.Match[str]) -> str | _Reference:
 
 
 def _literal(quoted: str) -> str:
-    return re.escape(
-        json.loads(re.sub(r"\\(.)", lambda m: {"x": r"\u00", "'": "'"}.get(m[1], m[0]), quoted), strict=False)
-    )
+    as_json = re.sub(r"\\(.)", lambda escape: {"x": r"\u00", "'": "'"}.get(escape[1], escape[0]), quoted)
+    return re.escape(str(json.loads(as_json, strict=False)))
 
 
 def _spelled_out(rules: dict[str, list[str | _Reference]]) -> dict[str, str]:

@@ -162,10 +162,12 @@ class Exchange:
     async def _fail(self, error: ApiError) -> None:
         if self._reply or error.status == _UNANSWERED:
             self._note = str(error)
-        if self._status == _UNANSWERED != error.status:
+        if error.status == _UNANSWERED:
+            return
+        if self._status == _UNANSWERED:
             body = error.anthropic_body() if "/v1/messages" in self._scope["path"] else error.body()
             await self._write_json(encode(body).encode(), error.status, error.headers)
-        elif self._reply and self._reply.streamed and error.status != _UNANSWERED:
+        elif self._reply and self._reply.streamed:
             await self._write(self._reply.failure(error), last=True)
 
     async def _write_json(self, body: bytes, status: int = 200, headers: Mapping[str, str] = {}) -> None:

@@ -8,17 +8,17 @@ from typing import NamedTuple
 from engine.common.outputs import ToolCall
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reasoning:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Text:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """`Arguments` and a `CallEnd` follow it, before any other event."""
 
@@ -27,7 +27,7 @@ class Call:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arguments:
     """A piece of a JSON object."""
 
@@ -35,7 +35,7 @@ class Arguments:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallEnd:
     index: int
     cut: str | None = None

@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
@@ -112,25 +112,19 @@ class ChoicesReply(Reply):
         super().__init__(requests, streamed=body.stream)
         self._tokenizer, self._options = tokenizer, body.stream_options
         self._prompt_top, self._with_ids = body.prompt_logprobs, body.return_token_ids
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.objects[body.stream],
-            "created": int(time.time()),
-            "model": body.model,
-        }
+        head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": self.objects[body.stream]}
+        self._head = encode(head | {"created": int(time.time()), "model": body.model}).removesuffix("}")
 
     def whole(self, pieces: Sequence[Piece], usage: Usage) -> bytes:
-        # A choice at a time, since no other thread runs while the encoder does.
-        choices = (encode(self._choice(piece)) for piece in sorted(pieces, key=lambda piece: piece.choice))
-        head = encode(self._head | self._prompt_ids() | {"usage": _usage(usage)}).removesuffix("}")
-        return f'{head},"choices":[{",".join(choices)}]}}'.encode()
+        choices = map(self._choice, sorted(pieces, key=lambda piece: piece.choice))
+        return self._document(choices, usage=_usage(usage), **self._prompt_ids()).encode()
 
     def events(self, pieces: Sequence[Piece]) -> bytes:
-        return b"".join(self._chunk(self._choice(piece), piece.usage) for piece in pieces)
+        return b"".join([self._chunk(self._choice(piece), piece.usage) for piece in pieces])
 
     def closing(self, usage: Usage) -> bytes:
-        last = event(self._head | {"choices": [], "usage": _usage(usage)}) if self._options.include_usage else b""
-        return last + b"data: [DONE]\n\n"
+        last = f"data: {self._document([], usage=_usage(usage))}\n\n" if self._options.include_usage else ""
+        return f"{last}data: [DONE]\n\n".encode()
 
     def failure(self, error: ApiError) -> bytes:
         return event(error.body())
@@ -138,7 +132,12 @@ class ChoicesReply(Reply):
     def _chunk(self, choice: Mapping[str, Any], usage: Usage, **more: Any) -> bytes:
         if self._options.continuous_usage_stats or self._options.include_usage:
             more["usage"] = _usage(usage) if self._options.continuous_usage_stats else None
-        return event(self._head | {"choices": [choice]} | more)
+        return f"data: {self._document([choice], **more)}\n\n".encode()
+
+    def _document(self, choices: Iterable[Mapping[str, Any]], **more: Any) -> str:
+        """Encoded in parts: the head once for all chunks, and a choice at a time, as no other thread runs meanwhile."""
+        rest = f",{encode(more)[1:]}" if more else "}"
+        return f'{self._head},"choices":[{",".join(map(encode, choices))}]{rest}'
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         request, end = piece.request, piece.end
@@ -173,7 +172,7 @@ class CompletionReply(ChoicesReply):
     def _content(self, piece: Piece) -> dict[str, Any]:
         request = piece.request
         echo = self._echoes.get(request) if piece.is_first else None
-        text = "".join([echo or "", *(each.text for each in piece.events if isinstance(each, Text))])
+        text = (echo or "") + "".join([each.text for each in piece.events if isinstance(each, Text)])
         ids = {"prompt_token_ids": request.prompt_token_ids} if self._with_ids and piece.is_first else {}
         return {"text": text, "logprobs": None if self._top is None else self._scores(piece, echo, self._top), **ids}
 

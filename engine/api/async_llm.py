@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, cast
 
+from engine.api.llm import Loaded
 from engine.common.lora import LoRARequest
 from engine.common.outputs import RequestOutput
 from engine.common.sampling_params import RequestOutputKind, SamplingParams
@@ -19,18 +20,16 @@ from engine.executor.torchrun import launched
 from engine.loop.core import Engine
 from engine.loop.intake import Prompt
 from engine.loop.request import Request
-from engine.scheduling.scheduler import Counters
 
 
-class AsyncLLM:
+class AsyncLLM(Loaded):
     """A loaded model whose concurrent calls share a batch. The options are those of `LLM`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig(cast(str, model), **own_options("AsyncLLM", options))
         if launched() and config.tensor_parallel_size > 1:
             raise ConfigError("Under torchrun the ranks must keep in step, and AsyncLLM cannot. Use `engine serve`.")
-        self._engine = Engine.load(config)
-        self.config, self.limits, self._model = self._engine.config, self._engine.limits, self._engine.model
+        super().__init__(config)
         if self._engine.intake.grammars:
             self._engine.intake.grammars.warm_up()
         self._aborts: dict[object, Future[None]] = {}
@@ -40,10 +39,6 @@ class AsyncLLM:
         thread = threading.Thread(target=_run, args=[self._engine], name="engine-steps", daemon=True)
         thread.start()
         self._close = weakref.finalize(self, _stop, self._engine, thread)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineConfig) -> "AsyncLLM":
-        return cls(**vars(engine_args))
 
     async def generate(
         self,
@@ -85,24 +80,12 @@ class AsyncLLM:
         if aborted := self._aborts.get(request_id):
             aborted.cancel()
 
-    def get_tokenizer(self) -> Any:
-        """The transformers tokenizer."""
-        return self._model.need_tokenizer().wrapped
-
-    def get_counters(self) -> Counters:
-        """As `LLM.get_counters`."""
-        return replace(self._engine.scheduler.counters)
-
     async def reset_prefix_cache(self) -> bool:
         """As `LLM.reset_prefix_cache`."""
         self._engine.forgets_prefixes = True
         return True
 
-    def close(self) -> None:
-        """Fail the open calls, stop the ranks and give back their memory."""
-        self._close()
-
-    shutdown = close
+    shutdown = Loaded.close
 
     async def __aenter__(self) -> "AsyncLLM":
         return self
@@ -111,10 +94,9 @@ class AsyncLLM:
         await asyncio.to_thread(self.close)
 
     def _prepare(self, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None) -> Request:
-        generation = self._model.generation
-        params = SamplingParams(**generation.defaults) if params is None else params
+        params = self.get_default_sampling_params() if params is None else params
         request = self._engine.intake.prepare(prompt, params, adapter=self._model.adapters.get(lora))
-        generation.warn_if_replaced([params])
+        self._model.generation.warn_if_replaced([params])
         return request
 
 

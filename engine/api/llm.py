@@ -31,23 +31,49 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 Given = TypeVar("Given")
+Kind = TypeVar("Kind", bound="Loaded")
 
 
-class LLM:
+class Loaded:
+    """What `LLM` and `AsyncLLM` share."""
+
+    _close: "weakref.finalize[Any, Any]"
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._engine = Engine.load(config)
+        self.config, self.limits, self._model = self._engine.config, self._engine.limits, self._engine.model
+
+    @classmethod
+    def from_engine_args(cls: type[Kind], engine_args: EngineConfig) -> Kind:
+        return cls(**vars(engine_args))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the model's generation_config.json, which apply when a call gives none."""
+        return SamplingParams(**self._model.generation.defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._model.need_tokenizer().wrapped
+
+    def get_counters(self) -> Counters:
+        """Prompt tokens, those that were cached, preemptions, and drafts tried and accepted, since the start."""
+        return replace(self._engine.scheduler.counters)
+
+    def close(self) -> None:
+        """Fail any open calls, stop the ranks and give back their memory."""
+        self._close()
+
+
+class LLM(Loaded):
     """A loaded model. The options are the fields of `engine.config.EngineConfig`. Calls from threads share a batch."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine.load(EngineConfig(cast(str, model), **own_options("LLM", options)))
-        self.config, self.limits, self._model = self._engine.config, self._engine.limits, self._engine.model
+        super().__init__(EngineConfig(cast(str, model), **own_options("LLM", options)))
         self._turns = Turns(self._engine)
         # Under torchrun every rank must plan the same steps, which the timing of threads would upset.
         in_step = isinstance(self._engine.executor, TorchrunExecutor)
         self._alone: AbstractContextManager[object] = threading.RLock() if in_step else nullcontext()
         self._close = weakref.finalize(self, self._engine.close)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineConfig) -> "LLM":
-        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -106,26 +132,10 @@ class LLM:
         ]
         return self._run(self._prepare(conversations, sampling_params, lora_request, chat=chat), use_tqdm)
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """Those of the model's generation_config.json, which apply when a call gives none."""
-        return SamplingParams(**self._model.generation.defaults)
-
-    def get_tokenizer(self) -> Any:
-        """The transformers tokenizer."""
-        return self._model.need_tokenizer().wrapped
-
-    def get_counters(self) -> Counters:
-        """Prompt tokens, those that were cached, preemptions, and drafts tried and accepted, since the start."""
-        return replace(self._engine.scheduler.counters)
-
     def reset_prefix_cache(self) -> bool:
         """Later requests find nothing that was cached so far. Running ones go on, so it is always True."""
         self._engine.forgets_prefixes = True
         return True
-
-    def close(self) -> None:
-        """Stop the ranks and give back their memory."""
-        self._close()
 
     def __enter__(self) -> "LLM":
         return self

@@ -6,8 +6,6 @@ import logging
 import resource
 import socket
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import psutil
@@ -70,19 +68,15 @@ class Connections:
 
     def __init__(self, limit: int, timeout: float, metrics: Metrics) -> None:
         self.timeout, self.dropped = timeout, metrics.dropped
-        self.waiting: dict[_Connection, None] = {}
-        self._open: set[_Connection] = set()
+        self.waiting: dict[Connection, None] = {}
+        self.open: set[Connection] = set()
         self._limit, self._quiet_until = limit, 0.0
         self._refusal = _refusal(limit)
-        metrics.connections.set_function(lambda: len(self._open))
+        metrics.connections.set_function(lambda: len(self.open))
 
-    @property
-    def protocol(self) -> Callable[..., asyncio.Protocol]:
-        return partial(_Connection, self)
-
-    def add(self, newcomer: "_Connection") -> None:
-        self._open.add(newcomer)
-        if len(self._open) <= self._limit:
+    def add(self, newcomer: "Connection") -> None:
+        self.open.add(newcomer)
+        if len(self.open) <= self._limit:
             return
         # The newcomer is the last of these.
         loser = next(each for each in self.waiting if not each.transport.get_write_buffer_size())
@@ -92,16 +86,12 @@ class Connections:
             self._quiet_until = time.monotonic() + _WARNING_SECONDS
             logger.warning("All %d connections are in use, so idle ones are closed and others refused.", self._limit)
 
-    def remove(self, connection: "_Connection") -> None:
-        self._open.discard(connection)
-        self.waiting.pop(connection, None)
-
 
 def tracking(app: ASGIApp) -> ASGIApp:
     """Tells each connection when it is inside a request."""
 
     async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-        connection: _Connection = scope["state"]["pinion.connection"]
+        connection: Connection = scope["state"]["pinion.connection"]
         connection.begin_request()
         try:
             await app(scope, receive, send)
@@ -111,7 +101,7 @@ def tracking(app: ASGIApp) -> ASGIApp:
     return tracked
 
 
-class _Connection(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     """Stands between the socket and uvicorn's protocol."""
 
     def __init__(self, connections: Connections, *, app_state: dict[str, Any], **arguments: Any) -> None:
@@ -119,7 +109,7 @@ class _Connection(asyncio.Protocol):
         self._http: asyncio.Protocol = parser(app_state=app_state | {"pinion.connection": self}, **arguments)
         self._all = connections
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._requests, self._closed = 0, False
+        self._requests = 0
 
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
@@ -142,7 +132,7 @@ class _Connection(asyncio.Protocol):
 
     def end_request(self) -> None:
         self._requests -= 1
-        if not self._requests and not self._closed:
+        if not self._requests and self in self._all.open:
             self._all.waiting[self] = None
             self._start("idle", KEEP_ALIVE_SECONDS)
 
@@ -168,8 +158,8 @@ class _Connection(asyncio.Protocol):
         self.transport.abort()
 
     def _forget(self) -> None:
-        self._closed = True
-        self._all.remove(self)
+        self._all.open.discard(self)
+        self._all.waiting.pop(self, None)
         for reason in list(self._timers):
             self._cancel(reason)
 

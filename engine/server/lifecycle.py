@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import uvicorn
@@ -25,7 +26,7 @@ from engine.errors import ConfigError
 from engine.loop.core import Engine
 from engine.server import torchrun
 from engine.server.config import ServerConfig
-from engine.server.connections import KEEP_ALIVE_SECONDS, Connections, Listener, connection_limit, tracking
+from engine.server.connections import KEEP_ALIVE_SECONDS, Connection, Connections, Listener, connection_limit, tracking
 from engine.server.routes import create_app
 from engine.server.service import Service
 
@@ -68,7 +69,7 @@ class _Front:
         connections = Connections(self._service.max_connections, config.client_timeout, self._service.metrics)
         settings = uvicorn.Config(
             tracking(create_app(self._service)),
-            http=cast(type[asyncio.Protocol], connections.protocol),
+            http=cast(type[asyncio.Protocol], partial(Connection, connections)),
             lifespan="off",
             ws="none",
             log_config=None,

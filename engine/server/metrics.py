@@ -1,7 +1,8 @@
 """What /metrics reports."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -28,27 +29,22 @@ _VLLM_NAMES = {
 }
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, engine: Engine, vllm_model_name: str | None = None) -> None:
-        registry = self.registry = CollectorRegistry()
+        self._engine, self._vllm_model_name = engine, vllm_model_name
+        self._kept = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(scheduler := _SchedulerCollector(engine))
-
-        def seconds(name: str, description: str) -> Histogram:
-            return Histogram(f"pinion_{name}_seconds", description, buckets=_SECONDS, registry=registry)
-
-        self.first_token = seconds("time_to_first_token", "From a request's arrival to a prompt's first token.")
-        self.next_token = seconds("time_per_output_token", "From one of a prompt's output tokens to the next.")
-        self.duration = seconds("request_duration", "From a request's arrival to a prompt's last token.")
-        self.generated = Counter("pinion_generation_tokens", "Output tokens of ended sequences.", registry=registry)
-        self.ended = Counter("pinion_sequences_ended", "By finish reason.", ["reason"], registry=registry)
-        self.responses = Counter("pinion_http_responses", "By status.", ["status"], registry=registry)
-        self.connections = Gauge("pinion_connections_open", "Counted against their limit.", registry=registry)
-        self.dropped = Counter("pinion_connections_dropped", "By reason.", ["reason"], registry=registry)
-        self.open = Gauge("pinion_sequences_open", "Counted against the queue's limit.", registry=registry)
-        if vllm_model_name:
-            sources = [scheduler, self.first_token, self.next_token, self.duration, self.generated]
-            registry.register(_VllmNames(sources, vllm_model_name))
+        ours: dict[str, Any] = {"namespace": "pinion", "registry": registry}
+        times = ours | {"unit": "seconds", "buckets": _SECONDS}
+        self.first_token = Histogram("time_to_first_token", "From arrival to a prompt's first token.", **times)
+        self.next_token = Histogram("time_per_output_token", "From a prompt's output token to its next.", **times)
+        self.duration = Histogram("request_duration", "From a request's arrival to a prompt's last token.", **times)
+        self.generated = Counter("generation_tokens", "Output tokens of ended sequences.", **ours)
+        self.ended = Counter("sequences_ended", "By finish reason.", ["reason"], **ours)
+        self.responses = Counter("http_responses", "By status.", ["status"], **ours)
+        self.connections = Gauge("connections_open", "Counted against their limit.", **ours)
+        self.dropped = Counter("connections_dropped", "By reason.", ["reason"], **ours)
+        self.open = Gauge("sequences_open", "Counted against the queue's limit.", **ours)
 
     def observer(self, arrived: float) -> Observer:
         """For the stream of an HTTP call that came at this time."""
@@ -67,30 +63,19 @@ class Metrics:
 
         return observe
 
-
-class _VllmNames(Collector):
-    """The same figures again, as autoscalers that were set up for vLLM ask for them."""
-
-    def __init__(self, sources: Sequence[Collector], model_name: str) -> None:
-        self._sources, self._labels = sources, {"model_name": model_name, "engine": "0"}
-
     def collect(self) -> Iterator[Metric]:
-        for ours in (metric for source in self._sources for metric in source.collect()):
-            for name in _VLLM_NAMES.get(ours.name.removeprefix("pinion_"), ()):
+        for ours in (*self._kept.collect(), *self._of_the_scheduler()):
+            yield ours
+            # The same figures again, as autoscalers that were set up for vLLM ask for them.
+            for name in _VLLM_NAMES.get(ours.name.removeprefix("pinion_"), ()) if self._vllm_model_name else ():
                 theirs = Metric(f"vllm:{name}", ours.documentation, ours.type)
                 for sample in ours.samples:
-                    suffix = sample.name.removeprefix(ours.name)
-                    theirs.add_sample(theirs.name + suffix, sample.labels | self._labels, sample.value)
+                    labels = sample.labels | {"model_name": str(self._vllm_model_name), "engine": "0"}
+                    theirs.add_sample(theirs.name + sample.name.removeprefix(ours.name), labels, sample.value)
                 yield theirs
 
-
-class _SchedulerCollector(Collector):
-    """Reads only sizes and counts, which is safe while the engine's thread changes them."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
+    def _of_the_scheduler(self) -> Iterator[Metric]:
+        """Only sizes and counts, which are safe to read while the engine's thread changes them."""
         scheduler = self._engine.scheduler
         pool, counters = scheduler.blocks.pool, scheduler.counters
         used = pool.num_blocks - pool.num_free

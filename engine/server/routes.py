@@ -147,7 +147,7 @@ def _add_bodiless(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _no_such_route(request: Request, cause: HTTPException) -> Response:

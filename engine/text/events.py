@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 from engine.common.outputs import ToolCall
 
@@ -45,12 +44,6 @@ class CallEnd:
 Event = Reasoning | Text | Call | Arguments | CallEnd
 
 
-class Message(NamedTuple):
-    content: str
-    reasoning: str
-    tool_calls: list[ToolCall]
-
-
 def merged(events: Iterable[Event]) -> list[Event]:
     """With each run of pieces in one piece."""
     result: list[Event] = []
@@ -77,10 +70,11 @@ def settled(events: Iterable[Event]) -> list[Event]:
     return merged(kept)
 
 
-def collect(events: Iterable[Event]) -> Message:
+def collect(events: Iterable[Event]) -> tuple[str, str, list[ToolCall]]:
+    """A whole reply's content, reasoning and calls."""
     whole = settled(events)
     arguments = {event.index: event.text for event in whole if isinstance(event, Arguments)}
-    return Message(
+    return (
         "".join(event.text for event in whole if isinstance(event, Text)),
         "".join(event.text for event in whole if isinstance(event, Reasoning)),
         [ToolCall(event.id, event.name, arguments[event.index]) for event in whole if isinstance(event, Call)],

@@ -104,8 +104,8 @@ class Grammars:
         self._program: _Program | None = None
         self._idle: list[Worker] = []
         self._verdicts: dict[Source, Future[None]] = {}
-        self._compiling = self._queued = 0
-        self._starting, self._keeping = threading.Lock(), threading.Condition()
+        self._places = threading.Semaphore(MOST_COMPILING)
+        self._starting, self._keeping = threading.Lock(), threading.Lock()
         self.threads = ThreadPoolExecutor(4096, "engine-grammars")
         """For `check`, apart from all others, so that slow grammars hold up nothing else."""
 
@@ -163,13 +163,13 @@ class Grammars:
 
     def _compile(self, source: Source) -> None:
         self._running().wait_until_ready()
-        with self._place():
+        with self._places:
             worker, began = self.take(source), time.monotonic()
             try:
                 while worker.owed:
                     if worker.has_news(0.1):
                         list(worker.answers())
-                    elif self._queued and time.monotonic() > began + _CROWDED_SECONDS:
+                    elif len(self._verdicts) > MOST_COMPILING and time.monotonic() > began + _CROWDED_SECONDS:
                         raise GrammarError(f"it took over {_CROWDED_SECONDS} s to compile, while others waited")
             finally:
                 self.give_back(worker)
@@ -177,22 +177,6 @@ class Grammars:
             self._known[hash(source)] = None
             if len(self._known) > _KNOWN:
                 del self._known[next(iter(self._known))]
-
-    @contextmanager
-    def _place(self) -> Iterator[None]:
-        with self._keeping:
-            self._queued += 1
-            try:
-                self._keeping.wait_for(lambda: self._compiling < MOST_COMPILING)
-            finally:
-                self._queued -= 1
-            self._compiling += 1
-        try:
-            yield
-        finally:
-            with self._keeping:
-                self._compiling -= 1
-                self._keeping.notify()
 
     def _running(self) -> "_Program":
         with self._starting:

@@ -6,6 +6,7 @@ Its terminals could not be escaped one by one: llguidance's lexer never goes bac
 import graphlib
 import json
 import re
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ _COMMON = r"""
     WS_INLINE: /[ \t]+/  WS: /[ \t\f\r\n]+/  CR: "\r"  LF: "\n"  NEWLINE: (CR? LF)+  ESCAPED_STRING: /"([^"\\\n]|\\.)*"/
     SH_COMMENT: /#.*/  CPP_COMMENT: /\/\/.*/  SQL_COMMENT: /--.*/  C_COMMENT: /\/\*([^*]|\*+[^*\/])*\*+\//
 """
+_ESCAPE_OR_CLASS = r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]?"
 _SIGNS, _IGNORED = {"[": "(", "]": ")?"}, "%IGNORE"
 # Of all rules together, each spelled out.
 _MOST_CHARACTERS = 16 * MAX_GRAMMAR_CHARACTERS
@@ -51,6 +53,18 @@ def as_pattern(grammar: str) -> str:
     if len(patterns["%start"]) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"spelled out, it has over {MAX_GRAMMAR_CHARACTERS} characters")
     return patterns["%start"]
+
+
+def as_group(regex: str) -> str:
+    """Without its anchors, since all of a text must match it anyway."""
+    _check_brackets(re.sub(_ESCAPE_OR_CLASS, "", regex), "a regex")
+    return "(" + re.sub(rf"({_ESCAPE_OR_CLASS})|(?:\A|(?<=\|))\^|\$(?=\||\Z)", r"\1", regex) + ")"
+
+
+def _check_brackets(parts: Iterable[object], owner: str) -> None:
+    depths = [0, *accumulate((each == "(") - (each in (")", ")?")) for each in parts)]
+    if min(depths) < 0 or depths[-1]:
+        raise ValueError(f"the brackets of {owner} do not match")
 
 
 def _rules(grammar: str) -> dict[str, list[str | _Reference]]:
@@ -85,7 +99,7 @@ def _atom(token: re.Match[str]) -> str | _Reference:
     if token["name"]:
         return _Reference(token["name"])
     if token["regex"]:
-        return f"(?{token['flags']}:{token['regex']})"
+        return f"(?{token['flags']}:{as_group(token['regex'])})"
     if token["first"]:
         return f"[{_literal(token['first'])}-{_literal(token['last'])}]"
     return f"(?i:{_literal(token['text'])})" if token["fold"] else _literal(token["text"])
@@ -107,9 +121,7 @@ def _spelled_out(rules: dict[str, list[str | _Reference]]) -> dict[str, str]:
     for rule in order:
         if rule not in rules:
             raise ValueError(f"it does not define {rule}")
-        depths = [0, *accumulate((each == "(") - (each in (")", ")?")) for each in rules[rule])]
-        if min(depths) < 0 or depths[-1]:
-            raise ValueError(f"the brackets of {rule} do not match")
+        _check_brackets(rules[rule], rule)
         parts = [patterns[each.name] if isinstance(each, _Reference) else each for each in rules[rule]]
         if (size := size + sum(map(len, parts))) > _MOST_CHARACTERS:
             raise ValueError(f"spelled out, it has over {MAX_GRAMMAR_CHARACTERS} characters")

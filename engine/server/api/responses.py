@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import re
 import time
 import uuid
 from collections import Counter
@@ -26,12 +25,10 @@ from engine.server.api.replies import Json, event
 from engine.server.config import MAX_MESSAGES
 from engine.text.chat import Conversation
 from engine.text.events import Call, Reasoning, Text
-from engine.text.lark_patterns import as_pattern
+from engine.text.lark_patterns import as_group, as_pattern
 from engine.text.tools import MAX_TOOLS, Offer
 
 _OWN_TOOLS = ("function", "custom", "namespace")
-# A tool's pattern must match all of its input, with or without these.
-_ANCHORS = re.compile(r"(\\.|\[(?:\\.|[^]\\])*\]?)|\A\^|\$\Z|\$(?=\|)|(?<=\|)\^")
 _RESEND = "This server stores nothing. Send the whole conversation as input, with the items of each earlier output"
 
 
@@ -280,10 +277,10 @@ def _held_to(tool: ResponsesTool) -> Json:
     if tool.type != "custom" or not tool.format or (definition := tool.format.definition) is None:
         return {}
     try:
-        pattern = as_pattern(definition) if tool.format.syntax == "lark" else _ANCHORS.sub(r"\1", definition)
+        pattern = (as_pattern if tool.format.syntax == "lark" else as_group)(definition)
     except ValueError as error:
         raise RequestError(f"The grammar of {tool.name} cannot be enforced: {error}. Mend it.", "tools") from None
-    return {"parameters": _one_text(pattern=f"^({pattern})$")}
+    return {"parameters": _one_text(pattern=f"^{pattern}$")}
 
 
 def _one_text(**rules: str) -> Json:

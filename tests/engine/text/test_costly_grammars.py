@@ -205,6 +205,6 @@ def test_a_slow_compilation_gives_way_when_others_wait(start, monkeypatch):
     monkeypatch.setattr(grammars.Worker, "has_news", lambda self, wait: self.source[1] != "slow" and real(self, 60))
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(compiler.check, ("regex", "slow"))
-        wait_until(lambda: compiler._compiling)
+        wait_until(lambda: not compiler._places._value)
         compiler.check(("regex", "quick"))
         assert "while others waited" in str(slow.exception())

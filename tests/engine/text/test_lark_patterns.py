@@ -31,6 +31,7 @@ def fits(grammar, text):
     [
         (EDITS, '*** Edit\n@ a/"é"\n+\tx = "\\n"\n-\ndrop\n*** Done', "*** Edit\n@ a\nx\n*** Done"),
         (SUMS, " 1. + 22-3 ", "1 .+2"),
+        (r"start: /^[(^]\$$|^b$/", "^$", "b$"),
         (SUMS, "1+2", "1+2+3+4"),
         ('start: "a.b"i ["x".."z"] /q.r/s "\\x41\\\\"{2}', "A.Byq\nrA\\A\\", "aXbq.rA\\A\\"),
         (
@@ -53,6 +54,7 @@ def test_the_pattern_takes_what_the_grammar_does(grammar, good, bad):
         ('first: "a"', "does not define start"),
         ('start: "a"\nstart: "b"', "start twice"),
         ('start: "a") | ("b"', "brackets of start"),
+        ("start: /a)|(b/", "brackets of a regex"),
         ("start: %json {}", "from '%json {}' on"),
         ("start: A\n%import common.A", "no A"),
         ('start: r40\nr0: "a"\n' + "".join(f"r{n + 1}: r{n} r{n}\n" for n in range(40)), "over 262144 characters"),

@@ -248,6 +248,25 @@ def test_channels_are_reasoning_text_and_calls():
     assert read("No header.", *forms) == ("No header.", "", [])
 
 
+@pytest.mark.parametrize(
+    ("forms", "text", "expected"),
+    [
+        (("hermes", "qwen3"), "<think>Hm</thi", True),
+        (("hermes", "qwen3"), "<think>Hm</think>", False),
+        (("hermes", "qwen3"), f"<think>Hm<tool_call>{F[:20]}", False),
+        (("openai", "openai_gptoss"), "<|channel|>analysis<|message|>Hm", True),
+        (("openai", "openai_gptoss"), "<|channel|>analysis<|message|>Hm<|end|>", False),
+        (("openai", "openai_gptoss"), "<|channel|>final<|message|>Yes", False),
+    ],
+)
+def test_a_budget_may_close_only_open_reasoning_and_never_a_call(forms, text, expected):
+    syntax = Syntax(Offer.of(TOOLS, "auto", parallel=True), CALL_FORMS[forms[0]], REASONING_FORMS[forms[1]])
+    parser = ChatParser(source := Transcript(), syntax)
+    source.append(text)
+    parser.read()
+    assert parser.is_reasoning == expected
+
+
 def test_a_template_shows_its_forms():
     for form in CALLS.keys() - {"llama3_json"}:
         assert call_form(CALLS[form][0]) == CALL_FORMS[form]

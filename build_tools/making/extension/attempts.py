@@ -16,6 +16,7 @@ from build_tools.making.extension.backend import Backend, BackendError
 from build_tools.making.extension.gpu_code import has_kernels
 from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, StoppedShortError
 from build_tools.making.extension.repack import Attempt, repack
+from build_tools.making.extension.scout import scouting
 from build_tools.making.extension.shim.files import SOURCE, read_journal
 from build_tools.making.extension.workspace import prepare
 from build_tools.support import disk
@@ -61,7 +62,9 @@ def _run(attempt: Attempt, out: Path, log_file: Path, may_ask: bool) -> Path:
         wanted = backend.further_requirements().difference(asked)
         if may_ask and not all(_is_met(Requirement(each), recipe) for each in wanted):
             raise BuildAgainError(Amendments(requirements=tuple(sorted(wanted))))
-        return repack(backend.build(), attempt, out)
+        with scouting(attempt):
+            built = backend.build()
+        return repack(built, attempt, out)
     except StoppedShortError as error:
         message = str(error)
     except BackendError:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from build_tools.support.files import content_digest, walk, write_text
 
-_UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")
+UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")
 _NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|h|hh|hpp|hxx|cuh|inl|inc|ipp|tcc|tpp|def)$")
 _INCLUDED = re.compile(rb'#\s*include\s*["<](?:[^">\n]*/)?([^">\n]+)')
 _DECLARES_LERP = re.compile(rb"(?<!return)(?<=[\w>&*])\s+lerp\s*\([^()]*,[^()]*,[^()]*\)\s*(?:noexcept\s*)?[{;]")
@@ -35,7 +35,7 @@ def headers_digest(texts: Mapping[Path, bytes]) -> str:
     """Of all that nvcc could include of the project, whatever `#if` stands in the way."""
     included = included_names(texts)
     return content_digest(
-        {str(path): texts[path] for path in texts if path.suffix not in _UNITS or path.name in included}
+        {str(path): texts[path] for path in texts if path.suffix not in UNITS or path.name in included}
     )
 
 

@@ -28,6 +28,7 @@ from build_tools.making.extension.packages import cuda_release_of
 from build_tools.making.extension.shim import run as shim
 from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, PRUNING_HOST, SOURCE, Gpus, Settings
 from build_tools.making.extension.shim.pruning import compiler as pruning_compiler
+from build_tools.making.extension.shim.turns import TURNS
 from build_tools.making.extension.source import EPOCH
 from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
@@ -60,11 +61,11 @@ def toolchain_for(cuda: str | None, architectures: tuple[Architecture, ...]) -> 
     return pinned_toolchain(Locks.own().inputs(), machine.processor(), machine.processor(), cuda, architectures)
 
 
-def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments) -> Workspace:
-    """Fetch all that the recipe names, and lay it out around the source in `root`."""
+def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments, jobs: int = 0) -> Workspace:
+    """Fetch all that the recipe names, and lay it out around the source in `root`. `jobs` is by default what fits."""
     choices, tools = recipe.choices, root / "toolchain"
     toolchain = toolchain_for(recipe.cuda, recipe.architectures).with_packages(recipe.compilers)
-    for name in ("toolchain", "bin", "home", "tmp"):
+    for name in ("toolchain", "bin", "home", "tmp", TURNS):
         (root / name).mkdir()
     toolchain.provide(store, tools)
     (root / "runtime").symlink_to(old_runtime(toolchain, tools, store.cache))
@@ -90,7 +91,7 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
         known = run([root / REAL_NVCC, "--list-gpu-code"]).split()
         link_flags += [f"-L{root}/cuda/lib64", f"-L{root}/cuda/lib64/stubs"]
 
-    jobs, texts = machine.job_count(_MEMORY_PER_JOB), native_text.native_texts(root / SOURCE)
+    jobs, texts = jobs or machine.job_count(_MEMORY_PER_JOB), native_text.native_texts(root / SOURCE)
     variables.check_abi(choices.variables, abi := _abi_of(torch))
     Settings(
         programs=programs,
@@ -103,6 +104,7 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
         user_flags=variables.user_flags(choices.variables),
         host_flags=[*toolchain.compile_flags, f"-fdebug-prefix-map={WORKING_FOLDER}=."],
         link_flags=link_flags,
+        jobs=jobs,
         threads=2 if len(choices.architectures) > 1 and jobs > 1 else 1,
         ccache=toolchain.ccache and str(tools / toolchain.ccache),
         compilers=fingerprint(recipe.compilers, choices.variables),

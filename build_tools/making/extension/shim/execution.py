@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from build_tools.making.extension.shim import turns
 from build_tools.making.extension.shim.call import NVCC_VARIABLES, UNDER_NVCC, Call
-from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, Order
+from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, WAS_PRUNED, Order
 
 _WORKING_FOLDER = "/proc/self/cwd"
+_CACHED = ", from the cache"
 # With these a compiler keeps what is unused, reads the text anew, or writes files beside the object.
 _NEEDS_ALL = re.compile(
     r"(?:^|[=, ])-(?:g(?:gdb)?3|gsplit-dwarf|-?save-temps|-?keep|-coverage|fprofile|ftest-coverage|fkeep-|fmodules"
@@ -31,6 +33,16 @@ class Result:
 
 
 def execute(call: Call, words: Sequence[str]) -> Result:
+    if not (call.settings.shortcuts and call.compiles and call.output) or UNDER_NVCC in os.environ:
+        return _execute(call, words)
+    with turns.turn(call.workspace, call.output, call.settings.jobs):
+        result, note = _execute(call, words), turns.file_for(call.workspace, " ".join(words), ".compiled")
+        if _CACHED not in result.route:
+            note.touch()
+        return replace(result, route=result.route.replace(_CACHED, ", ahead of its turn")) if note.exists() else result
+
+
+def _execute(call: Call, words: Sequence[str]) -> Result:
     with tempfile.TemporaryDirectory(dir=call.workspace / "tmp") as name:
         folder = Path(name)
         variables = {name: value for name, value in os.environ.items() if name not in NVCC_VARIABLES}
@@ -69,7 +81,9 @@ def _pruned(call: Call, words: Sequence[str], variables: Mapping[str, str], fold
     Order(call.root, settings.programs[call.program], list(words), call.is_nvcc).write(folder)
     command = [f"{call.root}/{PRUNING_COMPILER}", *words, f"-DPINION_INSTALLED={settings.identity}{settings.pruner}"]
     ours = {Order.VARIABLE: str(folder), "CCACHE_COMPILERCHECK": f"string:pruned {call.program} {settings.compilers}"}
-    return _run(call, command, {"CCACHE_COMPILERTYPE": "gcc", **variables, **ours}, "pruned")
+    result = _run(call, command, {"CCACHE_COMPILERTYPE": "gcc", **variables, **ours}, "")
+    route = "pruned" if WAS_PRUNED in result.errors else "whole"
+    return Result(result.status, result.errors.replace(WAS_PRUNED, ""), route + result.route)
 
 
 def _as_written(call: Call, words: Sequence[str], variables: Mapping[str, str], route: str) -> Result:
@@ -82,6 +96,7 @@ def _as_written(call: Call, words: Sequence[str], variables: Mapping[str, str], 
             # nvcc's temporary files lie beside the object, and their names reach its symbols.
             name = command[place := command.index("-o") + 1].replace(str(call.workspace), "")
             command[place] = temporary = f"{root}/tmp/{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.o"
+            check += name * settings.shortcuts  # A scout may come to two of one source in either order.
     result = _run(call, command, {**variables, "CCACHE_COMPILERCHECK": f"string:{check}"}, route)
     if temporary and result.status == 0:
         shutil.move(temporary, call.output)
@@ -95,4 +110,4 @@ def _run(call: Call, command: Sequence[str], variables: Mapping[str, str], route
     if ccache and 0 < ended.returncode < 128 and not ended.stderr:  # On a full disk, ccache loses what was said.
         ended = subprocess.run(command, env=variables, stderr=subprocess.PIPE)
     result = Result(ended.returncode if ended.returncode >= 0 else 128 - ended.returncode, os.fsdecode(ended.stderr))
-    return replace(result, route=route + ", from the cache" * (b"_cache_hit" in statistics.read_bytes()))
+    return replace(result, route=route + _CACHED * (b"_cache_hit" in statistics.read_bytes()))

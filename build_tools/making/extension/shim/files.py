@@ -1,6 +1,7 @@
 """The files through which the tool and its shims talk: settings one way, and a journal the other."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -13,6 +14,7 @@ TRIAL = "trial"
 PRUNING_COMPILER, PRUNING_HOST = "pruning/compiler", "pruning/g++"
 # All that is left of a pruned function's body is a call of this. An object that names it needed that body after all.
 MARK = "pinion_pruned_body"
+WAS_PRUNED = "pinion: pruned\n"  # goes to standard error, which ccache keeps with the object
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Settings:
     user_flags: dict[str, list[str]]  # by variable, such as CXXFLAGS
     host_flags: list[str]
     link_flags: list[str]
+    jobs: int
     threads: int
     ccache: str | None
     compilers: str  # their identity
@@ -74,6 +77,25 @@ class Order:
 
     def write(self, folder: Path) -> None:
         (folder / "order.json").write_text(json.dumps(asdict(self)))
+
+
+@dataclass(frozen=True)
+class Request:
+    """A compilation that a trial passed over."""
+
+    command: list[str]
+    folder: str
+    variables: dict[str, str]
+    output: str
+    is_cuda: bool
+    size: int  # of the source
+
+    @classmethod
+    def read_all(cls, workspace: Path) -> list["Request"]:
+        return [cls(**json.loads(file.read_bytes())) for file in workspace.glob("*.request")]
+
+    def write(self, workspace: Path) -> None:
+        (workspace / f"{os.urandom(8).hex()}.request").write_text(json.dumps(asdict(self)))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from build_tools.making.extension.shim import corrections
 from build_tools.making.extension.shim.call import NVCC_VARIABLES, UNDER_NVCC, Call
 from build_tools.making.extension.shim.corrections import CURES, OWN_GPUS, OWN_STANDARD, Cure
 from build_tools.making.extension.shim.execution import Result, execute, sha256_of
-from build_tools.making.extension.shim.files import SOURCE, TRIAL, Compilation, Settings, read_journal
+from build_tools.making.extension.shim.files import SOURCE, TRIAL, Compilation, Request, Settings, read_journal
 from build_tools.making.extension.shim.gpus import with_gpus
 from build_tools.making.extension.shim.words import normalised, relative, sources, without_search_paths
 
@@ -186,4 +186,8 @@ def _show_version(call: Call) -> int:
 def _pretend(call: Call) -> int:
     """In a trial, every file of the project compiles to an empty object."""
     _note(call, Command(call.words), Result(0))
+    shim = call.workspace / ("cuda/bin" if call.is_nvcc else "bin") / call.program
+    size = sum(Path(each).stat().st_size for each in call.sources if Path(each).is_file())
+    facts = (str(Path.cwd()), dict(os.environ), call.output, call.is_nvcc, size)
+    Request([str(shim), *call.words], *facts).write(call.workspace)
     return subprocess.call([call.workspace / call.settings.programs["gcc"], "-xc", "-c", os.devnull, "-o", call.output])

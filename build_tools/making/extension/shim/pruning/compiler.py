@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from build_tools.making.extension.shim.files import PRUNING_HOST, Order
+from build_tools.making.extension.shim.files import PRUNING_HOST, WAS_PRUNED, Order
 from build_tools.making.extension.shim.pruning.declarations import UnreadableError
 from build_tools.making.extension.shim.pruning.unit import Origin, pruned
 from build_tools.making.extension.shim.words import sources
@@ -67,6 +67,7 @@ def _prepare(order: Order, folder: Path, key: Path) -> int:
         if sum(origin in (Origin.LIBRARY, Origin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:
             with suppress(UnreadableError):
                 file.write_bytes((text := pruned(text, origin_of)).encode(_ENCODING))
+                warnings[WAS_PRUNED.encode()] = None
         texts += [text, *(f'# 1 "{path}"\n' for path, origin in origins.items() if origin is Origin.OWN)]
     (folder / "warnings").write_bytes(b"".join(warnings))
     key.write_bytes("".join(texts).encode(_ENCODING))

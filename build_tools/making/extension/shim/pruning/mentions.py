@@ -18,6 +18,8 @@ from itertools import pairwise
 from build_tools.making.extension.shim.pruning.shapes import NAME
 
 _PATH = re.compile(r"(?:\.|->|::)?[A-Za-z_]\w*(?:::(?:template )?[A-Za-z_]\w*)*(?:::)?")
+_ACCESSED = re.compile(r"(?:\.|->|::)\s*(?:template\s+)?([A-Za-z_]\w*)")
+_VIRTUAL = re.compile(r"virtual\s[^;{(]*?(\w+)\s*\(")
 _NAMESPACES = re.compile(r"namespace\b([\w\s:=]*)")
 _DIRECTIVE = re.compile(r"(?:using\s+namespace|namespace\s+(\w+)\s*=)[\w\s:]*?(\w+)\s*;")
 
@@ -30,16 +32,18 @@ def of_a_project(text: str) -> set[str]:
 
 def of_a_library(text: str, namespaces: Sequence[str], owners: Sequence[str]) -> set[str]:
     found = of_a_project(text) if "namespace" in text else _of(text, ["", *namespaces, *owners])
-    return found | {f"{name}::" for name in namespaces}
+    return found | {form for name in namespaces for form in (f"{name}::", f".{name}")}
 
 
 def of_the_system(text: str) -> set[str]:
-    return {f"!{name}" for name in set(NAME.findall(text))} | {f"{name}::" for name in namespaces_opened(text)}
+    """A library may override one of its virtual functions without saying so."""
+    found = {f"!{name}" for name in set(NAME.findall(text))} | {f".{name}" for name in _VIRTUAL.findall(text)}
+    return found | {f"{name}::" for name in namespaces_opened(text)}
 
 
 def members_used(text: str) -> set[str]:
     """By a template, of the types that it is given."""
-    return {f".{name}" for name in set(re.findall(r"(?:\.|->|::)\s*(?:template\s+)?([A-Za-z_]\w*)", text))}
+    return {f".{name}" for name in set(_ACCESSED.findall(text))}
 
 
 def namespaces_opened(text: str) -> set[str]:

@@ -70,8 +70,9 @@ class Needs:
         seeds = mentions.of_a_project(own) | mentions.of_the_system(system)
         self._homes = {(each.namespaces, name) for each in of_kind[Kind.CLASS] for name in each.shape.names}
         self._classes = {name for _, name in self._homes}
-        aliases = {name for each in of_kind[Kind.ALIAS] for name in each.shape.names}
-        self._only_classes = {name for name in self._classes - aliases if f"!{name}" not in seeds}
+        others = {name for each in of_kind[Kind.ALIAS] for name in each.shape.names}
+        others.update(*{each.namespaces for each in self.declarations})
+        self._only_classes = {name for name in self._classes - others if f"!{name}" not in seeds}
         definitions = (each for each in reversed(of_kind[Kind.CLASS]) if each.body)
         self._defined_at = {name: each.start for each in definitions for name in each.shape.names}
         self._shared = mentions.namespaces_opened(system)
@@ -112,20 +113,24 @@ class Needs:
     def _add(self, each: Declaration) -> None:
         """With what must be mentioned before it is kept, and before it is taken for called."""
         kind, names, owners, _ = each.shape
-        around = [f"{name}::" for name in each.namespaces] + [self._having(each, name) for name in owners]
+        namespaces = each.namespaces
+        if owners and owners[0] in self._shared and not namespaces:  # as in `template <> struct std::hash<Layout>`
+            namespaces, owners = owners[:1], owners[1:]
+        around = [f"{name}::" for name in namespaces] + [self._having(each, name) for name in owners]
         # A specialisation for a class, or an operator on a reference to it, serves only a text that has that class.
         if kind is Kind.CLASS or (kind is Kind.FUNCTION and not names):
             served = shapes.specialised_for if kind is Kind.CLASS else shapes.bound_by_reference
             around += [f"={name}" for name in served(self._head(each)) if name in self._only_classes]
 
-        is_shared = not each.namespaces or each.namespaces[0] in self._shared
+        is_shared = not namespaces or namespaces[0] in self._shared
         if owners or kind is Kind.SCOPE:
             found_by = called_by = [f".{name}" if owners else f"{name}::" for name in names]
+            found_by = [*found_by, *(f"!{name}" for name in names if owners and kind is Kind.CLASS)]
         elif is_shared or kind is Kind.FUNCTION:
             found_by = [*names, *(f"!{name}" for name in names)]
             called_by = found_by if is_shared or _CALLED_BY_THE_SYSTEM.issuperset(names) else list(names)
         else:
-            found_by = called_by = [f"{at}::{name}" for name in names for at in self._qualifiers(each.namespaces[-1])]
+            found_by = called_by = [f"{at}::{name}" for name in names for at in self._qualifiers(namespaces[-1])]
         self._kept.add(each, around, found_by)
 
         if kind is Kind.FUNCTION and not owners:

@@ -1,4 +1,4 @@
-"""One side of `bench --against`: times short workloads on the installed wheel, one for each line of its input.
+"""One side of `bench --against`: answers each line of its input from the installed wheel, with a time or with tokens.
 
 It also runs on the wheels of old commits, so it uses only what the first release made public.
 """
@@ -9,6 +9,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
 
 from engine import LLM, SamplingParams
 
@@ -48,13 +51,52 @@ def measure(llm: LLM, workload: str, ids: random.Random) -> float:
     return seconds
 
 
+def save_seeded(folder: Path) -> None:
+    """Dummy weights may differ between commits. numpy keeps this generator's numbers the same in every release."""
+    size, inner, kv, vocab, layers = 256, 512, 128, 1024, 4
+    config = {"hidden_size": size, "intermediate_size": inner, "vocab_size": vocab, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(MODEL | config | heads))
+    layer = {
+        **{f"self_attn.{name}_proj": (size if name in "qo" else kv, size) for name in "qkvo"},
+        **{f"mlp.{name}_proj": (size, inner) if name == "down" else (inner, size) for name in ("gate", "up", "down")},
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (size,)),
+    }
+    shapes = {"model.embed_tokens": (vocab, size), "lm_head": (vocab, size), "model.norm": (size,)}
+    shapes |= {f"model.layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    normal = np.random.RandomState(0).normal
+    tensors = {f"{name}.weight": normal(len(shape) == 1, 0.1, shape).astype("f4") for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def completions() -> dict[str, list[list[tuple[int, float]]]]:
+    """Tokens and their log-probabilities, for each way to run the same prompts."""
+    prompts = [{"prompt_token_ids": random.Random(n).choices(range(1024), k=n)} for n in (1, 5, 17, 33, 70, 200)]
+    ways = {"greedy": ("float32", 0), "sampled": ("float32", 1), "greedy in bfloat16": ("bfloat16", 0)}
+    made = {}
+    with tempfile.TemporaryDirectory() as folder:
+        save_seeded(Path(folder))
+        for name, (dtype, temperature) in ways.items():
+            params = SamplingParams(temperature=temperature, seed=0, max_tokens=32, ignore_eos=True, logprobs=0)
+            with LLM(folder, device="cpu", dtype=dtype, skip_tokenizer_init=True, max_num_seqs=16) as llm:
+                outputs = [result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False)]
+            made[name] = [
+                [(token, row[token].logprob) for token, row in zip(each.token_ids, each.logprobs or (), strict=True)]
+                for each in outputs
+            ]
+    return made
+
+
 def main() -> None:
-    """The line `load` loads the model anew and is answered with the workloads' names. A name is answered in seconds."""
+    """`load` loads the model anew and gets the workloads' names, a name gets seconds, and `completions` gets JSON."""
     replies, sys.stdout = sys.stdout, sys.stderr
     ids, llm = random.Random(0), None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         for request in map(str.strip, sys.stdin):
+            if request == "completions":
+                print(json.dumps(completions()), file=replies, flush=True)
+                continue
             if llm and request != "load":
                 print(measure(llm, request, ids), file=replies, flush=True)
                 continue

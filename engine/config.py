@@ -65,6 +65,7 @@ class EngineConfig:
     model_impl: str = setting("auto", "auto prefers the engine's own layers", choices=("auto", "transformers"))
     kv_cache_dtype: str = setting("auto", "fp8 doubles its room", choices=("auto", "fp8"), aliases={"fp8_e4m3": "fp8"})
     speculative_config: Mapping[str, Any] | None = setting(None, "try drafted tokens, from repeats or a smaller model")
+    batch_invariant: bool | None = setting(None, "the same bits for a request in any batch (default: on a CPU)")
 
     def __post_init__(self) -> None:
         self.dtype, self.device = str(self.dtype).removeprefix("torch."), str(self.device)
@@ -75,6 +76,11 @@ class EngineConfig:
             check.refuse("quantization", "the name of a scheme", self.quantization)
         if self.kv_cache_dtype == "fp8" and self.attention_backend != "native":
             raise ConfigError(f"{option('kv_cache_dtype', 'fp8')} needs {option('attention_backend', 'native')}.")
+        if self.batch_invariant and self.attention_backend != "native":
+            raise ConfigError(
+                f"The {self.attention_backend} backend cannot keep {option('batch_invariant')}. "
+                f"Use {option('attention_backend', 'native')}."
+            )
         if self.swa_bounded_replay and not self.trim_prefill:
             raise ConfigError(
                 f"{option('swa_bounded_replay')} is a form of the trim, so leave {option('trim_prefill')} on."

@@ -1,8 +1,9 @@
 """`bench --against`: the checkout's wheel and that of another commit, each installed on its own locks, in turn."""
 
+import json
 import os
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -24,9 +25,37 @@ FORMAT_VERSION = 1
 # One thread, since several spin while they wait for one that has lost its core.
 _VARIABLES = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
+Completions = list[list[tuple[int, float]]]
+"""Of each prompt, the tokens with their log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Change:
+    total: int
+    with_other_tokens: int
+    largest_gap: float
+    """Between log-probabilities, as far as the tokens are the same."""
+
+    @classmethod
+    def between(cls, old: Completions, new: Completions) -> "Change":
+        gaps, parted = [0.0], 0
+        for first, second in zip(old, new, strict=True):
+            for (token, logprob), (other, other_logprob) in zip(first, second, strict=True):
+                if token != other:
+                    parted += 1
+                    break
+                gaps.append(abs(logprob - other_logprob))
+        return cls(len(new), parted, max(gaps))
+
+    def __str__(self) -> str:
+        if self.with_other_tokens:
+            return f"tokens changed in {self.with_other_tokens} of {self.total}"
+        moved = f"log-probabilities moved by up to {self.largest_gap:.1e}" if self.largest_gap else "nor any bit"
+        return f"no token changed, {moved}"
+
 
 def bench_against(project: Project, options: BuildOptions, revision: str, reports: Path) -> None:
-    """Print each workload's ratio, and raise unless all are known to be no slower."""
+    """Print whether any token changed and each workload's ratio, and raise unless all are known to be no slower."""
     commit = commit_of(repository_of(project.root), revision)
     script = project.root / "benchmarks" / "worker.py"
     reports.mkdir(parents=True, exist_ok=True)
@@ -34,13 +63,16 @@ def bench_against(project: Project, options: BuildOptions, revision: str, report
         log.info("Building %s", commit[:10])
         clone.switch(commit)
         old, new = clone.build_wheel(options.variables()), build_wheel(start_build(project, options), scratch / "dist")
-        ratios = compare(
-            _Worker(script, old, Locks(clone.tree), reports / "against-old.log", stack),
-            _Worker(script, new, project.locks, reports / "against-new.log", stack),
-        )
+        before = _Worker(script, old, Locks(clone.tree), reports / "against-old.log", stack)
+        after = _Worker(script, new, project.locks, reports / "against-new.log", stack)
+        earlier = before.completions()
+        changes = {name: Change.between(earlier[name], each) for name, each in after.completions().items()}
+        ratios = compare(before, after)
     figures = {name: asdict(ratio) | {"verdict": ratio.verdict} for name, ratio in ratios.items()}
     document = {"format_version": FORMAT_VERSION, "against": commit, "wheel": new.name, "workloads": figures}
+    document["completions"] = {name: asdict(change) for name, change in changes.items()}
     write_text(reports / "against.json", to_json(document))
+    print_table(("Completions", f"Against {commit[:10]}"), [(name, str(change)) for name, change in changes.items()])
     judge(ratios, commit[:10])
 
 
@@ -76,6 +108,10 @@ class _Worker:
 
     def load(self) -> list[str]:
         return self._ask("load").split()
+
+    def completions(self) -> dict[str, Completions]:
+        made: dict[str, Completions] = json.loads(self._ask("completions"))
+        return made
 
     def seconds(self, workload: str) -> float:
         return float(self._ask(workload))

@@ -10,6 +10,7 @@ namespace pinion {
 
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxHeads = 4096;
+constexpr int kNoWindow = (1 << 30) - 1;  // No sequence is longer.
 
 enum class DType { Float32, Float16, BFloat16 };
 
@@ -20,8 +21,8 @@ enum class Fp8 : uint8_t {};  // E4M3.
 
 constexpr float kLargestFp8 = 448;
 
-// In the order of ACTIVATIONS in engine/native/ops.py.
-enum class Activation { Silu, Gelu, GeluTanh };
+// In the order of FUNCTIONS in engine/native/ops.py. Only the first three serve as gates.
+enum class Activation { Silu, Gelu, GeluTanh, Sigmoid, Tanh };
 
 // A tensor that is dense but for its first dimension, whose stride is in elements.
 struct Rows {
@@ -49,6 +50,13 @@ struct Prefixes {
   float* records;  // Room for `size` partial results of every head, which the CUDA library adds.
 };
 
+// Partial results, which the CUDA library adds. cuda/attention/rows.cuh says what a segment is.
+struct Segments {
+  float* records;  // [tokens, heads, slots], or null if a row's keys are not cut.
+  int slots;       // With 1, a block takes all of a row's segments, and merges them as it goes.
+  int sharers;     // The blocks that take turns at a row's segments.
+};
+
 struct AttentionArgs {
   DType dtype;
   Rows out, q;
@@ -58,11 +66,13 @@ struct AttentionArgs {
   const int32_t* seq_lens;
   const float* sinks;  // One for each head, or null.
   Prefixes prefixes;
+  Segments segments;
   int64_t table_stride;
   int tokens, heads, kv_heads, head_size;
   int seqs, max_blocks, num_decodes, max_query_len;
-  int window;  // Never 0: a window longer than any sequence stands for none.
+  int window;  // Never 0: kNoWindow stands for none.
   float scale, soft_cap;
+  bool invariant;
 };
 
 // Serves three operators: `heads` is 0 without q, `kv_heads` is 0 without k and v, and `cos_sin` is
@@ -106,6 +116,7 @@ struct ActivationArgs {
   void* out;
   Rows x;
   int tokens, size;
+  bool plain;  // Only on the CPU: a row has `size` elements, and no second half to multiply by.
 };
 
 // NO_TOKEN in engine/scheduling/plan.py.

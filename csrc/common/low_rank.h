@@ -22,6 +22,7 @@ struct LowRankArgs {
   int64_t up_stride;
   int rows, inputs, slots, parts, max_rank;
   int bounds[kMaxParts + 1];
+  bool invariant;
 };
 
 }  // namespace pinion

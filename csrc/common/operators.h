@@ -20,7 +20,7 @@ template <class Device>
 void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
                      const Tensor& query_start, const Tensor& seq_lens, int64_t num_decodes, int64_t max_query_len,
                      double scale, int64_t window, double soft_cap, const OptionalTensor& sinks,
-                     const OptionalTensor& prefixes, const OptionalTensor& coding, const Tensor& out) {
+                     const OptionalTensor& prefixes, const OptionalTensor& coding, bool invariant, const Tensor& out) {
   const Checker check("paged_attention", q);
   AttentionArgs a{};
   a.dtype = check.dtype();
@@ -39,9 +39,10 @@ void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
     a.prefixes.size = prefixes->size(1);
     check.require(a.prefixes.size > num_decodes, "the lines of prefixes must be longer than num_decodes");
     check.require(window == 0, "prefixes cannot be shared under a window");
+    check.require(!invariant, "invariant attention cannot share prefixes");
   }
 
-  constexpr int64_t kLongest = INT_MAX / 2;
+  constexpr int64_t kLongest = kNoWindow;
   check.require(a.head_size > 0 && a.head_size % 8 == 0 && a.head_size <= kMaxHeadSize,
                 "the head size must be a multiple of 8 up to ", kMaxHeadSize, ", not ", a.head_size);
   check.require(a.heads <= kMaxHeads, "there may be at most ", kMaxHeads, " heads, not ", a.heads);
@@ -56,7 +57,7 @@ void paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   a.num_decodes = num_decodes;
   a.max_query_len = std::min<int64_t>(max_query_len, a.tokens);
   a.window = window == 0 ? kLongest : std::min(window, kLongest);
-  a.scale = scale, a.soft_cap = soft_cap;
+  a.scale = scale, a.soft_cap = soft_cap, a.invariant = invariant;
   check.require(std::isfinite(a.scale) && a.scale > 0, "scale must be positive and finite, not ", scale);
   check.require(std::isfinite(a.soft_cap) && a.soft_cap >= 0, "soft_cap must be positive, or 0 for none, not ",
                 soft_cap);
@@ -231,13 +232,13 @@ void score(const Tensor& logits, const Tensor& tokens, const Tensor& logprobs, c
 
 template <class Device>
 void low_rank(const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& ranks, const Tensor& slots,
-              std::vector<int64_t> sizes, const Tensor& y) {
+              std::vector<int64_t> sizes, bool invariant, const Tensor& y) {
   const Checker check("low_rank", x);
   check.require(!sizes.empty() && sizes.size() <= kMaxParts, "there must be from 1 to ", kMaxParts, " sizes");
   LowRankArgs a{};
   a.dtype = check.dtype();
   a.x = check.rows("x", x, {kAny, kAny});
-  a.rows = x.size(0), a.inputs = x.size(1), a.parts = sizes.size();
+  a.rows = x.size(0), a.inputs = x.size(1), a.parts = sizes.size(), a.invariant = invariant;
   for (int part = 0; part < a.parts; ++part) {
     check.require(sizes[part] >= 0 && sizes[part] <= INT_MAX / 2 - a.bounds[part], "there is no size ", sizes[part]);
     a.bounds[part + 1] = a.bounds[part] + sizes[part];

@@ -4,6 +4,7 @@
 
 namespace pinion::cpu::PINION_ISA {
 
+inline Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 inline Vec silu(Vec x) { return x / (1.f + exp(-x)); }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u.
@@ -22,7 +23,10 @@ void gate(const ActivationArgs& a) {
   parallel(a.tokens, int64_t{a.tokens} * a.size * 2, [&](int64_t token) {
     const T *gates = row<T>(a.x, token), *values = gates + a.size;
     T* out = static_cast<T*>(a.out) + token * a.size;
-    for_vectors(a.size, [=](int i, int n) { store(out + i, activation(load(gates + i, n)) * load(values + i, n), n); });
+    for_vectors(a.size, [=, plain = a.plain](int i, int n) {
+      const Vec y = activation(load(gates + i, n));
+      store(out + i, plain ? y : y * load(values + i, n), n);
+    });
   });
 }
 
@@ -32,6 +36,8 @@ void gated_activation(const ActivationArgs& a) {
     case Activation::Silu: return gate<T, silu>(a);
     case Activation::Gelu: return gate<T, gelu>(a);
     case Activation::GeluTanh: return gate<T, gelu_tanh>(a);
+    case Activation::Sigmoid: return gate<T, sigmoid>(a);
+    case Activation::Tanh: return gate<T, tanh>(a);
   }
 }
 

@@ -2,7 +2,11 @@
 //
 // The query heads that share a KV head are laid out as rows, token by token, and one task takes a tile of
 // rows through the keys. A full tile has one row in each vector lane, so it needs neither transposed keys nor
-// sums across lanes. A decode has too few rows for that, and puts the head dimension in the lanes.
+// sums across lanes. A decode has too few rows for that. It transposes its keys to have one in each lane, and then has
+// the head dimension in the lanes for the values.
+//
+// Both add in one order, over tiles of keys that start at fixed positions, and a key that a query must not see adds
+// exactly nothing. So a query's result has the same bits whatever else is in its step.
 #pragma once
 
 #include "cpu/vec.h"
@@ -45,44 +49,53 @@ class AttentionTile {
     const int share = (width + rows_ * kLine - 1) / (rows_ * kLine) * kLine;  // What each row fetches ahead.
     const T* const queries = head(a_.q, 0);
     T* const results = head(a_.out, 0);
-    Vec q[kDecodeRows][kMaxHeadSize / kLanes], out[kDecodeRows][kMaxHeadSize / kLanes], totals[kDecodeRows];
-    float weights[kDecodeRows][kTileKeys] = {}, peaks[kDecodeRows];
+    float* const q = staged_;
+    Vec out[kDecodeRows][kMaxHeadSize / kLanes], weights[kDecodeRows][kTileKeys / kLanes];
+    float peaks[kDecodeRows], totals[kDecodeRows];
     for (int r = 0; r < rows_; ++r) {
       const T* query = queries + r * a_.head_size;
       for_vectors(a_.head_size, [&](int i, int n) {
-        q[r][i / kLanes] = scaled(load(query + i, n) * a_.scale, kKeyScales, offsets[r] + i, n);
+        store(q + r * pitch_ + i, scaled(load(query + i, n) * a_.scale, kKeyScales, offsets[r] + i, n));
         out[r][i / kLanes] = Vec{};
       });
-      totals[r] = Vec{}, peaks[r] = -kInfinity;
+      totals[r] = 0, peaks[r] = -__FLT_MAX__;
     }
     const int end = position(0) + 1;
     const C *keys[kTileKeys], *values[kTileKeys];
-    locate(a_.cache.keys, first_key(), end, keys);
+    locate(a_.cache.keys, tiles_start(), end, keys);
     for (int j = 0; j < kTileKeys / kUnroll; ++j) prefetch(keys + j, kTileKeys / kUnroll, 0, width);
-    for (int key = first_key(); key < end; key += kTileKeys) {
+    for (int key = tiles_start(); key < end; key += kTileKeys) {
       const int count = min(kTileKeys, end - key), steps = (count + kUnroll - 1) / kUnroll;
       locate(a_.cache.values, key, end, values);
-      for (int j = 0; j < count; j += kUnroll) {
-        for (int r = 0; r < rows_; ++r) {
-          prefetch(values + j / kUnroll, steps, r * share, min(r * share + share, width));
-          dot_keys(q[r], keys + j, offsets[r], weights[r] + j);
+      __builtin_memset(weights, 0, rows_ * sizeof weights[0]);
+      for (int v = 0; v * kLanes < count; ++v) {
+        for (int r = 0, sharers; r < rows_; r += sharers) {
+          sharers = min(group_ - (r ? 0 : first_row_), rows_ - r);
+          for_vectors(a_.head_size, [&](int i, int n) {
+            // The values of these keys, a few rows of each line at a time.
+            const int column = offsets[r] + i, line = column / kLine * kLine;
+            constexpr int kEach = kLanes * kLanes > kLine ? kLanes * kLanes / kLine : 1;
+            const C* const* ahead = values + v * kLanes + column % kLine / kLanes * kEach % kLanes;
+            for (int j = 0; j < kEach; ++j) __builtin_prefetch(ahead[j] + line);
+            add_scores(q + r * pitch_ + i, sharers, keys + v * kLanes, column, n, weights + r, v);
+          });
         }
       }
       for (int r = 0; r < rows_; ++r) {
-        const float decay = softmax_across(weights[r], count, peaks[r], totals[r]);
+        const float decay = softmax_across(weights[r], key, peaks[r], totals[r]);
         for (int i = 0; i < pitch_ / kLanes; ++i) out[r][i] *= decay;
       }
       locate(a_.cache.keys, key + kTileKeys, end, keys);
       for (int j = 0; j < count; j += kUnroll) {
         for (int r = 0; r < rows_; ++r) {
           prefetch(keys + j / kUnroll, steps, r * share, min(r * share + share, width));
-          add_values(weights[r] + j, values + j, offsets[r], out[r]);
+          add_values(reinterpret_cast<const float*>(weights[r]) + j, values + j, offsets[r], out[r]);
         }
       }
     }
     for (int r = 0; r < rows_; ++r) {
       T* result = results + r * a_.head_size;
-      const float inverse = 1 / with_sink(sum(totals[r]), peaks[r], kv_head_ * group_ + first_row_ + r);
+      const float inverse = 1 / with_sink(totals[r], peaks[r], kv_head_ * group_ + first_row_ + r);
       for_vectors(a_.head_size, [&](int i, int n) {
         store(result + i, scaled(out[r][i / kLanes] * inverse, kValueScales, offsets[r] + i, n), n);
       });
@@ -95,9 +108,8 @@ class AttentionTile {
     for (int r = 0; r < kTileRows; ++r) {
       const int source = min(r, rows_ - 1);  // Spare lanes repeat the last row.
       const T* query = head(a_.q, source);
-      for_vectors(a_.head_size, [&](int i, int n) {
-        store(staged_ + i, scaled(load(query + i, n) * a_.scale, kKeyScales, i, n));
-      });
+      for_vectors(a_.head_size,
+                  [&](int i, int n) { store(staged_ + i, scaled(load(query + i, n) * a_.scale, kKeyScales, i, n)); });
       for (int d = 0; d < a_.head_size; ++d) q[d][r / kLanes][r % kLanes] = staged_[d];
       positions[r / kLanes][r % kLanes] = position(source);
     }
@@ -107,8 +119,8 @@ class AttentionTile {
 
     const int end = position(rows_ - 1) + 1;
     const C* cached[kTileKeys];
-    locate(a_.cache.keys, first_key(), end, cached);
-    for (int key = first_key(); key < end; key += kTileKeys) {
+    locate(a_.cache.keys, tiles_start(), end, cached);
+    for (int key = tiles_start(); key < end; key += kTileKeys) {
       const int keys = min(kTileKeys, end - key);
       stage(cached);
       locate(a_.cache.values, key, end, cached);
@@ -116,14 +128,13 @@ class AttentionTile {
         prefetch(cached + j, 1, 0, a_.head_size);
         multiply(staged_ + j * pitch_, pitch_, 1, q, a_.head_size, nullptr, weights + j);
       }
-      const bool masked = key + keys - 1 > position(0) || key <= end - 1 - a_.window;
+      const bool edge = key + keys - 1 > position(0) || key <= end - 1 - a_.window;
       Column decay;
       for (int v = 0; v < kTileVectors; ++v) {
         Vec peak = peaks[v];
         for (int j = 0; j < keys; ++j) {
           Vec score = cap(weights[j][v]);
-          const Ints distance = positions[v] - (key + j);
-          if (masked) score = (Words)distance < static_cast<uint32_t>(a_.window) ? score : splat(-kInfinity);
+          if (edge) score = masked(score, positions[v] - (key + j));
           weights[j][v] = score, peak = max(peak, score);
         }
         Vec total{};
@@ -147,9 +158,8 @@ class AttentionTile {
       const int v = r / kLanes, lane = r % kLanes, index = kv_head_ * group_ + (first_row_ + r) % group_;
       const float inverse = 1 / with_sink(totals[v][lane], peaks[v][lane], index);
       for (int d = 0; d < a_.head_size; ++d) staged_[d] = out[d][v][lane];
-      for_vectors(a_.head_size, [&](int i, int n) {
-        store(result + i, scaled(load(staged_ + i) * inverse, kValueScales, i, n), n);
-      });
+      for_vectors(a_.head_size,
+                  [&](int i, int n) { store(result + i, scaled(load(staged_ + i) * inverse, kValueScales, i, n), n); });
     }
   }
 
@@ -158,6 +168,10 @@ class AttentionTile {
 
   int position(int r) const { return context_ + (first_row_ + r) / group_; }
   int first_key() const { return max(0, position(0) - a_.window + 1); }
+  int tiles_start() const { return first_key() / kTileKeys * kTileKeys; }
+  Vec masked(Vec scores, Ints distances) const {
+    return (Words)distances < static_cast<uint32_t>(a_.window) ? scores : splat(-kInfinity);
+  }
   Vec cap(Vec scores) const { return a_.soft_cap > 0 ? tanh(scores / a_.soft_cap) * a_.soft_cap : scores; }
   float with_sink(float total, float peak, int head) const {
     return a_.sinks ? total + __builtin_expf(a_.sinks[head] - peak) : total;
@@ -174,12 +188,12 @@ class AttentionTile {
     return row<T>(rows, first_token_ + index / group_) + (kv_head_ * group_ + index % group_) * a_.head_size;
   }
 
-  // The cache rows of a tile of keys. From `end` on, the last row is repeated.
+  // The cache rows of a tile of keys. Those that no query sees are replaced by the nearest that one does.
   void locate(const Rows& cache, int first, int end, const C* (&rows)[kTileKeys]) const {
-    const int shift = a_.cache.block_shift, pitch = a_.kv_heads * a_.head_size;
+    const int shift = a_.cache.block_shift, pitch = a_.kv_heads * a_.head_size, least = first_key();
     const C* const head = row<C>(cache, 0) + kv_head_ * a_.head_size;
     for (int j = 0; j < kTileKeys; ++j) {
-      const int key = min(first + j, end - 1);
+      const int key = max(least, min(first + j, end - 1));
       rows[j] = head + table_[key >> shift] * cache.stride + (key & ((1 << shift) - 1)) * pitch;
     }
   }
@@ -221,30 +235,35 @@ class AttentionTile {
     }
   }
 
-  void dot_keys(const Vec* q, const C* const* keys, int offset, float* scores) const {
-    Vec sums[kUnroll] = {Vec{}, Vec{}, Vec{}, Vec{}};
-    for_vectors(a_.head_size, [&](int i, int n) {
-      PINION_UNROLL for (int m = 0; m < kUnroll; ++m) sums[m] =
-          fma(q[unsigned(i) / kLanes], load(keys[m] + offset + i, n), sums[m]);
-    });
-    store_bits(scores, sum_each(sums), kUnroll);
+  // Adds a square of kLanes keys and columns to the scores of some rows, whose queries are `pitch_` apart.
+  __attribute__((always_inline)) void add_scores(const float* q, int rows, const C* const* keys, int column, int count,
+                                                 Vec (*scores)[kTileKeys / kLanes], int v) const {
+    Vec square[kLanes];
+    PINION_UNROLL for (int j = 0; j < kLanes; ++j) square[j] = load(keys[j] + column, count);
+    transpose(square);
+    PINION_ROLLED for (int r = 0; r < rows; ++r, q += pitch_) {
+      Vec score = scores[r][v];
+      PINION_UNROLL for (int d = 0; d < kLanes; ++d) score = fma(splat(q[d]), square[d], score);
+      scores[r][v] = score;
+    }
   }
 
-  // Turns one row's scores into weights, and returns the factor by which its earlier sums shrink.
-  float softmax_across(float* scores, int keys, float& peak, Vec& total) const {
-    Vec capped[kTileKeys / kLanes], peaks = splat(peak);
+  // Turns one row's scores of the keys from `key` on into weights. Returns the factor by which its earlier sums shrink.
+  float softmax_across(Vec* scores, int key, float& peak, float& total) const {
+    Vec peaks = splat(peak);
     for (int v = 0; v < kTileKeys / kLanes; ++v) {
-      capped[v] = lane_numbers() < keys - v * kLanes ? cap(load(scores + v * kLanes)) : splat(-kInfinity);
-      peaks = max(peaks, capped[v]);
+      scores[v] = masked(cap(scores[v]), position(0) - (key + v * kLanes + lane_numbers()));
+      peaks = max(peaks, scores[v]);
     }
-    const float new_peak = largest(peaks), decay = exp(splat(peak - new_peak))[0];
-    peak = new_peak, total *= decay;
+    const float new_peak = largest(peaks);
+    const Vec decay = exp(splat(peak - new_peak));
+    float added = 0;
     for (int v = 0; v < kTileKeys / kLanes; ++v) {
-      const Vec weights = exp(capped[v] - new_peak);
-      store(scores + v * kLanes, weights);
-      total += weights;
+      scores[v] = exp(scores[v] - new_peak);
+      for (int j = 0; j < kLanes; ++j) added += scores[v][j];
     }
-    return decay;
+    peak = new_peak, total = fma(splat(total), decay, splat(added))[0];
+    return decay[0];
   }
 
   void add_values(const float* weights, const C* const* values, int offset, Vec* out) const {

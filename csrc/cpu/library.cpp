@@ -76,7 +76,7 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
       "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_start, "
       "Tensor seq_lens, int num_decodes, int max_query_len, float scale, int window, float soft_cap, "
-      "Tensor? sinks, Tensor? prefixes, Tensor? coding, Tensor(a!) out) -> ()");
+      "Tensor? sinks, Tensor? prefixes, Tensor? coding, bool invariant, Tensor(a!) out) -> ()");
   library.def("rope(Tensor(a!) x, Tensor positions, Tensor cos_sin) -> ()");
   library.def(
       "write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? coding) -> ()");
@@ -99,6 +99,7 @@ STABLE_TORCH_LIBRARY(pinion, library) {
   library.def(
       "narrow_lookup(Tensor indices, Tensor words, int coding, Tensor? scales, Tensor? zeros, Tensor(a!) out) -> ()");
   library.def("gate_into(Tensor x, int kind, Tensor(a!) out) -> ()");
+  library.def("activation(Tensor x, int kind) -> Tensor");
   library.def("shared_all_reduce(Tensor(a!) x, Tensor(b!) mailboxes, int rank) -> ()");
   library.def("shared_all_gather(Tensor x, Tensor(a!) mailboxes, int rank, Tensor(b!) out) -> ()");
   library.def("start_recording() -> ()");
@@ -115,6 +116,7 @@ STABLE_TORCH_LIBRARY_IMPL(pinion, CPU, library) {
   library.impl("narrow_linear", TORCH_BOX(&narrow_linear));
   library.impl("narrow_lookup", TORCH_BOX(&narrow_lookup));
   library.impl("gate_into", TORCH_BOX(&gate_into));
+  library.impl("activation", TORCH_BOX(&activation));
   library.impl("shared_all_reduce", TORCH_BOX(&shared_all_reduce));
   library.impl("shared_all_gather", TORCH_BOX(&shared_all_gather));
   library.impl("replay", TORCH_BOX(&replay));

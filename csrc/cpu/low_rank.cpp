@@ -2,5 +2,6 @@
 
 STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
   library.def(
-      "low_rank(Tensor x, Tensor down, Tensor up, Tensor ranks, Tensor slots, int[] sizes, Tensor(a!) y) -> ()");
+      "low_rank(Tensor x, Tensor down, Tensor up, Tensor ranks, Tensor slots, int[] sizes, bool invariant, Tensor(a!) "
+      "y) -> ()");
 }

@@ -93,6 +93,18 @@ inline void gate_into(const Tensor& x, int64_t kind, const Tensor& out) {
   if (x.numel() > 0) Device(x).run(a);
 }
 
+inline Tensor activation(const Tensor& x, int64_t kind) {
+  const Checker check("activation", x);
+  check.require(kind >= 0 && kind <= static_cast<int>(Activation::Tanh), "there is no activation number ", kind);
+  ActivationArgs a{check.dtype(), static_cast<Activation>(kind)};
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.tokens = x.size(0), a.size = x.size(1), a.plain = true;
+  Tensor out = allocate(x, x.sizes());
+  a.out = out.data_ptr();
+  if (x.numel() > 0) Device(x).run(a);
+  return out;
+}
+
 inline CollectiveArgs collective_args(const char* op, const Tensor& x, const Tensor& mailboxes, int64_t rank) {
   STD_TORCH_CHECK(x.is_contiguous(), op, ": x must be dense; call .contiguous()");
   STD_TORCH_CHECK(mailboxes.scalar_type() == ScalarType::Byte && mailboxes.dim() == 2 && mailboxes.is_contiguous(), op,

@@ -5,6 +5,8 @@
 // could be the one built with AVX-512.
 #pragma once
 
+#include <utility>
+
 #include "cpu/runtime.h"
 
 // Unrolls a loop early enough for the arrays that it indexes to be kept in registers.
@@ -106,6 +108,37 @@ inline float largest(Vec x) {
   return across(x, [](auto a, auto b) { return max(a, b); });
 }
 #endif
+
+// Within each four lanes, the lower or upper two of `a` and of `b`, in turn.
+template <int kHalf, int... kLane>
+Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kLane / 4 * 4 + 2 * kHalf + kLane % 4 / 2 + kLane % 2 * kLanes)...);
+}
+
+// The even or odd fours of lanes, of `a` and then of `b`.
+template <int kOdd, int... kLane>
+Vec unzip_quads(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kLane / 4 * 8 + 4 * kOdd + kLane % 4)...);
+}
+
+// Transposes each square of four by four, and then the square of those.
+__attribute__((always_inline)) inline void transpose(Vec (&x)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  PINION_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    const Vec a = zip<0>(x[i], x[i + 2], lanes), b = zip<1>(x[i], x[i + 2], lanes);
+    const Vec c = zip<0>(x[i + 1], x[i + 3], lanes), d = zip<1>(x[i + 1], x[i + 3], lanes);
+    x[i] = zip<0>(a, c, lanes), x[i + 1] = zip<1>(a, c, lanes), x[i + 2] = zip<0>(b, d, lanes),
+    x[i + 3] = zip<1>(b, d, lanes);
+  }
+  PINION_UNROLL for (int width = 4; width < kLanes; width *= 2) {
+    Vec next[kLanes];
+    PINION_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      const Vec a = x[i / 4 * 8 + i % 4], b = x[(i / 4 * 8 + i % 4 + 4) % kLanes];
+      next[i] = unzip_quads<0>(a, b, lanes), next[i + kLanes / 2] = unzip_quads<1>(a, b, lanes);
+    }
+    PINION_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = next[i];
+  }
+}
 
 // Loads and stores touch the first `count` lanes; the others load as zero.
 template <class V, class T>

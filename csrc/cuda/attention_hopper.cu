@@ -39,7 +39,7 @@ struct Hopper {
     uint64_t tile_barriers[2][2], query_barriers[kQueryStages][2], key_barriers[kStages][2], value_barriers[kStages][2];
     uint64_t edge_barrier;
   };
-  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+  static_assert(sizeof(Shared) <= kHopperSharedBytes && kSegment % kKeys == 0);
 };
 
 struct CacheMaps {
@@ -52,7 +52,6 @@ constexpr int kQueryLoaders = 64;
 
 __device__ inline int cluster_size() { return __clusterSizeInBlocks(); }
 __device__ inline int cluster_rank() { return __clusterRelativeBlockRank(); }
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 __device__ inline void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
 
 // One thread's place in a ring of buffers that some warps fill and others drain.
@@ -135,7 +134,9 @@ class HopperBlock {
   }
 
   __device__ __forceinline__ void compute(int warpgroup) {
-    for_each_tile([&](const RowTile& tile) { attend(tile, warpgroup); });
+    for_each_tile([&](const RowTile& tile) {
+      uniform(tile.rows) > cluster_rank() * Plan::kRows + warpgroup * 64 ? attend(tile, warpgroup) : pass(tile);
+    });
   }
 
  private:
@@ -175,10 +176,11 @@ class HopperBlock {
                                               const RowTile& tile) {
     const int lane = threadIdx.x % 32, first = tile.first_key, end = tile.end_key;
 #pragma unroll 1
-    for (int key = tile.first_run(); key < end; key += kKeys) {
+    for (int key = tile.first_step(a_, kKeys); key < end; key += kKeys) {
       const int own_key = key + lane * kRun;
       const bool has_run = lane < kKeys / kRun;
-      const int block = has_run && own_key < end ? tile.block_of(own_key, a_.cache) : Keys::kNoBlock;
+      const bool seen = has_run && own_key < end && own_key + kRun > first;
+      const int block = seen ? tile.block_of(own_key, a_.cache) : Keys::kNoBlock;
       const bool edge = kClears && (key < first || (key + kKeys > end && end % kRun));
       const bool to_both = cluster_size() > 1 && !edge;
       const Keys to{shared_address(stages) + ring.await_empty() * Keys::kBytes};
@@ -206,9 +208,21 @@ class HopperBlock {
     ring.advance();
   }
 
+  // For a warpgroup that has no rows, as in a decode.
+  __device__ __forceinline__ void pass(const RowTile& tile) {
+    const int end_key = uniform(tile.end_key);
+    if (end_key == 0) return;
+    queries_.await_full(), queries_.drained().arrive(), queries_.advance();
+#pragma unroll 1
+    for (int key = uniform(tile.first_step(a_, kKeys)); key < end_key; key += kKeys) {
+      keys_.await_full(), __syncwarp(), release(keys_);
+      values_.await_full(), __syncwarp(), release(values_);
+    }
+  }
+
   __device__ __forceinline__ void attend(const RowTile& tile, int warpgroup) {
     const int own_row = warpgroup * 64 + threadIdx.x % kWarpgroup / 32 * 16;
-    const int first_key = uniform(tile.first_run()), end_key = uniform(tile.end_key);
+    const int first_key = uniform(tile.first_step(a_, kKeys)), end_key = uniform(tile.end_key);
     Softmax softmax;
     Accumulator<kHeadSize> sums = {};
     if (end_key > 0) {
@@ -342,7 +356,7 @@ void launch_hopper_prefill(const Queue& queue, const AttentionArgs& a, Tiles til
   const int cluster = is_long ? 2 : 1;
   const Work work(a, tiles, cluster * Plan::kRows);
   const int clusters = min(work.items, multiprocessors(queue) / cluster);
-  // Pieces of prefixes are cut to about one size, and need no counter to even them out.
+  // Pieces of prefixes are cut to about one size, and need no counter to even them out. Decodes are bound by memory.
   const bool draws = tiles == Tiles::Prefills && work.items > clusters;
   int* tickets = draws ? reinterpret_cast<int*>(scratch.floats(1)) : nullptr;
   if (tickets) check(cudaMemsetAsync(tickets, 0, sizeof(int), queue.stream));

@@ -14,7 +14,7 @@ struct Prefill {
   using Warp = WarpAttention<T, kHeadSize, kStrips, kKeys>;
   using Queries = SharedTile<kRows, kHeadSize>;
   static constexpr int kSharedBytes = Queries::kBytes + Warp::Keys::kBytes + Warp::Values::kBytes;
-  static_assert(kSharedBytes <= kPortableSharedBytes);
+  static_assert(kSharedBytes <= kPortableSharedBytes && kSegment % kKeys == 0);
 };
 
 template <class T, int kHeadSize>
@@ -39,21 +39,24 @@ __device__ __forceinline__ void attend(const AttentionArgs& a, const RowTile& ti
     if (a.cache.coding) to.template widen_codes<kThreads>(a, coding<T>(a, scales, tile.kv_head), column, threadIdx.x);
     __syncthreads();
   };
+  const int first_key = tile.first_step(a, kKeys);
+  const bool has_rows = first_row < tile.rows;
   if (tile.end_key > 0) {
     queries.template load_queries<kThreads>(a, tile, threadIdx.x);
-    load(keys, a.cache.keys, tile.first_run(), 0);
+    load(keys, a.cache.keys, first_key, 0);
   }
 
   Warp warp;
 #pragma unroll
   for (int s = 0; s < Plan::kStrips; ++s) warp.softmax[s].start(tile, first_row + 16 * s);
-  for (int key = tile.first_run(); key < tile.end_key; key += kKeys) {
+  for (int key = first_key; key < tile.end_key; key += kKeys) {
     await(keys, kKeyScales, 0);
     load(values, a.cache.values, key, first_column);
-    warp.score(queries, first_row, keys);
+    if (has_rows) warp.score(queries, first_row, keys);
 
     await(values, kValueScales, first_column);
     if (key + kKeys < tile.end_key) load(keys, a.cache.keys, key + kKeys, 0);
+    if (!has_rows) continue;
     warp.weigh(a, key, tile.needs_mask(key, kKeys, a.window));
     warp.add(values);
   }
@@ -66,10 +69,12 @@ __device__ __forceinline__ void attend(const AttentionArgs& a, const RowTile& ti
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(Prefill<T, kHeadSize>::kThreads) prefill_kernel(const AttentionArgs a, Work work) {
   join_queue();
-  work.for_each_tile(a, blockIdx.x, [](int item) { return item + gridDim.x; }, [&](const RowTile& tile) {
-    attend<T, kHeadSize>(a, tile);
-    __syncthreads();
-  });
+  work.for_each_tile(
+      a, blockIdx.x, [](int item) { return item + gridDim.x; },
+      [&](const RowTile& tile) {
+        attend<T, kHeadSize>(a, tile);
+        __syncthreads();
+      });
 }
 
 void prefill_attention(const Queue& queue, const AttentionArgs& a, Tiles tiles) {
@@ -79,7 +84,7 @@ void prefill_attention(const Queue& queue, const AttentionArgs& a, Tiles tiles) 
       constexpr int kHeadSize = decltype(size)::value;
       using Plan = Prefill<T, kHeadSize>;
       const Work work(a, tiles, Plan::kRows);
-      const int blocks = tiles == Tiles::Prefills ? work.items : 2 * multiprocessors(queue);
+      const int blocks = tiles == Tiles::Prefixes ? 2 * multiprocessors(queue) : work.items;
       const dim3 grid(blocks, kHeadSize / Plan::Warp::kColumns);
       launch<prefill_kernel<T, kHeadSize>, Plan::kSharedBytes>(queue, grid, Plan::kThreads, a, work);
     });

@@ -8,6 +8,8 @@ namespace pinion::cuda {
 // Shows the compiler that a value is the same across the warp, so that branches on it do not stall wgmma.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
 // Makes this thread's writes to shared memory visible to wgmma.
 __device__ inline void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -78,6 +80,10 @@ __device__ uint64_t descriptor(const Tile& tile, int offset) {
     }                                                                                                               \
   }
 #define PINION_80_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0), PINION_16_COLUMNS(MODE, 8)
+#define PINION_NARROW_COLUMNS(MODE) PINION_32_COLUMNS(MODE, 0)
+#define PINION_PANEL_COLUMNS(MODE) PINION_64_COLUMNS(MODE, 0)
+PINION_PRODUCT(32, PINION_FIRST_16, PINION_NARROW_COLUMNS, "%16, %17")
+PINION_PRODUCT(64, PINION_FIRST_32, PINION_PANEL_COLUMNS, "%32, %33")
 PINION_PRODUCT(80, PINION_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39", PINION_80_COLUMNS, "%40, %41")
 PINION_PRODUCT(128, PINION_FIRST_64, PINION_128_COLUMNS, "%64, %65")
 

@@ -29,7 +29,7 @@ constexpr int kMaxSkinnyRows = 16;
 
 // out[rows, outputs] = x[rows, inputs] times the transpose of weight, plus bias unless that is null. When `gated`,
 // weight and bias have twice the outputs, and the activation of the first half multiplies the second.
-struct SkinnyArgs {
+struct ProductArgs {
   DType dtype;
   void* out;
   Rows x, weight;
@@ -46,7 +46,8 @@ void rope_cache(const Queue&, const RopeCacheArgs&);
 void copy_blocks(const Queue&, const CopyArgs&);
 void norm(const Queue&, const NormArgs&);
 void gated_activation(const Queue&, const ActivationArgs&);
-void skinny_linear(const Queue&, const SkinnyArgs&);
+void skinny_linear(const Queue&, const ProductArgs&);
+void ordered_linear(const Queue&, const ProductArgs&, Scratch&);  // With dense weights, and no bias when gated.
 void sample(const Queue&, const SampleArgs&);
 void penalise(const Queue&, const PenaltyArgs&);
 void score(const Queue&, const ScoreArgs&);

@@ -44,7 +44,8 @@ class Device final : Scratch {
   void run(const CopyArgs& a) const { copy_blocks(queue_, a); }
   void run(const NormArgs& a) const { norm(queue_, a); }
   void run(const ActivationArgs& a) const { gated_activation(queue_, a); }
-  void run(const SkinnyArgs& a) const { skinny_linear(queue_, a); }
+  void run(const ProductArgs& a) const { skinny_linear(queue_, a); }
+  void run_ordered(const ProductArgs& a) { ordered_linear(queue_, a, *this); }
   void run(const SampleArgs& a) const { sample(queue_, a); }
   void run(const PenaltyArgs& a) const { penalise(queue_, a); }
   void run(const ScoreArgs& a) const { score(queue_, a); }
@@ -62,39 +63,59 @@ class Device final : Scratch {
   std::vector<Tensor> scratch_;
 };
 
-static Tensor run_skinny_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t activation) {
-  const Checker check("skinny_linear", x);
-  SkinnyArgs a{};
+static ProductArgs product_args(const Checker& check, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                int64_t activation) {
+  ProductArgs a{};
   a.dtype = check.dtype();
   a.x = check.rows("x", x, {kAny, kAny});
   a.weight = check.rows("weight", weight, {kAny, x.size(1)});
   a.bias = check.optional_vector("bias", bias, weight.size(0));
-  check.require(a.dtype != DType::Float32, "the dtype must be float16 or bfloat16");
-  check.require(x.size(0) <= kMaxSkinnyRows, "x may have at most ", kMaxSkinnyRows, " rows, not ", x.size(0));
-  const auto aligned = [](const Rows& rows) {
-    return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.stride) % 16 == 0;
-  };
-  check.require(x.size(1) % 8 == 0, "the inputs must be a multiple of 8, not ", x.size(1));
-  check.require(aligned(a.x) && aligned(a.weight), "the rows of x and weight must begin on 16-byte boundaries");
   check.require(activation >= -1 && activation <= static_cast<int>(Activation::GeluTanh),
                 "there is no activation number ", activation);
   a.gated = activation >= 0, a.activation = static_cast<Activation>(activation);
   check.require(!a.gated || weight.size(0) % 2 == 0, "a gated weight must have an even number of rows");
   a.rows = x.size(0), a.inputs = x.size(1), a.outputs = weight.size(0) / (a.gated ? 2 : 1);
+  return a;
+}
+
+static Tensor run_skinny_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, int64_t activation) {
+  const Checker check("skinny_linear", x);
+  ProductArgs a = product_args(check, x, weight, bias, activation);
+  check.require(a.dtype != DType::Float32, "the dtype must be float16 or bfloat16");
+  check.require(a.rows <= kMaxSkinnyRows, "x may have at most ", kMaxSkinnyRows, " rows, not ", a.rows);
+  const auto aligned = [](const Rows& rows) {
+    return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.stride) % 16 == 0;
+  };
+  check.require(a.inputs % 8 == 0, "the inputs must be a multiple of 8, not ", a.inputs);
+  check.require(aligned(a.x) && aligned(a.weight), "the rows of x and weight must begin on 16-byte boundaries");
   Tensor out = allocate(x, {a.rows, a.outputs});
   a.out = out.data_ptr();
   if (out.numel() > 0) Device(x).run(a);
   return out;
 }
 
-// The operator that the CPU does not have.
+static Tensor run_ordered_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                 int64_t activation) {
+  const Checker check("ordered_linear", x);
+  ProductArgs a = product_args(check, x, weight, bias, activation);
+  check.require(weight.is_contiguous(), "weight must be dense; call .contiguous()");
+  check.require(!a.gated || !a.bias, "a gated product takes no bias");
+  Tensor out = allocate(x, {a.rows, a.outputs});
+  a.out = out.data_ptr();
+  if (out.numel() > 0) Device(x).run_ordered(a);
+  return out;
+}
+
+// The operators that the CPU does not have.
 STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
   library.def("skinny_linear(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor");
+  library.def("ordered_linear(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) {
   register_operators<Device>(library);
   library.impl("skinny_linear", TORCH_BOX(&run_skinny_linear));
+  library.impl("ordered_linear", TORCH_BOX(&run_ordered_linear));
 }
 
 }  // namespace pinion::cuda

@@ -12,7 +12,7 @@ constexpr int kTile = 16;  // Rows, and ranks.
 constexpr int kReduceWarps = 8;
 constexpr int kReduceLoads = 4;  // Of 32 inputs each, that a warp has in flight.
 constexpr int kReduceStep = kReduceWarps * kReduceLoads * 32;
-constexpr int kMaxSplits = 16;
+constexpr int kMaxSplits = 16, kInvariantSplits = 4;
 constexpr int kExpandWarps = 4;
 constexpr int kExpandColumns = kExpandWarps * 64;
 constexpr int kPlainThreads = 256;
@@ -224,8 +224,8 @@ void low_rank(const Queue& queue, const LowRankArgs& a, Scratch& scratch) {
   // A few tiles leave the GPU idle, so their inputs are split over blocks, and so are their adapters.
   const int depth = clamp(clamp(divide_up(16, tiles), 1, a.slots), 1, clamp(a.rows, 1, 4));
   const int useful = clamp(divide_up(a.inputs, kReduceStep), 1, kMaxSplits);
-  Reduced reduced{nullptr, clamp(2 * multiprocessors(queue) / (tiles * a.parts), 1, useful),
-                  divide_up(a.max_rank, kTile)};
+  const int wanted = a.invariant ? kInvariantSplits : 2 * multiprocessors(queue) / (tiles * a.parts);
+  Reduced reduced{nullptr, clamp(wanted, 1, useful), divide_up(a.max_rank, kTile)};
   const int reducers = reduced.splits * a.parts * reduced.rank_tiles;
   reduced.data = scratch.floats(int64_t{a.rows} * reducers * kTile);
   int expanders = 0;

@@ -16,6 +16,17 @@ __device__ inline void load_transposed(uint32_t (&r)[4], uint32_t address) {
                : "r"(address));
 }
 
+// Word j of a quad's thread i becomes word i of its thread j. That turns pairs of sums into runs of 16 bytes.
+__device__ __forceinline__ uint4 transpose_in_quad(uint4 x) {
+  const auto swap = [](uint32_t& low, uint32_t& high, int step) {
+    const bool upper = threadIdx.x & step;
+    const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, step);
+    low = upper ? received : low, high = upper ? high : received;
+  };
+  swap(x.x, x.y, 1), swap(x.z, x.w, 1), swap(x.x, x.z, 2), swap(x.y, x.w, 2);
+  return x;
+}
+
 // c[16, 8] += a[16, 16] times b[16, 8], each spread over a warp.
 template <class T>
 __device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -23,7 +23,7 @@ using SkinnyRing = uint4[kSkinnyStages][16][kChunks];
 
 // `kTiles` is the number of groups of 8 rows in x.
 template <class T, int kTiles>
-__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const SkinnyArgs a, int prefetch_bytes) {
+__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const ProductArgs a, int prefetch_bytes) {
   extern __shared__ SkinnyRing rings[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = lane / 4, quad_lane = lane % 4;
   const auto slot = [&](int stage, int r, int chunk) -> uint4& {
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const 
   static_cast<T*>(a.out)[int64_t{token} * a.outputs + output] = narrow<T>(y);
 }
 
-void skinny_linear(const Queue& queue, const SkinnyArgs& a) {
+void skinny_linear(const Queue& queue, const ProductArgs& a) {
   constexpr int kSharedBytes = kSkinnyWarps * sizeof(SkinnyRing), kThreads = kSkinnyWarps * 32;
   const int blocks = divide_up(a.outputs, a.gated ? 8 : 16),
             resident = min(blocks, kSkinnyBlocksEach * multiprocessors(queue));

@@ -62,7 +62,9 @@ class Backend(ABC):
 class NativeBackend(Backend):
     name = "native"
     reads_unused_rows = False
-    shares_prefixes = True
+
+    def __init__(self, *, invariant: bool = False) -> None:
+        self._invariant, self.shares_prefixes = invariant, not invariant
 
     def lacks(self, spec: AttentionSpec, dtype: torch.dtype) -> str | None:
         if spec.head_size % 8 or spec.head_size > 512:
@@ -85,5 +87,6 @@ class NativeBackend(Backend):
             sinks=spec.sinks,
             prefixes=None if spec.window else batch.prefixes,
             coding=cache.coding,
+            invariant=self._invariant,
             out=out,
         )

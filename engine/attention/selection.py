@@ -15,9 +15,10 @@ _EXTRAS: dict[str, tuple[str, type[Backend]]] = {
 }
 
 
-def create_backend(name: str, device: torch.device) -> Backend:
+def create_backend(name: str, device: torch.device, *, invariant: bool = False) -> Backend:
+    """Only the native one can be `invariant`."""
     if name == "native":
-        return NativeBackend()
+        return NativeBackend(invariant=invariant)
     package, backend = _EXTRAS[name]
     install = f"Install the wheel's extra, pinion-engine[{name}], or use"
     try:

@@ -1,5 +1,7 @@
 """The ranks that run one model."""
 
+from functools import reduce
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -109,6 +111,32 @@ class NcclGroup(GlooGroup):
     def broadcast(self, tensor: Tensor) -> Tensor:
         self._communicator.broadcast(tensor)
         return tensor
+
+
+class OrderedSums(Group):
+    """Adds the ranks' terms in their order. That of gloo and NCCL follows a tensor's size, and the place in it."""
+
+    def __init__(self, inner: Group) -> None:
+        super().__init__(inner.rank, inner.size)
+        self._inner, self.replayable = inner, inner.replayable
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        first, *others = self._inner.all_gather(tensor)
+        return tensor.copy_(reduce(Tensor.add_, others, first.float()))
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._inner.all_gather(tensor)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        return self._inner.broadcast(tensor)
+
+    def minimum(self, value: int) -> int:
+        return self._inner.minimum(value)
+
+
+def with_ordered_sums(group: Group) -> Group:
+    """Two terms have one sum in either order, and shared memory always adds by rank."""
+    return group if group.size <= 2 or isinstance(group, SharedMemoryGroup) else OrderedSums(group)
 
 
 def join(device: torch.device, ranks_here: int = 1) -> Group:

@@ -36,8 +36,9 @@ class Share(NamedTuple):
 class Adapters:
     """Every slot's weights. They never move, so graphs and replays outlive any change of adapter."""
 
-    def __init__(self, slots: int, max_rank: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, slots: int, max_rank: int, dtype: torch.dtype, device: torch.device, *, invariant: bool) -> None:
         self.row_slots: Tensor | None = None
+        self.invariant = invariant
         self._slots, self._max_rank, self._dtype, self._device = slots, max_rank, dtype, device
         self._targets: dict[str, Target] = {}
         self._idle: set[str] = set()
@@ -115,9 +116,8 @@ class Term:
         """Any further columns of `y` are padding."""
         if (slots := self.adapters.row_slots) is not None:
             width = self.up.shape[2]
-            add_low_rank(
-                y if y.shape[1] == width else y[:, :width], x, slots, self.down, self.up, self.ranks, self.sizes
-            )
+            own = y if y.shape[1] == width else y[:, :width]
+            add_low_rank(own, x, slots, self.down, self.up, self.ranks, self.sizes, invariant=self.adapters.invariant)
         return y
 
     def outputs(self, span: slice) -> "Term":
@@ -149,8 +149,10 @@ class AdaptedMatrix(Matrix):
         return self._term.add(self._base.product(x), x)
 
     def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
-        # A format may fuse the activation into its product, which leaves no place for the term.
-        return self._base.gated(x, kind) if self._term.adapters.row_slots is None else super().gated(x, kind)
+        # A format may fuse the activation into its product, which leaves no place for the term, and rounds once less.
+        adapters = self._term.adapters
+        fuses = adapters.row_slots is None and (x.is_cpu or not adapters.invariant)
+        return self._base.gated(x, kind) if fuses else super().gated(x, kind)
 
     @property
     def nbytes(self) -> int:

@@ -118,7 +118,7 @@ class Attention:
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         self._backend.attend(query, self.cache, batch, self._spec, out)
         if self._gated:
-            out.mul_(projected[:, 1 : self._head_counts[0] : 2].sigmoid())
+            out.mul_(ops.activation(projected[:, 1 : self._head_counts[0] : 2], "sigmoid"))
         return self._out(out.flatten(1))
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:

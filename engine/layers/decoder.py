@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from engine.attention.batch import Batch
@@ -14,6 +13,7 @@ from engine.layers.attention import AttentionBlock
 from engine.layers.embedding import Embedding
 from engine.layers.mlp import FeedForward
 from engine.layers.norm import Norm
+from engine.native import ops
 
 State = Sequence[Tensor]
 """What the trunk hands to the tail, with a row for each token."""
@@ -97,7 +97,7 @@ class Decoder(ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head.logits(hidden)
-        return torch.tanh(logits.float() / self.logit_cap).mul_(self.logit_cap) if self.logit_cap else logits
+        return ops.activation(logits.float() / cap, "tanh").mul_(cap) if (cap := self.logit_cap) else logits
 
     def _to_split(self, batch: Batch) -> tuple[Tensor, Tensor]:
         batch.embedded = self.embed(batch)

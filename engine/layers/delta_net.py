@@ -47,7 +47,7 @@ class GatedDeltaNet:
         rates, bias = wide.read("A_log", heads, rows=ours).exp(), wide.read("dt_bias", heads, rows=ours)
         self._weights = DeltaWeights(rates, bias, (wide / "norm").read("weight", size), config.rms_norm_eps)
         self._state = RecurrentState([(TAPS - 1, channels), (len(ours), key_size, size)])
-        self.states = [self._state]
+        self.states, self._in_order = [self._state], weights.runtime.invariant
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if batch.trimmed:
@@ -67,7 +67,7 @@ class GatedDeltaNet:
         recent, memory = self._state.tensors
         sequences = Sequences(batch.query_start, batch.states, batch.max_query_len)
         inputs = Projected(causal_convolution(qkv, self._kernel, recent, sequences), *others)
-        delta_rule(inputs, self._weights, memory, sequences, out, in_order=False)
+        delta_rule(inputs, self._weights, memory, sequences, out, in_order=self._in_order)
 
 
 class _Separate:

@@ -25,10 +25,7 @@ _GATED: dict[str, ops.Activation] = {
 }
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    **{name: partial(ops.activation, kind=kind) for name, kind in _GATED.items()},
 }
 
 

@@ -15,6 +15,8 @@ class Runtime:
     arena: Arena = field(default_factory=Arena)
     mixtures: list[int] = field(default_factory=list)
     """The number of experts in each, as they are built."""
+    invariant: bool = False
+    """Whether a row's results must have the same bits in any step."""
 
     def share(self, count: int) -> range:
         """This rank's part of that many things."""

@@ -69,6 +69,7 @@ def _experts(config: Any, weights: Weights) -> Mixture:
 class Deepseek(Native):
     config_class: ClassVar[Any] = DeepseekTextConfig
     cpu_replays = False
+    varies_with_batch = "its indexer, compressor and hyper-connections add in an order that follows a step's shape"
 
     @classmethod
     def reads_tokenizer(cls, config: Any) -> bool:

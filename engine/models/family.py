@@ -40,6 +40,8 @@ class Family:
     not_applied: ClassVar[tuple[str, ...]] = ()
     """Settings that transformers' layers do not read in this family, though its cache or its other models do."""
     overflows_float16: ClassVar[bool] = False
+    varies_with_batch: ClassVar[str | None] = None
+    """Why it cannot keep batch_invariant, if it cannot."""
 
     @classmethod
     @abstractmethod

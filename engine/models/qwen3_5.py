@@ -48,7 +48,7 @@ class SharedExpert(MLP):
         self._weight = linear.whole(block / "shared_expert_gate", size, 1)
 
     def own_part(self, x: Tensor) -> Tensor:
-        return super().own_part(x).mul_(self._weight(x).sigmoid())
+        return super().own_part(x).mul_(ops.activation(self._weight(x), "sigmoid"))
 
 
 class Qwen35(Llama):

@@ -38,21 +38,32 @@ def arrange(codes: Tensor, bits: int) -> Tensor:
     return (low | high << 4).transpose(2, 3).flatten(1)
 
 
-def widening_linear(x: Tensor, weights: NarrowWeights, bias: Tensor | None, gated: Activation | None = None) -> Tensor:
-    """Like `ops.skinny_linear`, for any number of rows. A gated half has a multiple of SCALE_ROWS outputs."""
-    out: Tensor = _native.widening_linear(x, *weights, bias, -1 if gated is None else ACTIVATIONS.index(gated))
+def widening_linear(
+    x: Tensor, weights: NarrowWeights, bias: Tensor | None, gated: Activation | None = None, *, invariant: bool = False
+) -> Tensor:
+    """Like `ops.skinny_linear`, for any number of rows. A gated half has a multiple of SCALE_ROWS outputs.
+
+    With `invariant`, a row's result does not depend on the other rows.
+    """
+    out: Tensor = _native.widening_linear(x, *weights, bias, ACTIVATIONS.index(gated) if gated else -1, invariant)
     return out
 
 
 def grouped_widening_linear(
-    x: Tensor, groups: Groups, weights: NarrowWeights, bias: Tensor | None, gate: Gate | PairedGate | None
+    x: Tensor,
+    groups: Groups,
+    weights: NarrowWeights,
+    bias: Tensor | None,
+    gate: Gate | PairedGate | None,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     """Its grouped form. Each expert, or each gated half of one, has a multiple of SCALE_ROWS outputs."""
     if isinstance(gate, PairedGate):
         gating = ACTIVATIONS.index("silu"), gate.limit, gate.alpha
     else:
         gating = (ACTIVATIONS.index(gate.activation), gate.limit, 0.0) if gate else (-1, math.inf, 0.0)
-    out: Tensor = _native.grouped_widening_linear(x, *groups, *weights, bias, *gating)
+    out: Tensor = _native.grouped_widening_linear(x, *groups, *weights, bias, *gating, invariant)
     return out
 
 

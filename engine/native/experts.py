@@ -86,7 +86,7 @@ class PairedGate(NamedTuple):
 
     def __call__(self, y: Tensor) -> Tensor:
         gates, partners = y[:, ::2].clamp(max=self.limit), y[:, 1::2].clamp(-self.limit, self.limit)
-        return gates.mul(self.alpha).sigmoid_().mul_(gates).mul_(partners.add_(1))
+        return ops.activation(gates * self.alpha, "sigmoid").mul_(gates).mul_(partners.add_(1))
 
 
 def route(

@@ -8,7 +8,15 @@ from engine.native.ops import _native
 
 
 def add_low_rank(
-    y: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, ranks: Tensor, sizes: Sequence[int]
+    y: Tensor,
+    x: Tensor,
+    slots: Tensor,
+    down: Tensor,
+    up: Tensor,
+    ranks: Tensor,
+    sizes: Sequence[int],
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     """Add to each row of `y`, in place, the term of the adapter in that row's slot. A row with slot -1 gets none.
 
@@ -17,7 +25,7 @@ def add_low_rank(
     of `x[row] @ down[slot, part, :r].T @ up[slot, :r]`. Nothing else is read, so a NaN stays with its slot's rows.
 
     The launch depends on shapes alone. It is fastest where rows with the same slot are adjacent. On tensor cores, the
-    first product is rounded to 16 bits.
+    first product is rounded to 16 bits. With `invariant`, and always on the CPU, no row depends on the others.
     """
-    _native.low_rank(x, down, up, ranks, slots, sizes, y)
+    _native.low_rank(x, down, up, ranks, slots, sizes, invariant, y)
     return y

@@ -6,18 +6,28 @@ but on CUDA nothing checks the values in an index tensor. Call `loader.load("cud
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from engine.native import loader
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+Function = Activation | Literal["sigmoid", "tanh"]
 
 # In the order of `Activation` in csrc/common/arguments.h.
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 Coding = Literal["bfloat16", "fp8", "int8", "int4", "fp4"]
 
@@ -68,6 +78,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     prefixes: Tensor | None = None,
     coding: Tensor | None = None,
+    invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `q[tokens, heads, head_size]` over the cache, which already holds these tokens.
@@ -83,13 +94,15 @@ def paged_attention(
     `prefixes` is a plan from `engine.attention.prefixes` for these decodes. With it, the tensor cores' kernels read the
     blocks that they share once. It changes only the last bits of the result, and the other kernels have no use for it.
 
+    With `invariant`, and always on the CPU, a query's result has the same bits in any call that shows it the same keys.
+
     The launch depends on shapes and scalars alone, so a CUDA graph can replay it with other lengths.
     """
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     _native.paged_attention(
         q, k_cache, v_cache, block_table, query_start, seq_lens,
-        num_decodes, max_query_len, scale, window, soft_cap, sinks, prefixes, coding, out,
+        num_decodes, max_query_len, scale, window, soft_cap, sinks, prefixes, coding, invariant, out,
     )  # fmt: skip
     return out
 
@@ -174,6 +187,14 @@ def gated_activation(x: Tensor, kind: Activation) -> Tensor:
     return out
 
 
+def activation(x: Tensor, kind: Function) -> Tensor:
+    """The function of each element. Torch's own for the CPU round by where in a tensor the element lies."""
+    if not x.is_cpu:
+        return FUNCTIONS[kind](x)
+    out: Tensor = _native.activation(x.flatten(1), list(FUNCTIONS).index(kind))
+    return out.view(x.shape)
+
+
 def _activation_number(kind: Activation) -> int:
     if kind not in ACTIVATIONS:
         raise RuntimeError(f"The activation must be one of {', '.join(ACTIVATIONS)}, not {kind!r}.")
@@ -186,6 +207,15 @@ def skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: Acti
     Takes at most 16 rows, inputs in multiples of 8, and rows that begin on 16-byte boundaries.
     """
     out: Tensor = _native.skinny_linear(x, weight, bias, -1 if gated is None else _activation_number(gated))
+    return out
+
+
+def ordered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: Activation | None = None) -> Tensor:
+    """Like `skinny_linear` for any rows and type, but a row's result does not depend on the other rows.
+
+    The weight is dense, and a gated one has no bias. In float32, or off the 16-byte grid, it is many times slower.
+    """
+    out: Tensor = _native.ordered_linear(x, weight, bias, -1 if gated is None else _activation_number(gated))
     return out
 
 

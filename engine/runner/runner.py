@@ -16,13 +16,13 @@ from engine.attention.selection import create_backend
 from engine.attention.states import StatePool
 from engine.checkpoints.tensors import open_checkpoint
 from engine.config import BLOCK_SIZE, EngineConfig
-from engine.distributed.group import Group
+from engine.distributed.group import Group, with_ordered_sums
 from engine.errors import ConfigError, loading, option
 from engine.layers.adapters import Adapters
 from engine.layers.model import SplitModel
 from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
-from engine.models.settings import read_settings
+from engine.models.settings import Settings, read_settings
 from engine.native import loader
 from engine.runner import costs, memory, rehearsal, threads
 from engine.runner.forward import Forward
@@ -79,12 +79,18 @@ class Runner:
         settings = read_settings(folder, overrides=config.hf_overrides, model_impl=config.model_impl)
         length = settings.context_length(config.max_model_len)
         dtype = settings.dtype(config.dtype, device.type)
+        invariant = not drafts_for and _keeps_invariance(config, settings, device)  # No draft changes a token.
+        self.group = with_ordered_sums(self.group) if invariant else self.group
         drafts = config.speculative.num_speculative_tokens if config.speculative else 0
-        self._graphs = Graphs(create_backend(config.attention_backend, device), blocks_for(length), drafts=drafts > 0)
+        backend = create_backend(config.attention_backend, device, invariant=invariant)
+        self._graphs = Graphs(backend, blocks_for(length), drafts=drafts > 0)
         checkpoint = open_checkpoint(config, settings.text, folder)
-        adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device) if config.enable_lora else None
+        adapters = None
+        if config.enable_lora:
+            adapters = Adapters(config.max_loras, config.max_lora_rank, dtype, device, invariant=invariant)
         self._adapters = adapters
-        weights = Weights(checkpoint, Runtime(self.group, self._graphs), device, dtype, adapters=adapters)
+        runtime = Runtime(self.group, self._graphs, invariant=invariant)
+        weights = Weights(checkpoint, runtime, device, dtype, adapters=adapters)
         self.model = settings.family.build(settings.whole, weights, length)
         checkpoint.account_for_unused(log=self.group.rank == 0)
         if self.model.states and (config.speculative or drafts_for):
@@ -138,6 +144,7 @@ class Runner:
             adapters=adapters.room if adapters else None,
             replay=replay,
             num_states=int(bool(self.model.states)),
+            batch_invariant=invariant,
             drafted_rows=drafts and min(config.max_num_seqs * (1 + drafts), _DRAFTED_ROWS, batched),
             costs=costs.estimate(self.model, self.cache, device.type, weights.runtime),
             draft=self._draft.limits if self._draft else None,
@@ -323,6 +330,16 @@ class Runner:
                 f"{option('max_num_batched_tokens')} or {option('max_num_seqs')}."
             )
         return blocks, states
+
+
+def _keeps_invariance(config: EngineConfig, settings: Settings, device: torch.device) -> bool:
+    """On a CPU it costs nothing, so there it is the default."""
+    obstacle = settings.family.varies_with_batch
+    if config.batch_invariant and obstacle:
+        raise ConfigError(
+            f"The {settings.whole.model_type} model cannot keep {option('batch_invariant')}: {obstacle}. Leave it out."
+        )
+    return device.type == "cpu" and not obstacle if config.batch_invariant is None else config.batch_invariant
 
 
 def _replay(tail: Sequence[Cache], groups: frozenset[int], *, bounded: bool) -> Replay | None:

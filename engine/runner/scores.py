@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from engine.native import ops
@@ -12,6 +13,9 @@ class Scores:
     """Starts their copy to the host at once. Read them only after the device has caught up."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, tops: Sequence[int]) -> None:
+        if logits.is_cuda and logits.stride(0) != logits.shape[1]:
+            # The order of a GPU's sum follows the rows' alignment, and several ranks' padding would make that vary.
+            logits = logits.clone(memory_format=torch.contiguous_format)
         parts = ops.score(logits, tokens.int(), min(max(tops), logits.shape[1]))
         self._parts = [part.to("cpu", non_blocking=True) for part in parts]
         self._tops = tops

@@ -69,6 +69,8 @@ class Limits(NamedTuple):
     costs: Costs = Costs()
     draft: "Limits | None" = None
     """Those of the draft model."""
+    batch_invariant: bool = False
+    """What the option came to, for this model and device."""
 
 
 class Chunk(NamedTuple):

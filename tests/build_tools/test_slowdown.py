@@ -5,7 +5,7 @@ import random
 import pytest
 
 from build_tools.__main__ import main
-from build_tools.automation.against import judge
+from build_tools.automation.against import Change, judge
 from build_tools.automation.slowdown import compare
 from build_tools.support.errors import ToolError
 
@@ -47,6 +47,18 @@ def test_a_slowdown_fails_by_name_and_noise_is_no_pass(luck, cost, message):
     machine = Machine(0, luck)
     with pytest.raises(ToolError, match=message):
         judge(compare(Program(machine), Program(machine, prefill=cost)), "abc")
+
+
+@pytest.mark.parametrize(
+    ("last", "said"),
+    [
+        ([(3, -2.0), (4, -1.0)], "no token changed, nor any bit"),
+        ([(3, -2.0), (4, -1.25)], "no token changed, log-probabilities moved by up to 2.5e-01"),
+        ([(5, -2.0), (6, -9.0)], "tokens changed in 1 of 2"),
+    ],
+)
+def test_a_changed_token_is_told_from_a_changed_bit(last, said):
+    assert str(Change.between([[(1, -1.0)], [(3, -2.0), (4, -1.0)]], [[(1, -1.0)], last])) == said
 
 
 def test_only_the_cpu_is_compared(capsys):

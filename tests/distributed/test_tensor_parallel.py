@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import hub_weights
+import invariance
 import psutil
 import pytest
 import torch
@@ -22,6 +23,7 @@ from variants import VARIANTS
 
 import engine
 from engine import LLM, SamplingParams
+from engine.errors import ConfigError
 from engine.models.settings import read_settings
 
 # Prompt and output lengths, on both sides of a block's edge, of a step's budget and of the stand-ins' window.
@@ -111,11 +113,32 @@ def variant(pytestconfig, checkpoint, config, tmp_path_factory, add_note):
 
 
 @pytest.fixture(scope="module")
-def runs(device, variant, config, tmp_path_factory):
-    """The batch on 2 ranks and on 1. Each engine is gone before the next loads, so one copy of the model must fit."""
+def prompts(config):
     rng = random.Random(0)
-    prompts = [[rng.randrange(config.vocab_size) for _ in range(length)] for length, _ in LENGTHS]
+    return [[rng.randrange(config.vocab_size) for _ in range(length)] for length, _ in LENGTHS]
+
+
+@pytest.fixture(scope="module")
+def runs(device, variant, prompts, tmp_path_factory):
+    """The batch on 2 ranks and on 1. Each engine is gone before the next loads, so one copy of the model must fit."""
     return {ranks: _generate(variant, prompts, ranks, device, tmp_path_factory.mktemp("nccl")) for ranks in (2, 1)}
+
+
+def _load(variant, ranks, device, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cuda" and torch.cuda.device_count() < ranks:
+            patch.setenv("ENGINE_SHARE_GPU", "1")
+        return LLM(
+            str(variant.model),
+            **variant.options,
+            **options,
+            tensor_parallel_size=ranks,
+            device=device,
+            skip_tokenizer_init=True,
+            max_model_len=max(map(sum, LENGTHS)) + 1,
+            max_num_seqs=len(LENGTHS),
+            max_num_batched_tokens=TOKENS_A_STEP,
+        )
 
 
 def _generate(variant, prompts, ranks, device, nccl_folder):
@@ -131,23 +154,11 @@ def _generate(variant, prompts, ranks, device, nccl_folder):
         for index, (_, max_tokens) in enumerate(LENGTHS)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        if device == "cuda" and torch.cuda.device_count() < ranks:
-            patch.setenv("ENGINE_SHARE_GPU", "1")
         patch.setenv("NCCL_DEBUG", "INFO")
         patch.setenv("NCCL_DEBUG_SUBSYS", "INIT,COLL")
         patch.setenv("NCCL_DEBUG_FILE", str(nccl_folder / "%p.log"))
         try:
-            with LLM(
-                str(variant.model),
-                **variant.options,
-                tensor_parallel_size=ranks,
-                dtype="float32",
-                device=device,
-                skip_tokenizer_init=True,
-                max_model_len=max(map(sum, LENGTHS)),
-                max_num_seqs=len(LENGTHS),
-                max_num_batched_tokens=TOKENS_A_STEP,
-            ) as llm:
+            with _load(variant, ranks, device, dtype="float32") as llm:
                 adapters = [variant.adapter(index) for index in range(len(prompts))]
                 results = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
                 workers = psutil.Process().children()
@@ -197,6 +208,27 @@ def oracle(checkpoint, config, variant, device, runs):
         return rows
 
     return logprobs
+
+
+def test_a_request_has_the_same_bits_alone_in_a_batch_and_scored_again(checkpoint, variant, prompts, device, add_note):
+    """It comes first, so that its engine has gone before the oracle loads. Its type is the device's default."""
+    if read_settings(checkpoint).family.varies_with_batch:
+        with pytest.raises(ConfigError, match="cannot keep batch_invariant"):
+            _load(variant, 1, device, batch_invariant=True)
+        add_note("refuses batch_invariant")
+        return
+    sampling = {"seed": 0, "ignore_eos": True, "logprobs": invariance.TOP}
+    jobs = [
+        invariance.Job(
+            prompt, SamplingParams(temperature=index % 2, max_tokens=count, **sampling), variant.adapter(index)
+        )
+        for index, (prompt, (_, count)) in enumerate(zip(prompts, LENGTHS, strict=True))
+    ]
+    with _load(variant, 2, device, batch_invariant=True) as llm:
+        together = invariance.run(llm, jobs)
+        assert [invariance.run(llm, [job])[0] for job in jobs] == together
+        assert invariance.run(llm, jobs, dict(enumerate(together))) == together
+    add_note("the same bits alone, in a batch and scored again")
 
 
 def test_two_ranks_match_one(runs):

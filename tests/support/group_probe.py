@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from engine.distributed.group import join
+from engine.distributed.group import join, with_ordered_sums
 from engine.executor.parallel import meet
 
 
@@ -27,6 +27,9 @@ class Probe:
         ours = torch.arange(float(size)) + self.rank
         results = self.group.all_reduce(ours.clone()), self.group.all_gather(ours), self.group.broadcast(ours.clone())
         return [self.group.all_gather(result)[-1].tolist() for result in results]
+
+    def ordered_sum(self, terms):
+        return with_ordered_sums(self.group).all_reduce(torch.tensor(terms[self.rank])).tolist()
 
     def shared_files(self):
         return [

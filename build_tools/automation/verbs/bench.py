@@ -1,6 +1,6 @@
 """Measure the build, and the installed wheel on the CPU and the GPU. The figures also go to reports/bench/.
 
-With --against, compares the engine's speed on the CPU with that of another commit, and fails if it has become slower.
+With --against, compares the engine's speed and tokens on the CPU with another commit's, and fails if it is slower.
 """
 
 import json

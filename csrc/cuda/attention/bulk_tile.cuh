@@ -1,37 +1,20 @@
 // Tiles of keys or values that Hopper's copy engine (TMA) fills from the cache, a run at a time.
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/async_copy.cuh"
 #include "cuda/attention/rows.cuh"
 #include "cuda/barriers.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace pinion::cuda {
 
 // Describes a cache as [block, eights of rows, panel of 64 columns, row, column], so that one copy brings a head's run.
 inline CUtensorMap map_cache(const AttentionArgs& a, const Rows& cache) {
-  static const auto encode = [] {
-    void* function;
-#if CUDART_VERSION >= 12050
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-#else
-    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
-#endif
-    check(function ? cudaSuccess : cudaErrorCallRequiresNewerDriver);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   const uint32_t panels = a.head_size / 64;
   const uint64_t pitch = 2 * a.kv_heads * a.head_size, blocks = llmax(a.cache.blocks, 1);
   const uint64_t sizes[] = {64, 8, pitch / 128, uint64_t{1} << (a.cache.block_shift - 3), blocks};
   const uint64_t strides[] = {pitch, 128, 8 * pitch, uint64_t(2 * cache.stride)};
-  const uint32_t box[] = {64, 8, panels, kRun / 8, 1}, steps[] = {1, 1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, cache.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue);
-  return map;
+  return map_tensor(cache.data, sizes, strides, {64, 8, panels, kRun / 8, 1}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 // Swizzled like a SharedTile, but each 8 rows have their panels together.
@@ -46,11 +29,11 @@ struct BulkTile {
   // of a cluster.
   __device__ void load_run(int run, const CUtensorMap& map, const AttentionArgs& a, int kv_head, int block, int key,
                            Barrier landed, bool to_both) const {
-#define PINION_BULK_COPY(KIND, MASK)                                                                               \
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" KIND                  \
-               " [%0], [%1, {0, 0, %2, %3, %4}], [%5]" MASK ";" ::"r"(base + run * kRun / 8 * kEightRowsBytes),    \
-               "l"(&map), "r"(kv_head * kPanels), "r"((key & ((1 << a.cache.block_shift) - 1)) / 8), "r"(block),   \
-               "r"(landed.address), "h"(uint16_t{3})                                                               \
+#define PINION_BULK_COPY(KIND, MASK)                                                                             \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" KIND                \
+               " [%0], [%1, {0, 0, %2, %3, %4}], [%5]" MASK ";" ::"r"(base + run * kRun / 8 * kEightRowsBytes),  \
+               "l"(&map), "r"(kv_head * kPanels), "r"((key & ((1 << a.cache.block_shift) - 1)) / 8), "r"(block), \
+               "r"(landed.address), "h"(uint16_t{3})                                                             \
                : "memory")
     if (to_both) {
       PINION_BULK_COPY(".multicast::cluster", ", %6");

@@ -12,6 +12,10 @@ namespace pinion::cuda {
 // Keys are fetched in runs of this many from a multiple of it, so that a run never leaves its cache block.
 constexpr int kRun = 16;
 
+// Without a window, invariant attention cuts a row's keys at the multiples of this, and merges the results in order. So
+// blocks can share a long decode, and still give what a prefill would. Every kernel's step of keys divides it.
+constexpr int kSegment = 2560;
+
 // The last sequence from `first` on whose `start` is at most `index`. A whole warp must call this together.
 template <class Start>
 __device__ int find_sequence(int first, int seqs, int index, const Start& start) {
@@ -35,6 +39,10 @@ __device__ inline float* prefix_record(const AttentionArgs& a, int record, int h
   return a.prefixes.records + (int64_t{record} * a.heads + head) * record_size(a);
 }
 
+__device__ inline float* segment_record(const AttentionArgs& a, int token, int head, int slot) {
+  return a.segments.records + ((int64_t{token} * a.heads + head) * a.segments.slots + slot) * record_size(a);
+}
+
 struct RowTile {
   const int32_t* table;
   // Null but in a piece of a shared prefix. Its tokens are decodes, which it lists here, and they all see all its keys.
@@ -45,6 +53,7 @@ struct RowTile {
   int first_token, first_position, first_member;
   int rows;                // 0 or less for a spare tile.
   int first_key, end_key;  // What any row sees: nothing, for padding.
+  bool goes_on;            // Whether another segment follows these keys.
 
   RowTile() = default;
 
@@ -57,7 +66,8 @@ struct RowTile {
         reciprocal(divide_up(1u << 31, group)),
         first_token(start + first_row / group),
         first_member(first_row % group),
-        rows(min(max_rows, queries * group - first_row)) {
+        rows(min(max_rows, queries * group - first_row)),
+        goes_on(false) {
     const int length = a.seq_lens[seq];
     const bool empty = length == 0 || rows <= 0;
     first_position = length - queries + (first_token - start);
@@ -86,6 +96,10 @@ struct RowTile {
   }
 
   __device__ int first_run() const { return first_key & -kRun; }
+  // Where a prefill kernel's steps begin. Those of an invariant call must not move with the tile's first row.
+  __device__ int first_step(const AttentionArgs& a, int keys) const {
+    return a.invariant ? first_key / keys * keys : first_run();
+  }
   __device__ int steps(int keys) const { return end_key == 0 ? 0 : divide_up(end_key - first_run(), keys); }
 
   // Whether some row must not see some of the `keys` keys from `key` on.

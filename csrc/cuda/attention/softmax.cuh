@@ -7,6 +7,7 @@
 #include <cfloat>
 
 #include "cuda/attention/rows.cuh"
+#include "cuda/mma.cuh"
 
 namespace pinion::cuda {
 
@@ -36,6 +37,27 @@ template <int kGroups>
 __device__ void scale_rows(float (&values)[kGroups][4], const float (&factors)[2]) {
 #pragma unroll
   for (int i = 0; i < 4 * kGroups; ++i) values[i / 4][i % 4] *= factors[i % 4 / 2];
+}
+
+// Merges a row's segment into those before it. Like the next, it leaves the compiler no choice of what to fuse, since
+// several kernels must get the same bits from it.
+struct SegmentMerge {
+  float peak, of_earlier, of_later;
+
+  __device__ SegmentMerge(float earlier_peak, float later_peak) {
+    peak = fmaxf(earlier_peak, later_peak);
+    of_earlier = fast_exp2(earlier_peak - peak), of_later = fast_exp2(later_peak - peak);
+  }
+
+  __device__ float operator()(float earlier, float later) const {
+    return fmaf(earlier, of_earlier, __fmul_rn(later, of_later));
+  }
+};
+
+// What turns a row's sums into its result.
+__device__ inline float normaliser(const AttentionArgs& a, int head, float peak, float total) {
+  if (a.sinks) total = __fadd_rn(total, fast_exp2(fmaf(a.sinks[head], kLog2E, -peak)));
+  return total == 0 ? 0 : __fdividef(1, total);
 }
 
 struct Softmax {
@@ -103,51 +125,54 @@ struct Softmax {
     }
   }
 
-  // Writes the 16 rows from `first_row` on. The four threads of a row swap pairs first, to store 16 bytes each.
+  // Writes the 16 rows from `first_row` on, or their records if they have more keys than the tile's.
   template <class T, int kGroups>
-  __device__ __forceinline__ void write(const float (&sums)[kGroups][4], const AttentionArgs& a, const RowTile& tile,
+  __device__ __forceinline__ void write(float (&sums)[kGroups][4], const AttentionArgs& a, const RowTile& tile,
                                         int first_row, int first_column) {
     finish();
-    if (tile.members) return write_records(sums, a, tile, first_row, first_column);
-    const int quad_lane = threadIdx.x % 4;
-    const auto swap = [&](uint32_t& low, uint32_t& high, int step) {
-      const bool upper = quad_lane & step;
-      const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, step);
-      low = upper ? received : low, high = upper ? high : received;
-    };
+    const bool follows = a.segments.records && tile.first_key > 0, has_slots = a.segments.slots > 1;
+    const int first = first_column + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int r = first_row + threadIdx.x % 32 / 4 + 8 * half;
-      const float total = totals[half] + (a.sinks ? fast_exp2(a.sinks[tile.head(r)] * kLog2E - peaks[half]) : 0);
-      const float inverse = total == 0 ? 0 : __fdividef(1, total);
+      const int r = first_row + threadIdx.x % 32 / 4 + 8 * half, token = tile.first_token + tile.token(r);
+      if (tile.members || tile.goes_on || follows) {
+        float* const record = r >= tile.rows ? nullptr
+                              : tile.members
+                                  ? prefix_record(a, line(a, kRecord)[token], tile.head(r))
+                                  : segment_record(a, token, tile.head(r), has_slots ? tile.first_key / kSegment : 0);
+        // Each block of a wide head has its own copy.
+        float2* const statistics = reinterpret_cast<float2*>(record + a.head_size) + (first_column > 0);
+        const auto each_pair = [&](const auto& body) {
+#pragma unroll
+          for (int g = 0; g < kGroups; ++g) {
+            if (first + 8 * g >= a.head_size) continue;
+            body(*reinterpret_cast<float2*>(record + first + 8 * g), sums[g][2 * half], sums[g][2 * half + 1]);
+          }
+        };
+        if (record && follows && !has_slots) {
+          const float2 earlier = *statistics;
+          const SegmentMerge merge(earlier.x, peaks[half]);
+          peaks[half] = merge.peak, totals[half] = merge(earlier.y, totals[half]);
+          each_pair([&](float2 kept, float& x, float& y) { x = merge(kept.x, x), y = merge(kept.y, y); });
+        }
+        __syncwarp();
+        if (tile.members || tile.goes_on || has_slots) {
+          if (record && first == first_column) *statistics = {peaks[half], totals[half]};
+          if (record) each_pair([](float2& kept, float x, float y) { kept = {x, y}; });
+          __syncwarp();
+          continue;
+        }
+      }
+      const float inverse = normaliser(a, tile.head(r), peaks[half], totals[half]);
       T* out = tile.vector<T>(a.out, r, a.head_size);
 #pragma unroll
       for (int g = 0; g < kGroups; g += 4) {
         const auto pair = [&](int i) {
           return narrow_pair<T>(sums[g + i][2 * half] * inverse, sums[g + i][2 * half + 1] * inverse);
         };
-        uint4 chunk{pair(0), pair(1), pair(2), pair(3)};
-        swap(chunk.x, chunk.y, 1), swap(chunk.z, chunk.w, 1), swap(chunk.x, chunk.z, 2), swap(chunk.y, chunk.w, 2);
-        const int column = first_column + (g + quad_lane) * 8;
+        const uint4 chunk = transpose_in_quad({pair(0), pair(1), pair(2), pair(3)});
+        const int column = first_column + (g + threadIdx.x % 4) * 8;
         if (r < tile.rows && column < a.head_size) *reinterpret_cast<uint4*>(out + column) = chunk;
-      }
-    }
-  }
-
- private:
-  template <int kGroups>
-  __device__ __forceinline__ void write_records(const float (&sums)[kGroups][4], const AttentionArgs& a,
-                                                const RowTile& tile, int first_row, int first_column) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int r = first_row + threadIdx.x % 32 / 4 + 8 * half, first = first_column + threadIdx.x % 4 * 2;
-      if (r >= tile.rows) continue;
-      float* record = prefix_record(a, line(a, kRecord)[tile.first_token + tile.token(r)], tile.head(r));
-      if (first == 0) *reinterpret_cast<float2*>(record + a.head_size) = {peaks[half], totals[half]};
-#pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        if (first + 8 * g >= a.head_size) continue;
-        *reinterpret_cast<float2*>(record + first + 8 * g) = {sums[g][2 * half], sums[g][2 * half + 1]};
       }
     }
   }

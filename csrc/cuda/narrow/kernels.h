@@ -29,7 +29,7 @@ struct NarrowMatrix {
   int outputs, inputs, group;
 };
 
-// As SkinnyArgs. `outputs` is half of the matrix's when `gated`. With `tiles`, of at most `rows` places each, the
+// As ProductArgs. `outputs` is half of the matrix's when `gated`. With `tiles`, of at most `rows` places each, the
 // product is grouped: `matrix` and `bias` describe the first expert, and the others lie below it. `sources` is as in
 // Grouping, and `limit` as in GroupedArgs. An `alpha` above 0 asks for PairedGate of engine/native/experts.py.
 struct WideningArgs {
@@ -41,6 +41,7 @@ struct WideningArgs {
   int rows, outputs;
   bool gated;
   Activation activation;
+  bool invariant;
   const ExpertTile* tiles;
   const int32_t* sources;
   float alpha, limit = __builtin_inff();

@@ -341,6 +341,8 @@ class NarrowLauncher {
         shared_bytes_(device_attribute(queue, cudaDevAttrMaxSharedMemoryPerMultiprocessor)) {}
 
   void run() const {
+    // The slices of a step set the order of the sums, and these two tilings have the same.
+    if (a_.invariant) return a_.rows <= 32 ? start(Tiling<kCode, 64, 32>{}) : start(Tiling<kCode, 64, 64>{});
     if (a_.rows <= 2) return start(Tiling<kCode, has_4_bits(kCode) ? 32 : 16, 2>{});
     if (a_.rows <= 8) return start(Tiling<kCode, 32, 8>{});
     if (a_.rows <= 16) return start(Tiling<kCode, 32, 16>{});

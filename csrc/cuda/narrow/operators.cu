@@ -27,20 +27,21 @@ static Tensor multiply_into_new(const Checker& check, const Tensor& x, int64_t r
 
 static Tensor run_widening_linear(const Tensor& x, int64_t code, const Tensor& codes, const Tensor& scales,
                                   const OptionalTensor& zeros, const Tensor& row_scales, const OptionalTensor& bias,
-                                  int64_t activation) {
+                                  int64_t activation, bool invariant) {
   const Checker check("widening_linear", x);
   WideningArgs a{check.dtype()};
   a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
   a.x = narrow_rows(check, x, a.matrix.inputs);
   a.bias = check.optional_vector("bias", bias, a.matrix.outputs);
-  a.rows = x.size(0);
+  a.rows = x.size(0), a.invariant = invariant;
   return multiply_into_new(check, x, a.rows, a, activation);
 }
 
 static Tensor run_grouped_widening_linear(const Tensor& x, const OptionalTensor& sources, const Tensor& tiles,
                                           int64_t experts, int64_t tile_rows, int64_t code, const Tensor& codes,
                                           const Tensor& scales, const OptionalTensor& zeros, const Tensor& row_scales,
-                                          const OptionalTensor& bias, int64_t activation, double limit, double alpha) {
+                                          const OptionalTensor& bias, int64_t activation, double limit, double alpha,
+                                          bool invariant) {
   const Checker check("grouped_widening_linear", x);
   WideningArgs a{check.dtype()};
   a.matrix = narrow_matrix(check, code, codes, scales, zeros, row_scales);
@@ -53,7 +54,7 @@ static Tensor run_grouped_widening_linear(const Tensor& x, const OptionalTensor&
   a.tiles = expert_tiles(check, tiles), a.tile_count = tiles.size(0);
   if (sources) a.sources = check.indices("sources", *sources, {kAny});
   check.require(alpha == 0 || (alpha > 0 && activation == 0), "alpha must be 0, or above 0 with SiLU");
-  a.alpha = alpha, a.limit = limit;
+  a.alpha = alpha, a.limit = limit, a.invariant = invariant;
   return multiply_into_new(check, x, (sources ? *sources : x).size(0), a, activation);
 }
 
@@ -80,13 +81,12 @@ static void run_round_to_fp8(const Tensor& x, const Tensor& codes, const Tensor&
 
 STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
   library.def(
-      "widening_linear(Tensor x, int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, Tensor? "
-      "bias, "
-      "int activation) -> Tensor");
+      "widening_linear(Tensor x, int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, "
+      "Tensor? bias, int activation, bool invariant) -> Tensor");
   library.def(
       "grouped_widening_linear(Tensor x, Tensor? sources, Tensor tiles, int experts, int tile_rows, int code, "
       "Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales, Tensor? bias, int activation, float limit, "
-      "float alpha) -> Tensor");
+      "float alpha, bool invariant) -> Tensor");
   library.def("widen_matrix(int code, Tensor codes, Tensor scales, Tensor? zeros, Tensor row_scales) -> Tensor");
   library.def("round_to_fp8(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()");
 }

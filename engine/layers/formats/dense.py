@@ -21,7 +21,19 @@ class DenseMatrix(Matrix):
         return grouped_linear(x, groups, self.weight, gate)
 
     def outputs(self, span: slice) -> Matrix:
-        return DenseMatrix(self.weight[span], None if self.bias is None else self.bias[span], self.summed_over)
+        return type(self)(self.weight[span], None if self.bias is None else self.bias[span], self.summed_over)
 
     def lookup(self, indices: Tensor) -> Tensor:
         return F.embedding(indices, self.weight)
+
+
+class OrderedMatrix(DenseMatrix):
+    """One whose product with a row has the same bits among any other rows."""
+
+    def product(self, x: Tensor) -> Tensor:
+        return ops.ordered_linear(x, self.weight, self.bias)
+
+    def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
+        return (
+            ops.ordered_linear(x, self.weight, None, gated=kind) if self.bias is None else Matrix.gated(self, x, kind)
+        )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.layers.formats.arranging import Arrangement, gather
 from engine.layers.formats.composite import Gathered, Joined
-from engine.layers.formats.dense import DenseMatrix
+from engine.layers.formats.dense import DenseMatrix, OrderedMatrix
 from engine.layers.formats.matrix import Matrix
 from engine.layers.formats.narrow_cpu import cpu_matrix
 from engine.layers.formats.narrow_cuda import cuda_matrix
@@ -74,7 +74,7 @@ def _form(source: Source | None, columns: range) -> tuple[str, bool, Arrangement
 def _narrow(quantised: Quantised, weights: Weights, *, transient: bool) -> Matrix:
     if weights.device.type == "cpu":
         return cpu_matrix(quantised, weights.dtype, weights.runtime.arena, transient=transient)
-    return cuda_matrix(quantised, weights.dtype)
+    return cuda_matrix(quantised, weights.dtype, invariant=weights.runtime.invariant)
 
 
 def _load_dense(parts: Sequence[Projection], inputs: int, columns: range, padding: int, *, transient: bool) -> Matrix:
@@ -91,7 +91,7 @@ def _load_dense(parts: Sequence[Projection], inputs: int, columns: range, paddin
         part.weights.read("weight", part.outputs, inputs, rows=part.share, columns=columns, out=out)
     if packed:
         return packed_matrix(matrix, outputs, weights.dtype, weights.runtime.arena if transient else None)
-    return DenseMatrix(matrix)
+    return OrderedMatrix(matrix) if weights.runtime.invariant else DenseMatrix(matrix)
 
 
 def _load_bias(parts: Sequence[Projection]) -> Tensor:

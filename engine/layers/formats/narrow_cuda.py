@@ -1,5 +1,7 @@
 """Quantised matrices on a GPU."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,35 +31,36 @@ _FP8_MULTIPLE = 16
 
 
 class NarrowCudaMatrix(Matrix):
-    def __init__(self, weights: NarrowWeights, *, in_fp8: bool) -> None:
-        """With `in_fp8`, products of many rows are in FP8 on both sides."""
+    def __init__(self, weights: NarrowWeights, *, in_fp8: bool, invariant: bool) -> None:
+        """With `in_fp8`, products of many rows are in FP8 on both sides. An `invariant` one never changes method."""
         super().__init__(weights.codes)
         self._weights, self._in_fp8 = weights, in_fp8 and len(weights.codes) % _FP8_MULTIPLE == 0
-        narrow_rows = _MOST_UNROUNDED_ROWS if self._in_fp8 else _MOST_NARROW_ROWS
+        self._invariant = invariant
+        narrow_rows = math.inf if invariant else _MOST_UNROUNDED_ROWS if self._in_fp8 else _MOST_NARROW_ROWS
         self._narrow_rows = 0 if weights.scales.dtype == torch.float32 else narrow_rows
 
     def product(self, x: Tensor) -> Tensor:
         if 0 < len(x) <= self._narrow_rows:
-            return widening_linear(x, self._weights, self.bias)
-        if not self._in_fp8:
-            return F.linear(x, widen_matrix(self._weights), self.bias)
+            return widening_linear(x, self._weights, self.bias, invariant=self._invariant)
+        if self._invariant or not self._in_fp8:
+            return (ops.ordered_linear if self._invariant else F.linear)(x, widen_matrix(self._weights), self.bias)
         codes, scales = round_to_fp8(x)
         weight, row_scales = self.weight.view(codes.dtype).t(), self._weights.row_scales[None]
         return torch._scaled_mm(codes, weight, scales, row_scales, self.bias, out_dtype=x.dtype, use_fast_accum=True)
 
     def gated(self, x: Tensor, kind: ops.Activation) -> Tensor:
         if 0 < len(x) <= self._narrow_rows and len(self.weight) % (2 * SCALE_ROWS) == 0:
-            return widening_linear(x, self._weights, self.bias, kind)
+            return widening_linear(x, self._weights, self.bias, kind, invariant=self._invariant)
         return super().gated(x, kind)
 
     def grouped(self, x: Tensor, groups: Groups, gate: Gate | None) -> Tensor:
         if self._stays_narrow(groups, gate):
-            return grouped_widening_linear(x, groups, self._weights, None, gate)
+            return grouped_widening_linear(x, groups, self._weights, None, gate, invariant=self._invariant)
         return DenseMatrix(widen_matrix(self._weights)).grouped(x, groups, gate)
 
     def grouped_with_bias(self, x: Tensor, groups: Groups, bias: Tensor, gate: PairedGate | None) -> Tensor:
         if self._stays_narrow(groups, gate):
-            return grouped_widening_linear(x, groups, self._weights, bias.flatten(), gate)
+            return grouped_widening_linear(x, groups, self._weights, bias.flatten(), gate, invariant=self._invariant)
         return super().grouped_with_bias(x, groups, bias, gate)
 
     @property
@@ -72,7 +75,9 @@ class NarrowCudaMatrix(Matrix):
             torch.cuda.synchronize()
         else:
             weights = self._select(rows, slice(wanted.start, wanted.stop + -wanted.stop % SCALE_ROWS))
-        part = NarrowCudaMatrix(weights, in_fp8=self._in_fp8 and wanted.start % _FP8_MULTIPLE == 0)
+        part = NarrowCudaMatrix(
+            weights, in_fp8=self._in_fp8 and wanted.start % _FP8_MULTIPLE == 0, invariant=self._invariant
+        )
         part.bias, part.summed_over = None if self.bias is None else self.bias[span], self.summed_over
         return part
 
@@ -91,7 +96,7 @@ class NarrowCudaMatrix(Matrix):
         return NarrowWeights(code, codes[rows], scales[:, padded], zeros, row_scales[rows])
 
 
-def cuda_matrix(quantised: Quantised, dtype: torch.dtype) -> Matrix:
+def cuda_matrix(quantised: Quantised, dtype: torch.dtype, *, invariant: bool = False) -> Matrix:
     codes, scales = arrange(quantised.codes.view(torch.uint8), quantised.bits), quantised.scales.float()
     # With a row's size taken out, its scales fit float16. A power of two leaves their digits as they are.
     by_row = scales.shape[1] == 1
@@ -107,4 +112,5 @@ def cuda_matrix(quantised: Quantised, dtype: torch.dtype) -> Matrix:
     torch.cuda.synchronize()
     # On most GPUs torch's product with a scale for each row gives garbage in float16, and no error (pytorch#187569).
     has_fp8 = dtype == torch.bfloat16 and torch.cuda.get_device_capability(codes.device) >= _FP8_CAPABILITY
-    return NarrowCudaMatrix(weights, in_fp8=quantised.is_fp8 and quantised.rounds_inputs and by_row and has_fp8)
+    in_fp8 = quantised.is_fp8 and quantised.rounds_inputs and by_row and has_fp8
+    return NarrowCudaMatrix(weights, in_fp8=in_fp8, invariant=invariant)

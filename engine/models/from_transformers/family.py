@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 class FromTransformers(Family):
     route = "transformers' modules"
+    varies_with_batch = "it runs through transformers' modules, and torch's operators round by a step's shape"
 
     @classmethod
     def build(cls, whole: Any, weights: Weights, max_length: int) -> Model:

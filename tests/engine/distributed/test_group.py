@@ -41,6 +41,17 @@ def test_ranks_share_memory_only_when_all_of_them_can(start, arguments, kind):
     assert ranks.call("collectives", size) == [list(range(1, 2 * size, 2)), [first, second], first]
 
 
+@pytest.mark.slow
+def test_three_ranks_over_gloo_add_every_element_in_their_order():
+    ranks = Ranks(rank_environments(3, "cpu"), Probe)
+    try:
+        assert ranks.call("join", 1) == "GlooGroup"
+        # Any other order loses the 1.
+        assert ranks.call("ordered_sum", [[term] * 999 for term in (1e9, -1e9, 1.0)]) == [1] * 999
+    finally:
+        ranks.close()
+
+
 def test_a_killed_rank_fails_the_call_and_leaves_no_file(start):
     ranks = start()
     ranks.call("join", 2)

@@ -51,7 +51,7 @@ def assert_same(llm, results, expected):
     """Bit for bit, where the engine promises that."""
     counters = llm.get_counters()
     assert 0 < counters.accepted_tokens < counters.drafted_tokens
-    tolerance = 0 if getattr(llm.config, "batch_invariant", False) else TOLERANCE
+    tolerance = 0 if llm.limits.batch_invariant else TOLERANCE
     for result, other in zip(results, expected, strict=True):
         for ours, theirs in zip(result.outputs, other.outputs, strict=True):
             assert (ours.token_ids, ours.text, ours.finish_reason) == (

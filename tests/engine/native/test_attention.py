@@ -48,6 +48,65 @@ def test_a_decode_has_the_same_bits_however_threads_share_its_heads(isa, decodes
         assert torch.equal(ops.paged_attention(**problem.arguments("cpu"), out=torch.zeros_like(alone)), alone)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.shares])
+def test_invariant_attention_matches_the_reference(name, dtype):
+    loader.load("cuda")
+    problem, expected = solved(name, dtype)
+    assert error_ratio(ops.paged_attention(**problem.arguments("cuda"), invariant=True), expected) <= 1
+
+
+# A GPU cuts the keys at the multiples of 2,560.
+CUT = {
+    "odd": Case(prefills=((70, 150),), heads=21, kv_heads=3, head_size=24, soft_cap=3.0, sinks=True),
+    "window": Case(prefills=((70, 333),), heads=6, window=100, sinks=True),
+    "fp8": Case(prefills=((40, 2580),), heads=3, kv_heads=1, fp8=True),
+    "wide-window": Case(prefills=((90, 500),), heads=2, kv_heads=1, head_size=256, window=200),
+}
+LONG_CUT = {
+    f"long-{size}": Case(
+        prefills=((150, 5200),), heads=8, head_size=size, sinks=size < 128, soft_cap=4.0 * (size > 128)
+    )
+    for size in (64, 80, 128, 256, 512)
+}
+
+
+def check_any_cut(case, dtype, device):
+    problem = make_problem(case, dtype)
+    arguments, ((queries, length),) = problem.arguments(device), case.prefills
+    whole = ops.paged_attention(**arguments, invariant=True)
+    assert error_ratio(whole, problem.reference()) <= 1
+
+    def attend(first, counts):
+        """The queries from `first` on, as sequences with these numbers of them."""
+        starts = torch.tensor([0, *counts], device=device).cumsum(0).int()
+        parts = {
+            "q": arguments["q"][first : first + sum(counts)],
+            "block_table": arguments["block_table"].expand(len(counts), -1),
+            "query_start": starts,
+            "seq_lens": starts[1:] + (length - queries + first),
+            "num_decodes": counts.count(1),
+        }
+        assert torch.equal(ops.paged_attention(**arguments | parts, invariant=True), whole[first : first + sum(counts)])
+
+    attend(0, [1] * queries)
+    attend(3, [1, 1, 2, 5, queries - 12])
+    for first in range(0, queries, 13):
+        attend(first, [1])
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_query_has_the_same_bits_in_a_prompt_cut_anywhere_and_as_a_decode(name, dtype, device):
+    check_any_cut(CUT[name], dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LONG_CUT)
+def test_so_it_has_when_blocks_share_its_keys(name, dtype):
+    loader.load("cuda")
+    check_any_cut(LONG_CUT[name], dtype, "cuda")
+
+
 def test_attention_allocates_a_dense_output(device):
     problem, expected = solved("group-3", torch.float32)
     out = ops.paged_attention(**problem.arguments(device))

@@ -62,6 +62,17 @@ def test_products_are_those_of_the_dense_weights(form, dtype, outputs, inputs, g
 
 
 @pytest.mark.parametrize("form", FORMS)
+def test_an_invariant_matrix_gives_a_row_the_same_bits_among_any_others(form, dtype):
+    weights = replace(quantised(form, 400, 1376, 1376), rounds_inputs=True)
+    matrix, x = cuda_matrix(weights, dtype, invariant=True), randn(max(ROWS), 1376).to(dtype)
+    whole, gated = matrix(x), matrix.gated(x, "silu")
+    assert_near(whole, x.double() @ weights.dense().double().T, max(2 * torch.finfo(dtype).eps, 1e-5))
+    for rows in ROWS:
+        assert torch.equal(matrix(x[-rows:]), whole[-rows:]), rows
+        assert torch.equal(matrix.gated(x[-rows:], "silu"), gated[-rows:]), rows
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("outputs", "inputs", "group"), [(22, 32, 32), (48, 672, 96), (400, 1280, 128)])
 def test_grouped_products_are_those_of_each_experts_dense_weights(form, dtype, outputs, inputs, group):
     weights, held = quantised(form, 5 * outputs, inputs, group), range(1, 6)

@@ -83,6 +83,20 @@ def stacked(weights, device):
     return packed_matrix(F.pad(tall, (0, 0, 0, -len(tall) % PANEL)), len(tall), tall.dtype, None)
 
 
+@pytest.mark.parametrize("gate", [None, Gate("silu")], ids=["plain", "gated"])
+def test_a_rows_products_have_the_same_bits_in_tiles_of_any_height(device_type, dtype, gate):
+    x, logits = torch.randn(200, 520).to(device_type, dtype), torch.randn(200, 3).to(device_type)
+    matrix = stacked((torch.randn(3, 272, 520) / 20).to(dtype), device_type)
+
+    def products(rows):
+        routes = route(logits[:rows], Routing(3, 2), range(3))
+        return matrix.grouped(x[:rows], routes.groups, gate)[routes.places]
+
+    whole = products(200)
+    for rows in (1, 8, 30):
+        assert torch.equal(products(rows), whole[:rows]), rows
+
+
 def expected_products(x, weights, choices, gate):
     """[rows, top, outputs], where `x` has a row for each row or for each choice."""
     y = torch.zeros(*choices.shape, weights.shape[1], dtype=torch.float64)

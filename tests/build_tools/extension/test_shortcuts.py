@@ -115,14 +115,15 @@ def test_files_that_need_more_than_it_seems_are_the_same_program_both_ways(exten
 def test_a_file_is_compiled_once_for_every_python_and_its_error_is_shown_once(extension):
     for name, text in {"setup.py": WITH_TORCH, "plain.cpp": PLAIN, "other.cpp": "int other;\n"}.items():
         extension.write(name, text)
-    assert build(extension, "--python=3.11", MAX_JOBS=1)[1] == {"plain.cpp": "pruned", "other.cpp": "whole"}
+    settings = {"architectures": "9.0", "MAX_JOBS": 1}  # The indexes may have torch's CPU build for one Python only.
+    assert build(extension, "--python=3.11", **settings)[1] == {"plain.cpp": "pruned", "other.cpp": "whole"}
     extension.write("other.cpp", "int edited;\n")
-    shared, routes = build(extension, "--python=3.12", MAX_JOBS=1)
+    shared, routes = build(extension, "--python=3.12", **settings)
     assert routes == {"plain.cpp": "pruned, from the cache", "other.cpp": "whole"}
     assert finish(extension.verb("reproduce", shared, "--source", extension.root)).stdout.startswith("reproduced")
 
     extension.edit("plain.cpp", "device.is_cpu()", "device.is_abacus()")
-    assert "plain.cpp:4:" in extension.failure("--python=3.12")
+    assert "plain.cpp:4:" in extension.failure("--python=3.12", **settings)
     assert (shared.parent / "build_extension.log").read_text().count("has no member named") == 1
 
 

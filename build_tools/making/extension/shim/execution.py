@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,13 +17,18 @@ from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, WAS_
 
 _WORKING_FOLDER = "/proc/self/cwd"
 _CACHED = ", from the cache"
-# With these a compiler keeps what is unused, reads the text anew, or writes files beside the object.
+# With these a compiler keeps what is unused, reads the text anew, or writes other files than one object.
 _NEEDS_ALL = re.compile(
     r"(?:^|[=, ])-(?:g(?:gdb)?3|gsplit-dwarf|-?save-temps|-?keep|-coverage|fprofile|ftest-coverage|fkeep-|fmodules"
-    r"|fdirectives-only|fpreprocessed|f(?:input|exec)-charset|-?dryrun|(?:P|CC?)$|x(?!c\+\+$|cu$)\w)"
+    r"|fdirectives-only|fpreprocessed|f(?:input|exec)-charset|-?dryrun|x(?!c\+\+$|cu$)\w"
+    r"|(?:[EPS]|CC?|MM?|fsyntax-only)$)"
 )
 # A failure of the machine says nothing about the file, and must not decide how it is compiled.
-_MISHAP = re.compile(r"(?i)killed|signal \d|out of memory|memory exhausted|bad_alloc|MemoryError|no space left|quota")
+_MISHAP = re.compile(
+    r"(?m)^(?! ).*(?:Killed|Terminated|due to signal (?:9|15)|out of memory|memory exhausted|MemoryError|No space left"
+    r"|quota exceeded|instance of 'std::bad_alloc)"
+)
+_STOPPED = {128 + each for each in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ def _execute(call: Call, words: Sequence[str]) -> Result:
         result = _pruned(call, words, variables, folder)
         if result.status == 0 and MARK.encode() in Path(call.output).read_bytes():
             return _as_written(call, words, variables, "as written, since it calls a function that was pruned")
-        if 0 < result.status < 128 and not _MISHAP.search(result.errors):
+        if result.status not in (0, *_STOPPED) and not _MISHAP.search(result.errors):
             return _as_written(call, words, variables, "as written, since it does not compile when pruned")
         return result
 

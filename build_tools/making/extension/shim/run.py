@@ -51,7 +51,7 @@ def main(workspace: str, program: str, *given: str) -> int:
     if call.is_cxx and call.is_the_projects and not call.is_a_question:
         command, result = _cured(call, command, result)
     sys.stderr.buffer.write(os.fsencode(result.errors))
-    if call.compiles and call.is_the_projects and result.status == 0 and UNDER_NVCC not in os.environ:
+    if call.compiles and call.output and call.is_the_projects and not result.status and UNDER_NVCC not in os.environ:
         print(f"Compiled {os.path.relpath(call.sources[0], call.workspace / SOURCE)}: {result.route}")
     if not call.is_a_question and not (UNDER_NVCC in os.environ and call.sources):
         _note(call, command, result)

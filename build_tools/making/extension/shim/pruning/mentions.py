@@ -69,7 +69,7 @@ def qualifiers(declarations: Iterable[tuple[Sequence[str], str]]) -> Callable[[s
 
 def _of(text: str, scopes: Sequence[str]) -> set[str]:
     found = {f"{name}::" for names in _NAMESPACES.findall(text) for name in NAME.findall(names)}
-    for path in set(_PATH.findall(re.sub(r"\s*::\s*", "::", text))):
+    for path in set(_PATH.findall(" ".join(text.split()).replace(" ::", "::").replace(":: ", "::"))):
         names = [name for name in NAME.findall(path) if name != "template"]
         found.update(f".{name}" for name in names)
         if path[0] in ".-" and "::" not in path:

@@ -20,7 +20,7 @@ _ATTRIBUTE = re.compile(
 )
 _OPERATOR = re.compile(r"\boperator\b\s*(?:\(\s*\)|[-+*/%^&|~!=<>,]+|[^();]*)")
 _NO_BRACKET = re.compile(r"->| [<>=!]= ")
-_POINTER = re.compile(r"[^(<=]*\(\s*(\*?)\s*(\w+)\s*\)\s*\(")
+_POINTER = re.compile(r"[^(<=]*\(\s*\*?\s*(\w+)\s*\)\s*\(")
 _PARAMETERS = re.compile(r"\(\s*(?:\)|void\b|const\b|[\w:]+(?:<.*>)?[\s*&]+\w)")
 _ALWAYS_EMITTED = re.compile(r"__attribute__\s*\(\([^()]*\b_*(?:used|constructor|destructor|alias|ifunc|section)_*\b")
 _MAY_VANISH = re.compile(r"\b(?:inline|__inline|__inline__|constexpr|consteval|template\s*<(?!\s*>))")
@@ -38,6 +38,7 @@ _FRIEND = re.compile(rf"{_TEMPLATE}friend\s+(?:class|struct)\s+(?:::)?{_OWNERS}(
 _USING = re.compile(r"using\s+(?!namespace|enum)[\w\s:]*::\s*(?!operator)(\w+)")
 _NO_NAME = r"(?!(?:decltype|noexcept|explicit|requires|sizeof|alignof|typeof|__typeof__|throw)\b)"
 _FUNCTION = re.compile(rf"(?<!\w){_OWNERS}(?:~\s*)?{_NO_NAME}(\w+)\s*@?\s*\(\)")
+_UNCLEAR, _INSIDE_A_DECLARATOR = re.compile(r"[<>]|\btry\b|\(\)\s*[(\[]"), re.compile(r"\[|(?<!:):(?!:)")
 _VARIABLE = re.compile(rf'[\w\s:@*&()"]*?[\s@*&]{_OWNERS}(\w+)\s*@?\s*(?:\[[^]]*\]\s*)*')
 _DECLARATOR = re.compile(r"(\w+)\s*(?:\[[^]]*\]\s*|\(\)\s*)*(?:,|$)")
 _ENUMERATOR = re.compile(r"[{,]\s*(\w+)")
@@ -144,7 +145,7 @@ def ended_by_semicolon(head: str, body: str, tail: str, is_member: bool) -> Shap
     if is_typedef:
         pointer = _POINTER.match(_ATTRIBUTE.sub(" ", head))
         is_simple = not body and not re.search(r"\(\)\s*[(\[]", outline)
-        return Shape(Kind.ALIAS, (pointer[2],) if pointer else aliases * is_simple)
+        return Shape(Kind.ALIAS, (pointer[1],) if pointer else aliases * is_simple)
     if not body and (match := _ALIAS.match(outline)):
         return Shape(Kind.SCOPE if outline.startswith("namespace") else Kind.ALIAS, (match[1],))
     if re.match(r"using\b", outline):
@@ -162,11 +163,7 @@ def _function(head: str) -> Shape:
     outline = outline_of(head)
     match = _FUNCTION.search(outline)
     # Brackets stand in much else: `char text[size()]`, `int bits : width()`, `int (*rows)[3]`.
-    if (
-        not match
-        or re.search(r"[<>]|\btry\b|\(\)\s*[(\[]", outline)
-        or re.search(r"\[|(?<!:):(?!:)", outline[: match.start()])
-    ):
+    if not match or _UNCLEAR.search(outline) or _INSIDE_A_DECLARATOR.search(outline, 0, match.start()):
         return MUST_STAY
     names = () if match[2] == "operator" else (match[2],)
     return Shape(Kind.FUNCTION, names, tuple(NAME.findall(match[1])), bool(_ALWAYS_EMITTED.search(head)))
@@ -178,7 +175,7 @@ def _function_or_variable(head: str, has_braces: bool, is_member: bool) -> Shape
     if re.match(r"template\b\s*[^@\s]", declared):  # an explicit instantiation
         return MUST_STAY
     if only_declares and (pointer := _POINTER.match(_ATTRIBUTE.sub(" ", head))):
-        return Shape(Kind.OTHER, (pointer[2],))
+        return Shape(Kind.OTHER, (pointer[1],))
     if not has_braces and value.strip() in ("", "0", "default", "delete") and _FUNCTION.search(declared):
         # `static Registry registry(name);` is a variable.
         may_be_variable = not is_member and re.match(r"(?:static|inline|const)\b[^*&(]*\(", declared)
@@ -192,6 +189,6 @@ def _function_or_variable(head: str, has_braces: bool, is_member: bool) -> Shape
             only_declares or _IS_CONSTANT.search(declared) or (_IS_PLAIN.fullmatch(declared) and "()" not in value)
         )
         return Shape(Kind.OTHER, (match[2],), tuple(NAME.findall(match[1])), not is_inert)
-    return (
-        Shape(Kind.OTHER, tuple(_DECLARATOR.findall(declared))) if only_declares and "()" not in declared else MUST_STAY
-    )
+    if only_declares and "()" not in declared:
+        return Shape(Kind.OTHER, tuple(_DECLARATOR.findall(declared)))
+    return MUST_STAY

@@ -4,11 +4,11 @@ TEST_DIST_MODEL names the models: hub ids or folders, separated by commas. Unset
 tests/distributed/models.toml. Each model runs alone, in a fresh process tree or container.
 """
 
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.metadata import distributions
 from pathlib import Path
 
 from build_tools.arguments.checkout import checkout, chosen_wheel, reports_option, wheel_option
@@ -31,7 +31,9 @@ def run(
     with Suite("dist_tests", reports, echo=verbose) as suite, ExitStack() as stack:
         # Each branch imports its own libraries, so that --current-env needs neither the container's nor the build's.
         if current_env:
-            _require_installed("pinion-engine", "pytest")
+            if absent := [name for name in ("pinion-engine", "pytest") if not any(distributions(name=name))]:
+                cure = "Install the wheel and pytest there, or leave the option out."
+                raise UsageError(f"--current-env: {sys.executable} does not have {absent[0]}. {cure}")
             test: Callable[..., object] = Host(Path(sys.executable), os.environ, demands).test
         elif image is not None:
             from build_tools.automation.dist_tests.container import Container
@@ -46,12 +48,3 @@ def run(
         for model in models:
             test(suite, model)
     return suite.exit_status
-
-
-def _require_installed(*names: str) -> None:
-    for name in names:
-        try:
-            importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            cure = "Install the wheel and pytest there, or leave the option out."
-            raise UsageError(f"--current-env: {sys.executable} does not have {name}. {cure}") from None

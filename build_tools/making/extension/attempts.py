@@ -13,7 +13,7 @@ from build_tools.descriptions.extension import Extension
 from build_tools.fetch.store import Store
 from build_tools.making.extension import diagnosis, packages, switches
 from build_tools.making.extension.backend import Backend, BackendError
-from build_tools.making.extension.gpu_code import has_kernels
+from build_tools.making.extension.gpu_code import kernel_files
 from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, StoppedShortError
 from build_tools.making.extension.repack import Attempt, repack
 from build_tools.making.extension.scout import scouting
@@ -99,7 +99,7 @@ def _supply(module: str, package: str, attempt: Attempt) -> list[str]:
 
 def _switch(attempt: Attempt) -> list[str]:
     recipe = attempt.recipe
-    needs_cuda = bool(recipe.cuda) and has_kernels(attempt.source / recipe.origin.subdirectory)
+    needs_cuda = bool(recipe.cuda and kernel_files(attempt.source / recipe.origin.subdirectory))
     compiled = read_journal(attempt.workspace.root)
     failed = any(each.status and each.source.startswith(f"{SOURCE}/") for each in compiled)
     if failed or switches.has_begun(compiled, needs_cuda):

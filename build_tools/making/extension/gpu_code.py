@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from build_tools.audit import elf
 from build_tools.audit.report import Report, some
 from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.target import Architecture
@@ -17,19 +18,25 @@ from build_tools.support.files import walk
 _NOT_ITS_OWN = re.compile(r"(?i)tests?|examples?|samples?|benchmarks?|docs?|third.?party|3rd.?party|external|vendor")
 
 
-def has_kernels(project: Path) -> bool:
-    """Whether it has CUDA files that are meant for its wheel."""
-    folders = (path.relative_to(project).parts[:-1] for path in walk(project) if path.suffix == ".cu")
-    return any(not any(map(_NOT_ITS_OWN.fullmatch, parts)) for parts in folders)
+def kernel_files(project: Path) -> list[Path]:
+    """The CUDA files that are meant for its wheel."""
+    files = (path for path in walk(project) if path.suffix == ".cu" and path.is_file())
+    return [path for path in files if not any(map(_NOT_ITS_OWN.fullmatch, path.relative_to(project).parts[:-1]))]
+
+
+def carried_as_text(kernels: Iterable[Path], members: Iterable[bytes]) -> set[Path]:
+    """Those that a library holds as source, to compile as it runs."""
+    libraries = [each for each in members if each.startswith(elf.MAGIC) and b"__global__" in each]
+    lines = {path: max(map(bytes.strip, path.read_bytes().split(b"\n")), key=len) for path in kernels}
+    return {path for path, line in lines.items() if line and any(line in each for each in libraries)}
 
 
 def require_gpu_code(
-    report: Report, choices: Choices, project: Path, compiled: Sequence[Compilation], amendments: Amendments
+    report: Report, choices: Choices, needs_nvcc: bool, compiled: Sequence[Compilation], amendments: Amendments
 ) -> None:
-    """`project` is as it was before the build."""
     made = {gpu for each in compiled if each.source and each.status == 0 for gpu in each.gpus}
     held = report.embedded_architectures
-    if not made and not held and not has_kernels(project):
+    if not made and not held and not needs_nvcc:
         return
     if not held:
         what = "the wheel holds no GPU code" if made else "it compiled none of its CUDA files"
@@ -52,8 +59,8 @@ def require_gpu_code(
         raise CurableError(message, ["--cuda-archs", " ".join(possible or sorted(made))])
 
 
-def left_out(source: Path, root: Path, compiled: Sequence[Compilation]) -> list[str]:
-    """A note on the CUDA files of `source` that reached no compiler: not as they are, as a copy, or by an #include."""
+def left_out(kernels: Iterable[Path], source: Path, root: Path, compiled: Sequence[Compilation]) -> list[str]:
+    """A note on those in `source` that reached no compiler: not as they are, as a copy, or by an #include."""
     texts = native_texts(source)
     done = [each for each in compiled if each.source and each.status == 0]
     digests, own = {each.sha256 for each in done}, {f"{SOURCE}/{path}": path for path in texts}
@@ -66,9 +73,8 @@ def left_out(source: Path, root: Path, compiled: Sequence[Compilation]) -> list[
     }
     unused = [
         str(path)
-        for path, text in texts.items()
-        if path.suffix == ".cu" and path not in used and path.name not in names
-        if hashlib.sha256(text).hexdigest() not in digests and not any(map(_NOT_ITS_OWN.fullmatch, path.parts[:-1]))
+        for path in (each.relative_to(source) for each in kernels)
+        if path not in used and path.name not in names and hashlib.sha256(texts[path]).hexdigest() not in digests
     ]
     # A file that was generated and is gone may have included any.
     is_certain = all(path.is_file() for path in generated if path.suffix == ".cu")

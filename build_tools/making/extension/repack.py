@@ -54,11 +54,6 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
     """The finished wheel in `out`, beside a file of what its user should know."""
     recipe, root = attempt.recipe, attempt.workspace.root
     compiled, report = read_journal(root), check_wheel(built, size_limit=_ANY_SIZE)
-    if recipe.cuda:
-        project = attempt.source / recipe.origin.subdirectory
-        gpu_code.require_gpu_code(report, recipe.choices, project, compiled, attempt.amendments)
-    if not report.real_tag:
-        raise StoppedShortError(f"the project built {built.name}, which holds no native library.")
     name, old, build_number, tags = parse_wheel_filename(built.name)
     torch = Version(recipe.torch_version)
     local = f"torch{torch.public}.{f'cu{recipe.cuda}' if recipe.cuda else 'cpu'}"
@@ -66,6 +61,12 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
     stem = f"{name.replace('-', '_')}-{version}"
     dist_info = f"{stem}.dist-info"
     files, executable = _members(built, stem, root)
+    kernels = gpu_code.kernel_files(attempt.source / recipe.origin.subdirectory) if recipe.cuda else []
+    carried = gpu_code.carried_as_text(kernels, files.values())
+    if recipe.cuda:
+        gpu_code.require_gpu_code(report, recipe.choices, bool(kernels) and not carried, compiled, attempt.amendments)
+    if not report.real_tag:
+        raise StoppedShortError(f"the project built {built.name}, which holds no native library.")
 
     metadata, limits = _without_torch_limits(files[f"{dist_info}/METADATA"], recipe)
     loading = Loading(files, attempt.workspace)
@@ -95,7 +96,7 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
         members = {member: small_member(content, member in executable) for member, content in files.items()}
         write_wheel(file, members, dist_info, EPOCH)
     notes = [f"Changed: {change}." for change in changes] + _audit(wheel)
-    notes += gpu_code.left_out(attempt.source, root, compiled) if recipe.cuda else []
+    notes += gpu_code.left_out([path for path in kernels if path not in carried], attempt.source, root, compiled)
     write_text(out / NOTES_FILE, "\n".join([*notes, f"The wheel requires {requirement}."]))
     return wheel
 

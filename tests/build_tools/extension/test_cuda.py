@@ -174,6 +174,15 @@ def test_a_project_with_no_cuda_sources_builds_for_a_cuda_torch(extension):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+def test_kernels_that_a_library_compiles_as_it_runs_are_not_taken_as_dropped(extension):
+    extension.write("fill.cu", FILL)
+    extension.write("spare.cu", "__global__ void spare() {}\n")
+    extension.write("answer.cpp", f'const char* for_nvrtc = R"({FILL})";\n')
+    assert "chose not to compile spare.cu.\n" in finish(extension.start_build(*PYTHON, architectures="9.0")).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_a_real_project_builds_from_its_unmodified_sdist_and_the_same_in_another_home(extension, tmp_path):
     wheel = Path(finish(extension.start_build(*PYTHON, spec="torchdtw==0.4.2", architectures="9.0")).stdout.strip())
     report = check_wheel(wheel)

@@ -2,9 +2,10 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -25,15 +26,40 @@ from build_tools.support.errors import ToolError
 log = logging.getLogger(__name__)
 
 _WITH_PKG_RESOURCES = "setuptools<81"
+_T = TypeVar("_T")
 
 
 def build(
     recipe: Extension, specs: Sequence[str] | None, source: Path, store: Store, out: Path, log_file: Path
 ) -> Path:
-    """The wheel, in `out`. `specs` gave the recipe's requirements; without them, the backend can ask for no more.
+    """The wheel, in `out`. `specs` gave the recipe's requirements; without them, the backend can ask for no more."""
 
-    The workspace is made beside `source`. What an attempt compiled, the next takes from ccache.
-    """
+    def finish(attempt: Attempt, backend: Backend) -> Path:
+        with scouting(attempt):
+            built = backend.build()
+        return repack(built, attempt, out)
+
+    return _persist(recipe, specs, source, store, log_file, finish)
+
+
+def completed(recipe: Extension, specs: Sequence[str], source: Path, store: Store, log_file: Path) -> Extension:
+    """With the requirements that only its backend can name. It builds nothing."""
+
+    def finish(attempt: Attempt, _: Backend) -> Extension:
+        return replace(attempt.recipe, changes=[*attempt.recipe.changes, *attempt.amendments.changes])
+
+    return _persist(recipe, specs, source, store, log_file, finish)
+
+
+def _persist(
+    recipe: Extension,
+    specs: Sequence[str] | None,
+    source: Path,
+    store: Store,
+    log_file: Path,
+    finish: Callable[[Attempt, Backend], _T],
+) -> _T:
+    """The workspace is made beside `source`. What an attempt compiled, the next takes from ccache."""
     amendments, root = Amendments(), source.with_name("workspace")
     while True:
         shutil.rmtree(root, ignore_errors=True)
@@ -43,7 +69,7 @@ def build(
         log_file.write_bytes(b"")
         log.info("Building against torch %s, with the log in %s", recipe.torch_version, log_file)
         try:
-            return _run(attempt, out, log_file, may_ask=specs is not None)
+            return _run(attempt, finish, log_file, may_ask=specs is not None)
         except BuildAgainError as again:
             log.info("Starting again, with %s", again.amendments)
             amendments |= again.amendments
@@ -54,7 +80,7 @@ def build(
                 recipe = replace(recipe, requirements=files, changes=changes)
 
 
-def _run(attempt: Attempt, out: Path, log_file: Path, may_ask: bool) -> Path:
+def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: Path, may_ask: bool) -> _T:
     recipe, workspace, asked = attempt.recipe, attempt.workspace, attempt.amendments.requirements
     backend = Backend(workspace, recipe.choices.config_settings, log_file)
     try:
@@ -62,9 +88,7 @@ def _run(attempt: Attempt, out: Path, log_file: Path, may_ask: bool) -> Path:
         wanted = backend.further_requirements().difference(asked)
         if may_ask and not all(_is_met(Requirement(each), recipe) for each in wanted):
             raise BuildAgainError(Amendments(requirements=tuple(sorted(wanted))))
-        with scouting(attempt):
-            built = backend.build()
-        return repack(built, attempt, out)
+        return finish(attempt, backend)
     except StoppedShortError as error:
         message = str(error)
     except BackendError:

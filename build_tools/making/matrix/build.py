@@ -26,7 +26,8 @@ def build_matrix(
     inside = ((source, path) for source in folders for path in written if folders[source] in path.resolve().parents)
     refuse(file, [f"{source} {_INSIDE.format(path)}" for source, path in inside])
     check_tools()
-    mine = shard(cells, *part)
+    only_writes_lock = lock_only and not locked
+    mine = cells if only_writes_lock else shard(cells, *part)
     with scratch_folder() as folder:
         plan = Plan(file, cells, locked, store, folder)
         plan.settle(mine)
@@ -37,8 +38,11 @@ def build_matrix(
         )
         if work:
             log.info("To do, unless one wheel serves several:\n%s", "\n".join(work))
+        if only_writes_lock:
+            run.complete_lock()
         if lock_only:
-            if failures := "".join(f"\n  {cell.name}: {error}" for cell, error in plan.failures.items()):
+            errors = {cell: each.error for cell, each in run.outcomes.items() if each.error} | plan.failures
+            if failures := "".join(f"\n  {cell.name}: {error}" for cell, error in errors.items()):
                 raise ToolError(f"these could not be locked:{failures}")
             return []
         run.run()

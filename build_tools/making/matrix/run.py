@@ -17,9 +17,10 @@ from packaging.version import Version
 
 from build_tools.audit import declared
 from build_tools.audit.archive import open_wheel
+from build_tools.descriptions.extension import Extension
 from build_tools.fetch.store import Store
 from build_tools.fetch.wheelhouse import supported_tags
-from build_tools.making.extension import packages
+from build_tools.making.extension import attempts, packages
 from build_tools.making.extension.build import cached_build
 from build_tools.making.extension.outcomes import CurableError
 from build_tools.making.matrix import space
@@ -87,20 +88,32 @@ class Run:
             if cell in self.outcomes:
                 with self._attempting(cell, "build"):
                     raise error
-        left = [cell for cell in self.order if self.work_for(cell)]
+        for group in self._by_torch([cell for cell in self.order if self.work_for(cell)]):
+            for cell in (cell for cell in group if not self.outcomes[cell].wheel):
+                with self._attempting(cell, "build") as log_file:
+                    self._build(cell, log_file)
+            for cell in (cell for cell in group if self.outcomes[cell].wheel):
+                with self._attempting(cell, "test") as log_file:
+                    self._try(cell, log_file)
+        self._set_failures_aside()
+
+    def complete_lock(self) -> None:
+        """A backend may name further requirements, but only once it runs beside its torch."""
+        for group in self._by_torch(self.order.copy()):
+            for cell in group:
+                with self._attempting(cell, "lock") as log_file, self._source(cell) as source:
+                    specs = self._plan.lock.cells[cell.name].specs
+                    self._lock(cell, attempts.completed(self._recipes[cell], specs, source, self._store, log_file))
+
+    def _by_torch(self, left: list[Cell]) -> Iterator[list[Cell]]:
+        """Those of one torch and Python at a time, with room made for them."""
         for _, cells in groupby(left.copy(), key=self._age):
             group, cache = list(cells), self._store.cache
             finished = [recipe for cell, recipe in self._recipes.items() if cell not in left]
             space.make_room([self._recipes[cell] for cell in left], finished, cache)
             with space.using(self._recipes[group[0]].torch, cache):
-                for cell in (cell for cell in group if not self.outcomes[cell].wheel):
-                    with self._attempting(cell, "build") as log_file:
-                        self._build(cell, log_file)
-                for cell in (cell for cell in group if self.outcomes[cell].wheel):
-                    with self._attempting(cell, "test") as log_file:
-                        self._try(cell, log_file)
+                yield group
             del left[: len(group)]
-        self._set_failures_aside()
 
     def _age(self, cell: Cell) -> tuple[Version, str]:
         return Version(self._recipes[cell].torch_version), cell.choices.python
@@ -133,20 +146,29 @@ class Run:
                 outcome.wheel, outcome.how = wheel, "shared"
                 log_file.unlink()
                 return
-        entry, source = plan.lock.cells[cell.name], plan.source(cell)
-        try:
-            wheel = cached_build(recipe, None if plan.locked else entry.specs, source, self._store, log_file)
-        finally:
-            shutil.rmtree(source.with_name("workspace"), ignore_errors=True)
-        used = declared.record_of(wheel).extension
-        if used and used.requirements != recipe.requirements:  # Its backend asked for more.
-            plan.lock.cells[cell.name] = replace(entry, requirements=used.requirements, changes=used.changes)
-            plan.save()
-            self._recipes[cell] = plan.lock.recipe(cell)
+        with self._source(cell) as source:
+            specs = None if plan.locked else plan.lock.cells[cell.name].specs
+            wheel = cached_build(recipe, specs, source, self._store, log_file)
+        self._lock(cell, declared.record_of(wheel).extension or recipe)
         for other in self.outcomes.values():
             if other.wheel and other.wheel.name == wheel.name and sha256_file(other.wheel) != sha256_file(wheel):
                 raise UsageError(f"its wheel would replace that of {other.cell.name}, {wheel.name}. Leave one out.")
         outcome.wheel, outcome.how = wheel, "built"
+
+    @contextmanager
+    def _source(self, cell: Cell) -> Iterator[Path]:
+        source = self._plan.source(cell)
+        try:
+            yield source
+        finally:
+            shutil.rmtree(source.with_name("workspace"), ignore_errors=True)
+
+    def _lock(self, cell: Cell, used: Extension) -> None:
+        lock = self._plan.lock
+        if used.requirements != self._recipes[cell].requirements:  # Its backend asked for more.
+            lock.cells[cell.name] = replace(lock.cells[cell.name], requirements=used.requirements, changes=used.changes)
+            self._plan.save()
+            self._recipes[cell] = lock.recipe(cell)
 
     def _serves(self, wheel: Path, built_for: Cell, cell: Cell) -> bool:
         theirs, ours, python = self._recipes[built_for], self._recipes[cell], cell.choices.python

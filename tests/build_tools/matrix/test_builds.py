@@ -145,11 +145,13 @@ def test_what_a_backend_asks_for_is_locked_too(team, tmp_path):
     setup.write_text(setup.read_text().replace("setup(", 'setup(setup_requires=["pinion-tests-helper"], '))
     team.write(team.torches[:1], asking="")
     assert team.verb("build_matrix", "--lock-only").stdout == f"{team.folder}/wheels.lock\n"
-    assert not team.out.exists()
+    assert not list(team.out.glob("*.whl"))
+    assert "pinion_tests_helper-1-py3-none-any.whl" in json.dumps(team.lock())
+    team.cells("--locked", "--out", tmp_path / "again")
+    (team.folder / "wheels.lock").unlink()
     team.cells()
     assert "pinion_tests_helper-1-py3-none-any.whl" in json.dumps(team.lock())
     assert team.cells()[0]["how"] == "kept"
-    team.cells("--locked", "--out", tmp_path / "again")
     assert next(tmp_path.glob("again/*.whl")).read_bytes() == next(team.out.glob("*.whl")).read_bytes()
 
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/operators.h"
-#include "cuda/kernels.h"
+#include "cuda/columns.h"
 
 namespace pinion::cuda {
 
@@ -46,6 +46,8 @@ class Device final : Scratch {
   void run(const ActivationArgs& a) const { gated_activation(queue_, a); }
   void run(const ProductArgs& a) const { skinny_linear(queue_, a); }
   void run_ordered(const ProductArgs& a) { ordered_linear(queue_, a, *this); }
+  void run(const PickArgs& a) const { pick_columns(queue_, a); }
+  void run(const HeadGateArgs& a) const { gate_heads(queue_, a); }
   void run(const SampleArgs& a) const { sample(queue_, a); }
   void run(const PenaltyArgs& a) const { penalise(queue_, a); }
   void run(const ScoreArgs& a) const { score(queue_, a); }
@@ -106,16 +108,41 @@ static Tensor run_ordered_linear(const Tensor& x, const Tensor& weight, const Op
   return out;
 }
 
+static Tensor run_pick_columns(const Tensor& x, const Tensor& columns) {
+  const Checker check("pick_columns", x);
+  PickArgs a{check.dtype()};
+  a.x = check.rows("x", x, {kAny, kAny});
+  a.columns = check.indices("columns", columns, {kAny});
+  a.rows = x.size(0), a.width = columns.size(0);
+  Tensor out = allocate(x, {a.rows, a.width});
+  a.out = {out.data_ptr(), a.width};
+  if (out.numel() > 0) Device(x).run(a);
+  return out;
+}
+
+static void run_gate_heads(const Tensor& x, const Tensor& gates) {
+  const Checker check("gate_heads", x);
+  HeadGateArgs a{check.dtype()};
+  a.x = check.rows("x", x, {kAny, kAny, kAny});
+  a.rows = x.size(0), a.heads = x.size(1), a.size = x.size(2);
+  a.gates = check.rows("gates", gates, {a.rows, a.heads, 2 * a.size});
+  if (x.numel() > 0) Device(x).run(a);
+}
+
 // The operators that the CPU does not have.
 STABLE_TORCH_LIBRARY_FRAGMENT(pinion, library) {
   library.def("skinny_linear(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor");
   library.def("ordered_linear(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor");
+  library.def("pick_columns(Tensor x, Tensor columns) -> Tensor");
+  library.def("gate_heads(Tensor(a!) x, Tensor gates) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(pinion, CUDA, library) {
   register_operators<Device>(library);
   library.impl("skinny_linear", TORCH_BOX(&run_skinny_linear));
   library.impl("ordered_linear", TORCH_BOX(&run_ordered_linear));
+  library.impl("pick_columns", TORCH_BOX(&run_pick_columns));
+  library.impl("gate_heads", TORCH_BOX(&run_gate_heads));
 }
 
 }  // namespace pinion::cuda

@@ -18,6 +18,7 @@ from engine.layers.formats.matrix import Matrix
 from engine.layers.norm import Norm, RMSNorm
 from engine.layers.weights import Weights
 from engine.native import ops
+from engine.native.columns import gate_heads, pick_columns
 
 
 class AttentionBlock(Protocol):
@@ -62,6 +63,25 @@ class HeadNorms(NamedTuple):
         return (q.weight, k.weight, q.eps, q.offset) if fits else None
 
 
+class _Columns(NamedTuple):
+    """Where the heads lie in each of the layer's products, if not simply side by side."""
+
+    qkv: Tensor | None = None
+    query: Tensor | None = None
+    kv: Tensor | None = None
+
+    @classmethod
+    def of(cls, order: Tensor, heads: int, kv_heads: int) -> "_Columns":
+        size = len(order)
+        starts = torch.arange(0, 2 * heads * size, size, device=order.device)[:, None]
+        values = torch.arange(kv_heads * size, 2 * kv_heads * size, device=order.device)
+        query, kv = (
+            (starts[::2] + order).flatten().int(),
+            torch.cat([(starts[:kv_heads] + order).flatten(), values]).int(),
+        )
+        return cls(torch.cat([query, kv + 2 * len(query)]), query, kv)
+
+
 class Attention:
     states = ()
 
@@ -76,11 +96,12 @@ class Attention:
         rope: Tensor | None = None,
         norms: HeadNorms = HeadNorms(),  # noqa: B008
         kv_from: "Attention | None" = None,
-        gated: bool = False,
+        gated_order: Tensor | None = None,
     ) -> None:
         """With `kv_from`, the layer has no keys, values or cache of its own, and reads that layer's.
 
-        If `gated`, each query is followed by a gate for its head's result, which the query's norm must drop.
+        With `gated_order`, each query is followed by a gate for its head's result, and the numbers of each query and
+        key are put in that order before their norms.
         """
         weights = projections.out
         backend, group = weights.runtime.backend, weights.runtime.group
@@ -90,7 +111,7 @@ class Attention:
 
         heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
         query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
-        width = 2 if gated else 1
+        width = 1 if gated_order is None else 2
         projected = range(query.start * width, query.stop * width)
         parts = [Projection(projections.query, spec.heads * spec.head_size * width, projected)]
         if kv_from is None:
@@ -99,7 +120,8 @@ class Attention:
         self._query, self._kv = self._qkv.outputs(slice(len(projected))), self._qkv.outputs(slice(len(projected), None))
         self._out = linear.split_by_input(weights, spec.heads * spec.head_size, size, query, bias=out_bias)
         self.matrices = [self._qkv, self._out]
-        self._gated, self._head_counts = gated, [len(heads.query) * width, len(heads.kv), len(heads.kv)]
+        self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
+        self._columns = _Columns() if gated_order is None else _Columns.of(gated_order, *self._head_counts[:2])
         self.owns_cache = kv_from is None
         origin = Origin(weights.prefix.removesuffix(".").rpartition(".")[0] + ".", heads.kv.start)
         group_size = len(heads.query) // len(heads.kv)
@@ -110,19 +132,19 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self.owns_cache and not batch.trimmed:
-            projected = self._heads(self._qkv(x))
-            query = self._rotate_and_write(projected, batch)
+            projected = self._qkv(x)
+            query = self._rotate_and_write(self._heads(projected, self._columns.qkv), batch)
         else:
-            projected = self._heads(self._query(x))
-            query = self._rotated(_normed(self._norms.query, projected), batch)
+            projected = self._query(x)
+            query = self._rotated(_normed(self._norms.query, self._heads(projected, self._columns.query)), batch)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         self._backend.attend(query, self.cache, batch, self._spec, out)
-        if self._gated:
-            out.mul_(ops.activation(projected[:, 1 : self._head_counts[0] : 2], "sigmoid"))
+        if self._columns.query is not None:
+            gate_heads(out, projected[:, : 2 * len(self._columns.query)].unflatten(1, (out.shape[1], -1)))
         return self._out(out.flatten(1))
 
     def write_kv(self, x: Tensor, batch: Batch) -> None:
-        key, value = self._heads(self._kv(x)).chunk(2, dim=1)
+        key, value = self._heads(self._kv(x), self._columns.kv).chunk(2, dim=1)
         key, value = self._rotated(_normed(self._norms.key, key), batch), _normed(self._norms.value, value)
         ops.write_kv(key, value, self.cache.keys, self.cache.values, batch.slots[self.cache.group], self.cache.coding)
 
@@ -136,7 +158,8 @@ class Attention:
             ops.rope_write_kv(query, key, value, batch.positions, self._rope, *place, self._rope_norms)
         return query
 
-    def _heads(self, x: Tensor) -> Tensor:
+    def _heads(self, x: Tensor, columns: Tensor | None) -> Tensor:
+        x = x if columns is None else pick_columns(x, columns)
         return x.view(x.shape[0], -1, self._spec.head_size)
 
     def _rotated(self, x: Tensor, batch: Batch) -> Tensor:

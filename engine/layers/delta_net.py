@@ -14,10 +14,12 @@ from engine.distributed.sharding import check_ranks, share_heads
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
 from engine.layers.weights import Weights
+from engine.native.columns import pick_columns
 from engine.native.recurrent import TAPS, DeltaWeights, Projected, Sequences, causal_convolution, delta_rule
 
 MIXED = "mixed"
 """In `Batch.memo`, the result of a layer at which the model is split."""
+_ROW_UNIT = 8  # The fast kernels need rows that begin on 16-byte boundaries.
 
 
 class GatedDeltaNet:
@@ -78,12 +80,16 @@ class _Separate:
         rest = [Projection(weights / "in_proj_z", heads * size, _span(ours, size))]
         rest += [Projection(weights / name, heads, ours) for name in ("in_proj_b", "in_proj_a")]
         products = [qkv, rest] if weights.adapters else [qkv + rest]  # An adapter's term has at most three parts.
-        self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False) for parts in products]
-        self._sizes = [sum(map(len, spans)), *(len(part.share) for part in rest)]
+        padding = -2 * len(ours) % _ROW_UNIT
+        self.matrices = [
+            linear.split_by_output(parts, config.hidden_size, bias=False, padding=padding * (parts is not qkv))
+            for parts in products
+        ]
+        self._sizes = [sum(map(len, spans)), *(len(part.share) for part in rest), padding]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         *qkv, rest = (matrix(x) for matrix in self.matrices)
-        return [*qkv, *rest.split_with_sizes(self._sizes[len(qkv) :], 1)]
+        return [*qkv, *rest.split_with_sizes(self._sizes[len(qkv) :], 1)[:-1]]
 
 
 class _ByKeyHead:
@@ -108,11 +114,12 @@ class _ByKeyHead:
         )
         first = ours.start - our_keys.start * each
         by_head = [columns.reshape(len(our_keys) * each, -1)[first : first + len(ours)] for columns in by_head]
-        self._order = torch.cat([columns.flatten() for columns in (query, key, *by_head)]).to(weights.device)
-        self._sizes = [sum(map(len, spans)), len(ours) * size, len(ours), len(ours)]
+        order, padding = torch.cat([each.flatten() for each in (query, key, *by_head)]), -2 * len(ours) % _ROW_UNIT
+        self._order = F.pad(order, (0, padding)).to(weights.device, torch.int32)
+        self._sizes = [sum(map(len, spans)), len(ours) * size, len(ours), len(ours), padding]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return list(self.matrices[0](x).index_select(1, self._order).split_with_sizes(self._sizes, 1))
+        return list(pick_columns(self.matrices[0](x), self._order).split_with_sizes(self._sizes, 1)[:-1])
 
 
 def _span(heads: range, size: int, offset: int = 0) -> range:

@@ -14,7 +14,7 @@ from engine.layers.delta_net import MIXED, GatedDeltaNet
 from engine.layers.expert_places import stored_experts
 from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import MLP, FeedForward
-from engine.layers.norm import Norm
+from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
 from engine.models.llama import Llama
@@ -22,23 +22,6 @@ from engine.models.qwen3_moe import has_experts
 from engine.native import ops
 from engine.native.experts import Routing
 from engine.native.recurrent import MAX_HEAD_SIZE, TAPS
-
-
-class ReorderingNorm(Norm):
-    """Only the start of a head turns, and RoPE's kernel pairs each half with the other. So this moves the partners.
-
-    Queries and keys are reordered alike, which leaves their products as they were.
-    """
-
-    def __init__(self, weights: Weights, size: int, turning: int, eps: float, *, width: int) -> None:
-        """A head comes as the first `size` of `width` numbers."""
-        still = torch.arange(turning, size, device=weights.device).view(2, -1)
-        self._order = torch.cat([torch.arange(turning, device=weights.device).view(2, -1), still], 1).flatten()
-        self._weight, self._eps, self._width = weights.read("weight", size)[self._order], eps, width
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        heads = x.view(len(x), -1, self._width).index_select(2, self._order)
-        return ops.rms_norm(heads, self._weight, self._eps, offset=1.0, residual=residual)
 
 
 class SharedExpert(MLP):
@@ -89,12 +72,17 @@ class Qwen35(Llama):
         return Layer(norms[0], block, norms[1], self.feed_forward(weights, index))
 
     def attention(self, weights: Weights, index: int) -> Attention:
+        """Only the start of a head turns, and RoPE's kernel pairs each half with the other. So the partners move.
+
+        Queries and keys are reordered alike, which leaves their products as they were.
+        """
         config, size, bias = self.config, self.head_size, self.config.attention_bias
-        widths = {"q_norm": 2 * size, "k_norm": size}
-        norms = (
-            ReorderingNorm(weights / name, size, _turning(config), config.rms_norm_eps, width=width)
-            for name, width in widths.items()
-        )
+        turning, still = torch.arange(size, device=weights.device).tensor_split([_turning(config)])
+        order = torch.cat([turning.view(2, -1), still.view(2, len(still) // 2)], 1).flatten()
+        norms = [RMSNorm(weights / name, size, config.rms_norm_eps, offset=1.0) for name in ("q_norm", "k_norm")]
+        for norm in norms:
+            assert norm.weight is not None
+            norm.weight = norm.weight[order]
         return Attention(
             Projections.under(weights),
             config.hidden_size,
@@ -103,7 +91,7 @@ class Qwen35(Llama):
             out_bias=bias,
             rope=self.ropes[index],
             norms=HeadNorms(*norms),
-            gated=True,
+            gated_order=order,
         )
 
     def rope_tables(self, length: int, device: torch.device) -> list[Tensor]:

@@ -135,7 +135,7 @@ def test_gemma3_matches_as_transformers_4_spells_it(checkpoint, edited, load):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*product(["llama", "gemma4", "opt"], [torch.float16, torch.bfloat16]), ("gemma2", torch.bfloat16)],
+    [*product(["llama", "gemma4", "opt", "qwen3.5"], [torch.float16, torch.bfloat16]), ("gemma2", torch.bfloat16)],
     ids=str,
 )
 def test_sixteen_bits_lose_no_more_than_in_transformers(checkpoint, load, family, dtype):

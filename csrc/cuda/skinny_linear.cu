@@ -8,6 +8,7 @@
 // kernel made it for as long as kernels overlap, and then cannot hold enough of them to keep the memory busy.
 #include "cuda/activation.cuh"
 #include "cuda/async_copy.cuh"
+#include "cuda/barriers.cuh"
 #include "cuda/mma.cuh"
 
 namespace pinion::cuda {
@@ -16,15 +17,57 @@ constexpr int kSkinnyWarps = 8;
 constexpr int kSkinnyStages = 2, kSkinnyStep = 128;
 constexpr int kChunks = kSkinnyStep / 8;  // Of 16 bytes, in a step of one row.
 constexpr int kSkinnyBlocksEach = 3;      // That fit a multiprocessor, on the GPUs that prefetch.
-constexpr int kPrefetchBytes =
-    6 << 20;  // About what memory delivers between two products. More delays the kernels there.
+// The first is about what memory delivers between two products. More than the second gains nothing.
+constexpr int kPrefetchBytes = 6 << 20, kMostPrefetchBytes = 14 << 20;
+constexpr int kPieceBytes = 256, kBytesACycle = 1300;  // A little less than an H100's memory delivers.
 
 using SkinnyRing = uint4[kSkinnyStages][16][kChunks];
 
-// `kTiles` is the number of groups of 8 rows in x.
-template <class T, int kTiles>
-__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const ProductArgs a, int prefetch_bytes) {
-  extern __shared__ SkinnyRing rings[];
+// In bytes of each row. After the first, a piece follows each time that memory can have delivered one.
+struct Prefetch {
+  int first, most, piece, cycles_a_piece;
+};
+
+// Whether its first phase has, without waiting.
+__device__ inline bool has_completed(const Barrier& barrier) {
+  uint32_t completed;
+  asm volatile(
+      "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], 0;\nselp.u32 %0, 1, 0, done;\n}"
+      : "=r"(completed)
+      : "r"(barrier.address)
+      : "memory");
+  return completed;
+}
+
+// Fetches a row's start into L2 until the kernel before has ended, which only a warp that waits for it can tell. After
+// attention that takes long, and memory would be idle. Asking for it all at once would delay that kernel's own loads.
+__device__ inline void prefetch_while_waiting(const char* row, const Prefetch& plan) {
+#if __CUDA_ARCH__ >= 900
+  __shared__ uint64_t memory;
+  const Barrier ended{shared_address(&memory)};
+  if (threadIdx.x < 16 && plan.first > 0) prefetch(row, plan.first);
+  if (plan.most > plan.first) {
+    if (threadIdx.x == 0) ended.initialise(1);
+    __syncthreads();
+    if (threadIdx.x < 16) {
+      const uint32_t start = clock();
+      for (int pieces = plan.first / plan.piece; (pieces + 1) * plan.piece <= plan.most && !has_completed(ended);) {
+        if (uint32_t(clock()) - start >= pieces * plan.cycles_a_piece)
+          prefetch(row + pieces++ * plan.piece, plan.piece);
+      }
+    }
+    __syncwarp();
+    await_previous_kernel();
+    if (threadIdx.x == 32) ended.arrive();
+  }
+#endif
+  await_previous_kernel();
+}
+
+// `kTiles` is the number of groups of 8 rows in x. With `kRagged`, the last step may be short.
+template <class T, int kTiles, bool kRagged>
+__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const ProductArgs a, const Prefetch plan) {
+  extern __shared__ __align__(128) SkinnyRing rings[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = lane / 4, quad_lane = lane % 4;
   const auto slot = [&](int stage, int r, int chunk) -> uint4& {
     return rings[warp][stage][r][chunk ^ r % 2 * 4];  // Spread over the banks.
@@ -47,14 +90,13 @@ __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const 
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         stream_16_bytes(shared_address(&slot(stage, 2 * i + lane / kChunks, lane % kChunks)),
-                        sources[i] + step * kChunks, step * kChunks + lane % kChunks < chunks);
+                        sources[i] + step * kChunks, !kRagged || step * kChunks + lane % kChunks < chunks);
       }
     }
     commit_copies();
   };
 
-  if (threadIdx.x < 16 && prefetch_bytes > 0) prefetch(row<T>(a.weight, weight_row(threadIdx.x)), prefetch_bytes);
-  await_previous_kernel();
+  prefetch_while_waiting(reinterpret_cast<const char*>(row<T>(a.weight, weight_row(threadIdx.x % 16))), plan);
   for (int stage = 0; stage < kSkinnyStages; ++stage) load(stage, warp + stage * kSkinnyWarps);
 
   float sums[kTiles][4] = {};
@@ -64,7 +106,7 @@ __global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const 
 #pragma unroll
     for (int i = 0; i < kChunks / 4 * kTiles; ++i) {
       const int chunk = step * kChunks + i / kTiles * 4;
-      xs[i / kTiles][i % kTiles] = chunk + quad_lane < chunks ? x[i % kTiles][chunk] : uint4{};
+      xs[i / kTiles][i % kTiles] = !kRagged || chunk + quad_lane < chunks ? x[i % kTiles][chunk] : uint4{};
     }
     await_copies<kSkinnyStages - 1>();
     __syncwarp();
@@ -107,11 +149,17 @@ void skinny_linear(const Queue& queue, const ProductArgs& a) {
   constexpr int kSharedBytes = kSkinnyWarps * sizeof(SkinnyRing), kThreads = kSkinnyWarps * 32;
   const int blocks = divide_up(a.outputs, a.gated ? 8 : 16),
             resident = min(blocks, kSkinnyBlocksEach * multiprocessors(queue));
-  const int prefetch_bytes = min(2 * a.inputs, kPrefetchBytes / (16 * resident) & -256);
+  const auto of_a_row = [&](int bytes) { return min(2 * a.inputs, bytes / (16 * resident) & -kPieceBytes); };
+  const Prefetch plan{of_a_row(kPrefetchBytes), of_a_row(kMostPrefetchBytes), kPieceBytes,
+                      kPieceBytes * 16 * resident / kBytesACycle};
   with_16_bit_type(a.dtype, [&](auto type) {
-    using T = decltype(type);
-    a.rows <= 8 ? launch<skinny_linear_kernel<T, 1>, kSharedBytes>(queue, blocks, kThreads, a, prefetch_bytes)
-                : launch<skinny_linear_kernel<T, 2>, kSharedBytes>(queue, blocks, kThreads, a, prefetch_bytes);
+    const auto start = [&](auto ragged) {
+      using T = decltype(type);
+      constexpr bool kRagged = decltype(ragged)::value;
+      a.rows <= 8 ? launch<skinny_linear_kernel<T, 1, kRagged>, kSharedBytes>(queue, blocks, kThreads, a, plan)
+                  : launch<skinny_linear_kernel<T, 2, kRagged>, kSharedBytes>(queue, blocks, kThreads, a, plan);
+    };
+    a.inputs % kSkinnyStep ? start(std::true_type{}) : start(std::false_type{});
   });
 }
 

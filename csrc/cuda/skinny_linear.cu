@@ -24,7 +24,7 @@ constexpr int kPieceBytes = 256, kBytesACycle = 1300;  // A little less than an 
 using SkinnyRing = uint4[kSkinnyStages][16][kChunks];
 
 // In bytes of each row. After the first, a piece follows each time that memory can have delivered one.
-struct Prefetch {
+struct Pacing {
   int first, most, piece, cycles_a_piece;
 };
 
@@ -41,7 +41,7 @@ __device__ inline bool has_completed(const Barrier& barrier) {
 
 // Fetches a row's start into L2 until the kernel before has ended, which only a warp that waits for it can tell. After
 // attention that takes long, and memory would be idle. Asking for it all at once would delay that kernel's own loads.
-__device__ inline void prefetch_while_waiting(const char* row, const Prefetch& plan) {
+__device__ inline void prefetch_while_waiting(const char* row, const Pacing& plan) {
 #if __CUDA_ARCH__ >= 900
   __shared__ uint64_t memory;
   const Barrier ended{shared_address(&memory)};
@@ -66,7 +66,7 @@ __device__ inline void prefetch_while_waiting(const char* row, const Prefetch& p
 
 // `kTiles` is the number of groups of 8 rows in x. With `kRagged`, the last step may be short.
 template <class T, int kTiles, bool kRagged>
-__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const ProductArgs a, const Prefetch plan) {
+__global__ void __launch_bounds__(kSkinnyWarps * 32) skinny_linear_kernel(const ProductArgs a, const Pacing plan) {
   extern __shared__ __align__(128) SkinnyRing rings[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = lane / 4, quad_lane = lane % 4;
   const auto slot = [&](int stage, int r, int chunk) -> uint4& {
@@ -150,8 +150,8 @@ void skinny_linear(const Queue& queue, const ProductArgs& a) {
   const int blocks = divide_up(a.outputs, a.gated ? 8 : 16),
             resident = min(blocks, kSkinnyBlocksEach * multiprocessors(queue));
   const auto of_a_row = [&](int bytes) { return min(2 * a.inputs, bytes / (16 * resident) & -kPieceBytes); };
-  const Prefetch plan{of_a_row(kPrefetchBytes), of_a_row(kMostPrefetchBytes), kPieceBytes,
-                      kPieceBytes * 16 * resident / kBytesACycle};
+  const Pacing plan{of_a_row(kPrefetchBytes), of_a_row(kMostPrefetchBytes), kPieceBytes,
+                    kPieceBytes * 16 * resident / kBytesACycle};
   with_16_bit_type(a.dtype, [&](auto type) {
     const auto start = [&](auto ragged) {
       using T = decltype(type);

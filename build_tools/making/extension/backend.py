@@ -1,7 +1,6 @@
 """Running the project's own build backend, with no network, in a tree of processes that cannot outlive the tool."""
 
 import json
-import logging
 import math
 import subprocess
 import sys
@@ -17,12 +16,11 @@ from build import BuildBackendException, BuildException, BuildSystemTableValidat
 from build_tools.making.extension import offline
 from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import parse_toml, read_text
 from build_tools.support.isolation import Job
 from build_tools.support.isolation.runner import supervised
-
-log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
 _SETUPTOOLS_SETTINGS = ("--build-option", "--global-option")

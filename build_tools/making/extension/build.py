@@ -1,6 +1,5 @@
 """From what the user names to a finished wheel, and from a finished wheel to the same again."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -26,11 +25,10 @@ from build_tools.making.wheel.inputs import require_pinned_writers
 from build_tools.making.wheel.release import tool_release
 from build_tools.support import machine
 from build_tools.support.cache import Cache
+from build_tools.support.console import log
 from build_tools.support.errors import UsageError
 from build_tools.support.files import content_digest, copy, fingerprint, read_text
 from build_tools.support.scratch import scratch_folder
-
-log = logging.getLogger(__name__)
 
 
 def build_extension(

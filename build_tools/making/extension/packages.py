@@ -1,7 +1,6 @@
 """Choosing the exact files that an extension is built with: Python, torch and the project's build requirements."""
 
 import json
-import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -23,12 +22,11 @@ from build_tools.fetch.unpacked import conda_prefix
 from build_tools.fetch.wheelhouse import supported_tags
 from build_tools.making.extension.outcomes import TorchLimitError
 from build_tools.resolve.inputs import conda_packages
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint
 from build_tools.support.machine import processor
 from build_tools.support.scratch import scratch_folder
-
-log = logging.getLogger(__name__)
 
 NEWEST = "newest"
 _LOOKUPS = 8  # They mostly wait for the index.

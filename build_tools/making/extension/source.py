@@ -1,6 +1,5 @@
 """Getting a project's source, from an index, an sdist, a folder or git, into a folder of the build's own."""
 
-import logging
 import os
 import re
 import tarfile
@@ -19,12 +18,11 @@ from build_tools.fetch.http import FetchError, redacted
 from build_tools.fetch.index import list_files
 from build_tools.fetch.store import Store
 from build_tools.making.wheel.checkout import read_file, walk_through_links
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import content_digest, expanded, read_text, sha256_file, walk
 from build_tools.support.git import git, is_repository
 from build_tools.support.ignored import ignorer
-
-log = logging.getLogger(__name__)
 
 # The first day that a zip file can hold. Every file gets it, since CUDA's line information holds dates.
 EPOCH = 315532800

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import logging
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -15,9 +14,8 @@ from build_tools.making.extension import startup
 from build_tools.making.extension.backend import Backend, BackendError
 from build_tools.making.extension.shim.files import JOURNAL, SOURCE, TRIAL, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
+from build_tools.support.console import log
 from build_tools.support.files import walk
-
-log = logging.getLogger(__name__)
 
 _TRIALS, _TRIAL_SECONDS = 10, 600
 _BUILD_OPTION = "--build-option"

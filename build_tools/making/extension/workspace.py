@@ -1,6 +1,5 @@
 """Laying out the folder that a project builds in: Python, torch, the compilers behind their shims, and CUDA_HOME."""
 
-import logging
 import os
 import re
 import shlex
@@ -34,10 +33,9 @@ from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
 from build_tools.native.toolchain import Toolchain, pinned_toolchain
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.files import content_digest, fingerprint, walk, write_text
 from build_tools.support.process import run
-
-log = logging.getLogger(__name__)
 
 # nvcc takes this much over torch's headers.
 _MEMORY_PER_JOB = 4 << 30

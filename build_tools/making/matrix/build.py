@@ -1,6 +1,5 @@
 """From wheels.toml to its lock and its wheels."""
 
-import logging
 from pathlib import Path
 
 from build_tools.fetch.store import Store
@@ -8,10 +7,9 @@ from build_tools.making.extension.build import check_tools
 from build_tools.making.matrix.cells import read_cells, refuse, shard
 from build_tools.making.matrix.planning import Plan
 from build_tools.making.matrix.run import Outcome, Run
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError
 from build_tools.support.scratch import scratch_folder
-
-log = logging.getLogger(__name__)
 
 _INSIDE = "holds {}, so every run would change it. Keep that outside of the source."
 

@@ -1,6 +1,5 @@
 """Building and trying the cells, one torch at a time. A failure stops no other cell, and nothing is done twice."""
 
-import logging
 import re
 import shlex
 import shutil
@@ -29,6 +28,7 @@ from build_tools.making.matrix.planning import Plan
 from build_tools.making.matrix.trial import UncheckedError, requirements_of, try_wheel
 from build_tools.making.wheel.build import deliver
 from build_tools.support import machine
+from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import (
     copy,
@@ -41,8 +41,6 @@ from build_tools.support.files import (
     write_text,
 )
 from build_tools.support.typed import read_json
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

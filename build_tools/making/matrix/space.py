@@ -1,7 +1,6 @@
 """Making room for the next torch, by removing those that no remaining cell needs."""
 
 import fcntl
-import logging
 import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -13,9 +12,8 @@ from packaging.utils import parse_wheel_filename
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import LockedFile
 from build_tools.support.cache import Cache, Item
+from build_tools.support.console import log
 from build_tools.support.files import nearest_existing
-
-log = logging.getLogger(__name__)
 
 # For torch's wheels, torch installed, the compilers and a build.
 _ROOM_WITH_CUDA, _ROOM_WITHOUT = 20 << 30, 4 << 30

@@ -21,7 +21,7 @@ static void invariant_attention(const Queue& queue, AttentionArgs a, Scratch& sc
   };
   if (a.num_decodes > 0) {
     const int segments = a.window == kNoWindow ? divide_up(a.max_blocks << a.cache.block_shift, kSegment) : 1;
-    const int sharers = max(1, min(segments, 2 * multiprocessors(queue) / (a.num_decodes * a.kv_heads)));
+    const int sharers = max(1, min(segments, multiprocessors(queue) / (a.num_decodes * a.kv_heads)));
     attend(Tiles::Decodes, a.num_decodes, sharers > 1 ? segments : 1, sharers);
     if (sharers > 1) merge_segments(queue, a);
   }

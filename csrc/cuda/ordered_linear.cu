@@ -21,6 +21,7 @@ namespace ordered {
 
 constexpr int kPanel = 64, kRowBytes = 2 * kPanel;  // The inputs that one copy brings.
 constexpr int kLoaders = 3;
+constexpr int kPrefetchBytes = 6 << 20;  // As in skinny_linear.cu.
 constexpr int kGroupRows = 64, kGroupThreads = 128, kMostThreads = 2 * kGroupThreads + 32 * kLoaders;
 constexpr int kBand = 2048;  // Blocks go down this many rows before they go across, so that both operands stay in L2.
 
@@ -31,12 +32,12 @@ struct Tiling {
   int columns, groups;  // Rows of the weights, and warpgroups.
   // The blocks of a cluster lie side by side or one below the other, and each fetches a part of what they share.
   int across, down;
-  int sharers;  // The blocks on a multiprocessor.
   int prefetch_bytes;
 };
 
 struct Plan : Tiling {
-  int x_rows, stages;                 // A stage holds only the rows of x that there are.
+  int x_rows, fetched_rows;  // The room for x in a panel, and the part of it that is filled.
+  int stages;
   int row_tiles, column_tiles, band;  // In clusters.
 };
 
@@ -122,9 +123,9 @@ class Block {
     const bool is_x = part == 2, to_all = is_x ? plan_.across > 1 : plan_.down > 1;
     const bool fetches = is_x || !to_all || part == rank_;
     const CUtensorMap& map = is_x ? maps.x : maps.weight;
-    const int lane = threadIdx.x % 32, rows = is_x ? plan_.x_rows : kColumns / 2;
+    const int lane = threadIdx.x % 32, rows = is_x ? plan_.fetched_rows : kColumns / 2;
     const int skipped = is_x ? (rank_ & (plan_.across - 1)) * (rows / plan_.across) : part * rows;
-    const int pitch = (is_x ? rows : kColumns) * kRowBytes;
+    const int pitch = (is_x ? plan_.x_rows : kColumns) * kRowBytes;
     const uint32_t first = (is_x ? x(0, 0) : weights(0, 0)).base + skipped * kRowBytes;
     uint64_t policy;
     if (!is_x && plan_.row_tiles == 1) {
@@ -242,7 +243,7 @@ class Block {
 };
 
 template <class T, int kColumns>
-__global__ void __launch_bounds__(kMostThreads, kColumns == 32 ? 2 : 1)
+__global__ void __launch_bounds__(kMostThreads, 1)
     linear_kernel(const __grid_constant__ Maps maps, const ProductArgs a, const Plan plan) {
   extern __shared__ __align__(1024) char swizzled[];
   Block<T, kColumns>(a, plan, shared_address(swizzled)).run(maps);
@@ -263,13 +264,13 @@ void start(const Queue& queue, const ProductArgs& a, const Tiling& tiling) {
   Plan plan{tiling};
   const int height = plan.groups * kGroupRows, cluster = plan.across * plan.down;
   plan.x_rows = min(height, divide_up(a.rows, 8 * plan.across) * 8 * plan.across);
+  plan.fetched_rows = plan.across > 1 ? plan.x_rows : min(plan.x_rows, a.rows);  // Rows past the end are slow to zero.
   plan.row_tiles = divide_up(a.rows, height * plan.down), plan.band = kBand / (height * plan.down);
   plan.column_tiles = divide_up(a.outputs, (kColumns >> a.gated) * plan.across);
-  // The driver keeps 1 KiB of each block's share, and a stage has two barriers.
+  // A stage has two barriers.
   const int stage_bytes = panels_in_a_stage(kColumns) * (plan.x_rows + kColumns) * kRowBytes + 16;
-  plan.stages =
-      (device_attribute(queue, cudaDevAttrMaxSharedMemoryPerMultiprocessor) / plan.sharers - 1024) / stage_bytes;
-  const int blocks = cluster * min(plan.row_tiles * plan.column_tiles, plan.sharers * multiprocessors(queue) / cluster);
+  plan.stages = device_attribute(queue, cudaDevAttrMaxSharedMemoryPerBlockOptin) / stage_bytes;
+  const int blocks = cluster * min(plan.row_tiles * plan.column_tiles, multiprocessors(queue) / cluster);
   plan.prefetch_bytes = min(2 * a.inputs, tiling.prefetch_bytes / (blocks * kColumns) & -kRowBytes);
 
   check(cudaSetDevice(queue.device));  // The driver makes the maps, and a new thread has no context yet.
@@ -277,7 +278,7 @@ void start(const Queue& queue, const ProductArgs& a, const Tiling& tiling) {
     return map_tensor(rows.data, {uint64_t(a.inputs), uint64_t(count)}, {uint64_t(2 * rows.stride)},
                       {kPanel, uint32_t(box)}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   };
-  const Maps maps{map(a.x, a.rows, plan.x_rows / plan.across), map(a.weight, a.outputs << a.gated, kColumns / 2)};
+  const Maps maps{map(a.x, a.rows, plan.fetched_rows / plan.across), map(a.weight, a.outputs << a.gated, kColumns / 2)};
   launch_clusters<linear_kernel<T, kColumns>, kAllSharedBytes>(
       queue, blocks, cluster, plan.groups * kGroupThreads + 32 * kLoaders, plan.stages * stage_bytes, maps, a, plan);
 }
@@ -291,16 +292,16 @@ inline void start(const Queue& queue, const ProductArgs& a, const Tiling& tiling
   });
 }
 
-// The widest tiles that give most multiprocessors one.
+// The widest tiles that give most multiprocessors one. The rest was measured on an H100.
 inline Tiling choose(const Queue& queue, const ProductArgs& a) {
-  const int groups = a.rows > kGroupRows ? 2 : 1, row_tiles = divide_up(a.rows, groups * kGroupRows);
-  int columns = groups == 1 ? 128 : 256;
+  const bool few = a.rows <= 16, tall = a.rows > kGroupRows;
+  const int row_tiles = divide_up(a.rows, 2 * kGroupRows), narrowest = few || tall ? 64 : 32;
+  int columns = tall ? 256 : 128;
   const auto tiles = [&] { return int64_t{row_tiles} * divide_up(a.outputs << a.gated, columns); };
-  while (columns > 32 && 10 * tiles() < 7 * multiprocessors(queue)) columns /= 2;
-  if (groups == 1)
-    return {columns, 1, a.rows > 16 ? 2 : 1, 1, columns == 32 && a.rows <= 16 ? 2 : 1, columns == 32 ? 6 << 20 : 0};
-  if (columns < 128) return {2 * columns, 1, 1, 2, 1, 0};
-  return {columns, 2, row_tiles % 2 ? 2 : 1, row_tiles % 2 ? 1 : 2, 1, 0};
+  while (columns > narrowest && 10 * tiles() < 7 * multiprocessors(queue)) columns /= 2;
+  if (!tall) return {columns, 1, few ? 1 : 2, 1, columns <= 64 ? kPrefetchBytes : 0};
+  if (columns < 256) return {2 * columns, 1, 1, 2, 0};
+  return {columns, 2, row_tiles % 2 ? 2 : 1, row_tiles % 2 ? 1 : 2, 0};
 }
 
 __global__ void list_tiles_kernel(ExpertTile* tiles, int rows, int tile_rows) {

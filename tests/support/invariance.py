@@ -100,7 +100,7 @@ class Trial:
         rng, threads = random.Random(f"order {seed}"), torch.get_num_threads()
         with self._load(schedule | {"num_kv_blocks": schedule["num_kv_blocks"] * self._groups}) as llm:
             try:
-                torch.set_num_threads(rng.choice([1, 3]))
+                torch.set_num_threads(rng.choice([1, 2]))
                 # The second round finds the prefix cache filled, and scores some outputs again.
                 for share in (0, 0.5):
                     order = rng.sample(range(len(self._jobs)), len(self._jobs))

@@ -14,7 +14,7 @@ namespace sys {
 template <class T> struct hash { static constexpr int value = 0; };
 template <class T> struct pair {};
 template <class T> int hashed() { return hash<T>::value; }
-template <class T> int swapped(T value) { return swap(value); }
+template <class T> int swapped(T digit) { return swap(digit); }
 struct Buffer { virtual int flush() { return 0; } int sync() { return flush(); } };
 }
 """
@@ -91,7 +91,11 @@ TRUTHS = [
     "registered == 3 && core::green && core::line() && __builtin_LINE() == __LINE__",
     "core::later()->value() && core::Caller().call()",
 ]
-PYTHON = 'typedef struct _object {{ {fields} long ob_refcnt; }} PyObject;\nextern "C" {{ int PyThing{version}(); }}\n'
+PYTHON = """\
+typedef struct _object {{ {fields} long ob_refcnt; }} PyObject;
+typedef int digit;
+extern "C" {{ int PyThing{version}(); }}
+"""
 ORIGINS = {"system.h": Origin.SYSTEM, "library.h": Origin.LIBRARY, "Python.h": Origin.PYTHON}
 
 
@@ -126,7 +130,7 @@ def test_a_body_that_was_needed_after_all_shows_in_the_object(tmp_path):
 
 @pytest.mark.parametrize(("use", "is_shared"), [("nullptr", True), ("one->ob_refcnt ? one : nullptr", False)])
 def test_a_file_is_the_same_for_every_python_unless_it_looks_inside_an_object(tmp_path, use, is_shared):
-    source = f'#include "Python.h"\nPyObject* f(PyObject* one) {{ return {use}; }}\n'
+    source = f'#include "system.h"\n#include "Python.h"\nPyObject* f(PyObject* one) {{ return {use}; }}\n'
     old, new = (prune(tmp_path, source, python=PYTHON.format(fields=f, version=len(f))) for f in ("", "int flags;\n"))
     assert (old == new) == is_shared
     compiled(tmp_path, new, "-c", "-Wno-unused")

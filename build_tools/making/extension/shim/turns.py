@@ -19,8 +19,10 @@ def turn(workspace: Path, output: str, jobs: int) -> Iterator[None]:
     """Wait until nobody else is making `output`, and then for a free seat."""
     with file_for(workspace, os.path.relpath(output, workspace), ".output").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        while not (seat := next(filter(None, (_sit(workspace, number) for number in range(jobs))), None)):
-            time.sleep(_POLL_S)
+        with (workspace / TURNS / "queue").open("w") as queue:  # Only the one at its head looks for a seat.
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            while not (seat := next(filter(None, (_sit(workspace, number) for number in range(jobs))), None)):
+                time.sleep(_POLL_S)
         with seat:
             yield
 

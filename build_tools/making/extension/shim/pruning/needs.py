@@ -62,7 +62,7 @@ class Needs:
     """
 
     def __init__(self, code: str, own: str, system: str, is_python: Callable[[Declaration], bool]) -> None:
-        self._code, self.reader = code, Reader(code)
+        self._code, self._is_python, self.reader = code, is_python, Reader(code)
         self.declarations = list(self._outside_classes(self.reader.outermost))
         of_kind = defaultdict(list)
         for each in self.declarations:
@@ -83,6 +83,8 @@ class Needs:
         for each in self.declarations:
             if each.shape.names[:1] in (("_object",), ("PyObject",)) and is_python(each):
                 self._kept.add(each, (), _INSIDE_AN_OBJECT)
+            elif each.shape.kind is Kind.ALIAS and is_python(each) and _are_common_words(each.shape.names):
+                self._kept.add(each, (), [f"*::{name}" for name in each.shape.names])
             elif each.shape.has_effect or self._has_effect_inside(each):
                 self._called.add(each)
                 self._kept.add(each)
@@ -170,6 +172,8 @@ class Needs:
             head = head.replace(f" {names[0]}(", f" .{names[0]}(", 1).replace(f"::{names[0]}(", f"::.{names[0]}(", 1)
         rest = self._code[each.body[0 if with_body else 1] : each.end] if each.body else ""
         reached = {f"={home}{name}" for name in names for home in ("", each.namespaces) if kind is not Kind.FUNCTION}
+        if self._is_python(each):
+            return reached | mentions.of_a_project(f"{head} {rest}")
         return reached | mentions.of_a_library(f"{head} {rest}", each.namespaces, each.owners)
 
     def _having(self, each: Declaration, name: str) -> str:
@@ -189,3 +193,11 @@ class Needs:
 
     def _head(self, each: Declaration) -> str:
         return self._code[each.start : each.head_end]
+
+
+def _are_common_words(names: Sequence[str]) -> bool:
+    """As Python's types `digit` and `getter` are, which other headers use for variables.
+
+    Only the project and Python itself keep such a type. A library that needs one beyond those then fails to compile.
+    """
+    return bool(names) and not any("Py" in name for name in names)

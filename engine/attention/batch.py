@@ -47,10 +47,5 @@ class Batch:
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
     """What one layer works out, and a later one needs again."""
 
-    def inputs(self, *, by_row: bool = False) -> list[Tensor]:
-        """Every declared tensor, or only those with an entry for each row. Attention alone reads the others."""
-        values = (getattr(self, name) for name, axes in INPUTS.items() if "rows" in axes or not by_row)
-        return [each for value in values if value is not None for each in (value if type(value) is list else [value])]
-
 
 INPUTS: dict[str, tuple[str, ...]] = {each.name: each.metadata["axes"] for each in fields(Batch) if each.metadata}

@@ -12,7 +12,7 @@ from engine.attention.prefixes import Plan, PrefixPlanner
 from engine.layers.adapters import Adapters
 from engine.layers.model import Model, SplitModel
 from engine.runner.graphs import Graphs
-from engine.runner.inputs import is_adapted, make_batch, upload
+from engine.runner.inputs import StepInputs, is_adapted, make_batch, upload
 from engine.runner.replays import Replays
 from engine.scheduling.plan import Chunk
 
@@ -68,14 +68,15 @@ class Forward:
         state: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         prefixes = None if state else self._shared_prefixes(chunks)
-        batch = partial(make_batch, chunks, previous, self._device, trimmed=bool(state), prefixes=prefixes)
         function = partial(self._with_adapters, function) if self._adapters else function
         if self._replays and name == "whole" and rows == len(chunks):
             return self._replays.run(function, chunks, previous)
         decoding = rows == len(chunks)
         if key := self._graphs.find(name, rows, decoding=decoding, adapted=is_adapted(chunks), shared=bool(prefixes)):
-            return self._graphs.run(key, function, batch(rows=key.rows), state)
-        return function(batch(rows=rows), *state)
+            inputs = StepInputs(chunks, key.rows, prefixes=prefixes).send(self._device, previous)
+            return self._graphs.run(key, function, inputs, state)
+        batch = make_batch(chunks, previous, self._device, rows=rows, trimmed=bool(state), prefixes=prefixes)
+        return function(batch, *state)
 
     def _shared_prefixes(self, chunks: Sequence[Chunk]) -> Plan | None:
         if self.planner is None:

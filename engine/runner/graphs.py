@@ -14,6 +14,7 @@ from torch import Tensor
 from engine.attention.backend import AttentionSpec, Backend
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import LayerCache
+from engine.runner.inputs import StepInputs
 
 MAX_GRAPH_ROWS = 512
 # Steps are padded up to one of these. Past the last, a step is long enough to hide its launches.
@@ -43,6 +44,9 @@ class _Call(NamedTuple):
 class _Recording:
     whole: bool
     batch: Batch
+    inputs: Tensor
+    """The memory of those in `batch` that the graph reads, but for the tables."""
+    tables: Tensor
     state: list[Tensor]
     pieces: list[torch.cuda.CUDAGraph] = field(default_factory=list)
     between: list[_Call] = field(default_factory=list)
@@ -59,7 +63,7 @@ class Graphs(Backend):
         self._decode_rows = DRAFT_ROWS if drafts else DECODE_ROWS
         self._recordings: dict[Key, _Recording] = {}
         self._warm: set[Key] = set()
-        self._tables: list[Tensor] = []
+        self._tables = torch.empty(0, 0, 0)
         self._capturing = False
         self._cutting: _Recording | None = None
 
@@ -106,20 +110,25 @@ class Graphs(Backend):
         return key if self._capturing or key in self._recordings else None
 
     def run(
-        self, key: Key, function: Callable[..., Sequence[Tensor]], batch: Batch, state: Sequence[Tensor]
+        self, key: Key, function: Callable[..., Sequence[Tensor]], inputs: StepInputs, state: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """The results are valid until the next graph runs."""
         if self._capturing:
             if key not in self._recordings:
-                self._recordings[key] = self._record(key, function, batch, state)
+                self._recordings[key] = self._record(key, function, inputs, state)
             return self._recordings[key].outputs
         recording = self._recordings[key]
-        _refresh(recording.batch.inputs(by_row=not key.whole), batch.inputs(by_row=not key.whole))
+        recording.inputs.copy_(inputs.leading(by_row=not key.whole))
+        if key.whole:
+            tables = inputs.tensor("tables")
+            recording.tables[:, : key.rows, : tables.shape[2]] = tables
         for fixed, part in zip(recording.state, state, strict=True):
             fixed[: len(part)] = part
-        for piece, call in zip(recording.pieces, recording.between, strict=False):
-            piece.replay()
-            call.step(batch, *call.tensors)
+        if recording.between:
+            batch = inputs.batch(trimmed=bool(state))
+            for piece, call in zip(recording.pieces, recording.between, strict=False):
+                piece.replay()
+                call.step(batch, *call.tensors)
         recording.pieces[-1].replay()
         return recording.outputs
 
@@ -127,14 +136,16 @@ class Graphs(Backend):
         self._backend.attend(query, cache, batch, spec, out)
 
     def _record(
-        self, key: Key, function: Callable[..., Sequence[Tensor]], batch: Batch, state: Sequence[Tensor]
+        self, key: Key, function: Callable[..., Sequence[Tensor]], inputs: StepInputs, state: Sequence[Tensor]
     ) -> _Recording:
+        batch = inputs.batch(trimmed=bool(state))
         if key.whole:
             # All graphs share these, which at a long context would otherwise take gigabytes.
-            if not self._tables or len(self._tables[0]) < key.rows:
-                self._tables = [table.new_zeros((key.rows, self._max_blocks)) for table in batch.tables]
-            batch = replace(batch, tables=[table[: key.rows] for table in self._tables])
-        recording = _Recording(key.whole, batch, [part.new_zeros((key.rows, *part.shape[1:])) for part in state])
+            if self._tables.shape[1] < key.rows:
+                self._tables = batch.positions.new_zeros((len(batch.tables), key.rows, self._max_blocks))
+            batch = replace(batch, tables=list(self._tables[:, : key.rows]))
+        fixed_state = [part.new_zeros((key.rows, *part.shape[1:])) for part in state]
+        recording = _Recording(key.whole, batch, inputs.leading(by_row=not key.whole), self._tables, fixed_state)
         if (kind := key._replace(rows=0)) not in self._warm:
             # Libraries set themselves up at first use, which a capture does not allow.
             function(batch, *recording.state)
@@ -155,16 +166,6 @@ class Graphs(Backend):
         recording.pieces.append(torch.cuda.CUDAGraph())
         # NCCL's proxy thread makes CUDA calls of its own, which the default mode would take for errors.
         recording.pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
-
-
-def _refresh(captured: list[Tensor], given: list[Tensor]) -> None:
-    """A captured table has room for the longest sequence. All else goes in one launch."""
-    pairs = list(zip(captured, given, strict=True))
-    targets, sources = zip(*(pair for pair in pairs if pair[0].dim() == 1), strict=True)
-    torch._foreach_copy_(targets, sources)
-    for fixed, table in pairs:
-        if fixed.dim() > 1:
-            fixed[:, : table.shape[1]] = table
 
 
 def _unowned(tensor: Tensor) -> Tensor:

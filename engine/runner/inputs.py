@@ -19,6 +19,8 @@ from engine.config import BLOCK_SIZE
 from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk
 
 _line = partial(array, "i")
+# What has an entry for each row comes first, and the tables last. So all that a graph holds, but those, is one run.
+_LAYOUT = sorted(INPUTS.items(), key=lambda each: ("rows" not in each[1]) + ("blocks" in each[1]))
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -60,12 +62,14 @@ class StepInputs:
         optional = {"adapters": is_adapted(chunks), "floors": chunks[0].floor is not None, "prefixes": bool(prefixes)}
         optional["states"] = chunks[0].states is not None
         self._places, end = {}, 0
-        for name, axes in INPUTS.items():
+        for name, axes in _LAYOUT:
             if optional.get(name, True):
                 shape = [extents[axis] for axis in axes]
                 start = end + -end % 4  # A multiple of 16 bytes.
                 end = start + math.prod(shape)
                 self._places[name] = start, end, shape
+                if "rows" in axes:
+                    self._rows_end = end
         self._buffer = array("i", bytes(4 * end))
         self.fill(chunks)
 
@@ -105,13 +109,29 @@ class StepInputs:
             for at, line in zip(range(start, end, shape[-1]), lines[name], strict=True):
                 buffer[at : at + len(line)] = line
 
-    def batch(self, device: torch.device, previous: Tensor | None, *, trimmed: bool = False) -> Batch:
-        uploaded = upload(np.frombuffer(self._buffer, np.int32), torch.int32, device)
-        inputs: dict[str, Any] = {}
-        for name, (start, end, shape) in self._places.items():
-            tensor = uploaded[start:end].view(shape) if len(shape) > 1 else uploaded[start:end]
-            inputs[name] = list(tensor) if INPUTS[name][0] == "groups" else tensor
-        self.take_draws(inputs["token_ids"], previous)
+    def send(self, device: torch.device, previous: Tensor | None) -> "StepInputs":
+        self._sent = upload(np.frombuffer(self._buffer, np.int32), torch.int32, device)
+        self.take_draws(previous)
+        return self
+
+    def take_draws(self, previous: Tensor | None) -> None:
+        """Fill in the tokens that stand for the last step's draws, which `previous` holds."""
+        if self._refers_back:
+            assert previous is not None
+            ids = self.tensor("token_ids")
+            torch.where(ids < 0, previous[(~ids).clamp_(min=0)], ids, out=ids)
+
+    def tensor(self, name: str) -> Tensor:
+        start, end, shape = self._places[name]
+        return self._sent[start:end].view(shape) if len(shape) > 1 else self._sent[start:end]
+
+    def leading(self, *, by_row: bool) -> Tensor:
+        """Every input but the tables, or only those with an entry for each row. Attention alone reads the others."""
+        return self._sent[: self._rows_end if by_row else self._places["tables"][0]]
+
+    def batch(self, *, trimmed: bool = False) -> Batch:
+        inputs: dict[str, Any] = {name: self.tensor(name) for name in self._places}
+        inputs |= {name: list(tensor) for name, tensor in inputs.items() if INPUTS[name][0] == "groups"}
         return Batch(
             **inputs,
             query_counts=self._counts,
@@ -120,12 +140,6 @@ class StepInputs:
             max_query_len=max(self._counts),
             trimmed=trimmed,
         )
-
-    def take_draws(self, ids: Tensor, previous: Tensor | None) -> None:
-        """Fill in the tokens that stand for the last step's draws, which `previous` holds."""
-        if self._refers_back:
-            assert previous is not None
-            torch.where(ids < 0, previous[(~ids).clamp_(min=0)], ids, out=ids)
 
 
 def _slots(tables: "Sequence[array[int]]", spans: Sequence[range]) -> list[int]:
@@ -146,4 +160,4 @@ def make_batch(
     trimmed: bool = False,
     prefixes: Plan | None = None,
 ) -> Batch:
-    return StepInputs(chunks, rows, prefixes=prefixes).batch(device, previous, trimmed=trimmed)
+    return StepInputs(chunks, rows, prefixes=prefixes).send(device, previous).batch(trimmed=trimmed)

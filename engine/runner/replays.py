@@ -25,12 +25,12 @@ class _RecordedStep:
     """Making one runs the step. Later ones are written over its inputs."""
 
     def __init__(self, step: Step, inputs: StepInputs, previous: Tensor | None) -> None:
-        self._inputs, self._batch = inputs, inputs.batch(_CPU, previous)
-        self.recording = Recording(lambda: step(self._batch))
+        self._inputs, batch = inputs, inputs.send(_CPU, previous).batch()
+        self.recording = Recording(lambda: step(batch))
 
     def replay(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Sequence[Tensor]:
         self._inputs.fill(chunks)
-        self._inputs.take_draws(self._batch.token_ids, previous)
+        self._inputs.take_draws(previous)
         return self.recording.replay()
 
 

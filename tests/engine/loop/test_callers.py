@@ -135,6 +135,16 @@ def test_async_results_grow_or_add_up_to_the_same_text(tiny_model, device):
     run_async(tiny_model, device, main)
 
 
+def test_an_async_engine_empties_its_prefix_cache(tiny_model, device):
+    async def main(llm):
+        async def cached():
+            return [result async for result in llm.generate("a" * 20, greedy(1))][-1].num_cached_tokens
+
+        assert [await cached(), await cached(), await llm.reset_prefix_cache(), await cached()] == [0, 16, True, 0]
+
+    run_async(tiny_model, device, main)
+
+
 def test_cancelling_aborting_and_closing_end_an_async_request(tiny_model, device):
     async def main(llm):
         async def consume(started, name):

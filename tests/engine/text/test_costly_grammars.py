@@ -94,6 +94,25 @@ def test_others_go_on_while_masks_are_late_and_the_late_request_loses_nothing(st
     assert engine.scheduler.counters.preemptions == 3 * (in_flight - 1)
 
 
+@pytest.mark.parametrize("first_is_late", [False, True])
+def test_drafts_whose_masks_are_late_are_dropped(start, tiny_model, first_is_late):
+    expected = start(shared=False)[0].generate("a", held(LETTERS, n=2))[0].outputs
+    _, engine = start(2, speculative_config={"model": tiny_model, "num_speculative_tokens": 2})
+    engine.scheduler.speculation._trial = 1000
+    request, counters = add(engine, LETTERS, n=2), engine.scheduler.counters
+    run(engine, lambda: counters.drafted_tokens)
+    if not first_is_late:
+        wait_until(lambda: engine._gather_masks() or not any(guide.unanswered for guide in engine.guides._started))
+    (worker,) = program(engine).children()
+    worker.suspend()
+    drafted, accepted = counters.drafted_tokens, counters.accepted_tokens
+    run(engine, lambda: counters.preemptions == 2)
+    assert (counters.drafted_tokens > drafted, counters.accepted_tokens) == (True, accepted)
+    worker.resume()
+    run(engine, lambda: request.finished)
+    assert texts(request) == [output.text for output in expected]
+
+
 def test_a_lagging_request_leaves_its_seats_to_those_that_wait(start, monkeypatch):
     monkeypatch.setattr(guides, "_LAG_TO_YIELD", 0)
     _, engine = start(max_num_seqs=2)

@@ -20,7 +20,7 @@ from engine.loop.drafts import speculation
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.speculation import Source, Speculation
 
-EDITS = {
+EDITS: dict[Callable[..., Any], str] = {
     colorsys.rgb_to_hsv: "Rename maxc to highest and minc to lowest.",
     colorsys.rgb_to_hls: "Add a one-line docstring.",
     textwrap.indent: "Add type hints to the signature.",

@@ -84,8 +84,8 @@ def test_drafts_match_transformers_with_windows_and_preemption(checkpoint, eager
     assert llm._engine.scheduler.blocks.pool.num_free == blocks
 
 
-@pytest.mark.parametrize("source", ["repeats", "model"])
-def test_every_way_of_drawing_gives_the_tokens_that_it_gives_without_drafts(tiny_model, load, eager, near, source):
+@pytest.mark.parametrize(("source", "dtype"), [("repeats", "float32"), ("model", "bfloat16")])
+def test_every_way_of_drawing_gives_the_same_bits_as_without_drafts(tiny_model, load, eager, near, source, dtype):
     letters = StructuredOutputsParams(regex=r"([a-c]{2}\d,){4,9}")
     settings = [
         {"temperature": 0},
@@ -101,6 +101,7 @@ def test_every_way_of_drawing_gives_the_tokens_that_it_gives_without_drafts(tiny
     ]
     request = ["abcab" * 4] * len(settings), [SamplingParams(**SAMPLED | each) for each in settings]
     options = {"seed": 0, "skip_tokenizer_init": False, "max_model_len": 128, "max_num_seqs": 6}
+    options |= {"dtype": dtype, "batch_invariant": True}
     expected = load(tiny_model, **options).generate(*request)
     llm = eager(tiny_model, NGRAM if source == "repeats" else near(tiny_model), **options)
     assert_same(llm, llm.generate(*request), expected)
@@ -117,11 +118,22 @@ def test_drafts_work_with_adapters_on_any_number_of_ranks(checkpoint, load, eage
     monkeypatch.setenv("ENGINE_SHARE_GPU", "1")
     folder, model = checkpoint("llama")
     adapters = [save_adapter(model, tmp_path)[0], None]
-    options = {"enable_lora": True, "tensor_parallel_size": ranks}
+    options = {"enable_lora": True, "tensor_parallel_size": ranks, "batch_invariant": True}
     request = [prompt(20)] * 2, SamplingParams(**SAMPLED, seed=0)
     expected = load(folder, **options).generate(*request, lora_request=adapters)
     llm = eager(folder, near(folder), **options)
     assert_same(llm, llm.generate(*request, lora_request=adapters), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["repeats", "model"])
+def test_a_real_model_in_int8_gives_the_same_bits_as_without_drafts(smollm2, load, eager, source):
+    options = {"skip_tokenizer_init": False, "quantization": "int8", "dtype": "auto", "batch_invariant": True}
+    texts = ["The three primary colours are red, yellow and blue. The three", "def add(a, b):\n    return a + b\n\ndef"]
+    request = texts, [SamplingParams(**SAMPLED | {"temperature": heat}, seed=0) for heat in (0.7, 0)]
+    config = NGRAM if source == "repeats" else {"model": smollm2, "quantization": "int4", "num_speculative_tokens": 4}
+    llm = eager(smollm2, config, **options)
+    assert_same(llm, llm.generate(*request), load(smollm2, **options).generate(*request))
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ class Speculative(NamedTuple):
     """None takes the drafts from repeats."""
     revision: str | None = None
     quantization: str | None = None
-    prompt_lookup_min: int = 2
+    prompt_lookup_min: int = 1
     prompt_lookup_max: int = 16
 
 
@@ -54,8 +54,7 @@ def _known(method: str) -> list[str]:
 
 
 def _repeats(given: Mapping[str, Any], usual: Speculative) -> Speculative:
-    least = check.integer("prompt_lookup_min", given.get("prompt_lookup_min", 1), 1, MAX_LOOKUP)
+    least = check.integer("prompt_lookup_min", given.get("prompt_lookup_min", usual.prompt_lookup_min), 1, MAX_LOOKUP)
     most = given.get("prompt_lookup_max", max(least, usual.prompt_lookup_max))
     most = check.integer("prompt_lookup_max", most, least, MAX_LOOKUP)
-    least = given.get("prompt_lookup_min", min(most, usual.prompt_lookup_min))
     return usual._replace(prompt_lookup_min=least, prompt_lookup_max=most)

@@ -13,7 +13,7 @@ from engine.errors import ConfigError, ModelError
 from engine.runner.graphs import Graphs
 from engine.scheduling.plan import Costs
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 SAMPLED = {"temperature": 0.7, "logprobs": 2, "max_tokens": 30, "ignore_eos": True}
 
 

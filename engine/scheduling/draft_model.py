@@ -1,7 +1,7 @@
 """Drafts from a smaller model, which has a KV cache of its own and reads a sequence only once drafts are wanted."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from engine.scheduling.block_manager import BlockManager, peak_blocks
@@ -49,8 +49,9 @@ class DraftModel(Source):
         return max(0, sequence.length - (shadow.sequence.computed or shadow.cached) - _USUAL_BACKLOG)
 
     def draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        self._read_backlogs(wanted)
         # The deepest first, so that each keeps its place among the draws of every step.
-        ready = [each for each in sorted(wanted, key=lambda each: -wanted[each]) if self._prepare(each, wanted[each])]
+        ready = [each for each in sorted(wanted, key=lambda each: -wanted[each]) if self._reserve(each, wanted[each])]
         if not ready:
             return {}
         plans = [Plan() for _ in range(wanted[ready[0]])]
@@ -97,23 +98,33 @@ class DraftModel(Source):
     def _known(self, tokens: list[int]) -> list[int]:
         return [min(token, self._highest) for token in tokens]
 
-    def _prepare(self, sequence: Sequence, count: int) -> bool:
-        """Read its backlog, and make room for the drafts. False means that there is none."""
-        own, blocks = self._shadow(sequence).sequence, self.blocks
-        if not own.tables:
-            blocks.attach(own)
-        while own.length - own.computed > _USUAL_BACKLOG:
-            tokens = own.tokens[own.computed : min(own.length - 1, own.computed + self._limits.max_num_batched_tokens)]
-            if not blocks.extend(own, len(tokens)):
-                break
-            self._run([Plan([Chunk(tokens, own.computed, own.tables, 0)])])
-            own.computed += len(tokens)
-            blocks.publish(own)
-        else:
-            if blocks.extend(own, own.length - own.computed + count - 1):
-                return True
-        self.forget(sequence)
-        return False
+    def _read_backlogs(self, sequences: Iterable[Sequence]) -> None:
+        """In full steps, as far as there are blocks."""
+        plan, budget = Plan(), self._limits.max_num_batched_tokens
+        for sequence in sequences:
+            own = self._shadow(sequence).sequence
+            if not own.tables:
+                self.blocks.attach(own)
+            while own.length - own.computed > _USUAL_BACKLOG:
+                tokens = own.tokens[own.computed : min(own.length - 1, own.computed + budget)]
+                if not self.blocks.extend(own, len(tokens)):
+                    break
+                plan.chunks.append(Chunk(tokens, own.computed, own.tables, 0))
+                own.computed += len(tokens)
+                self.blocks.publish(own)
+                if not (budget := budget - len(tokens)):
+                    self._run([plan])
+                    plan, budget = Plan(), self._limits.max_num_batched_tokens
+        if plan.chunks:
+            self._run([plan])
+
+    def _reserve(self, sequence: Sequence, count: int) -> bool:
+        """Blocks for its drafts. One that cannot have them gives up the rest."""
+        own = self._shadows[sequence].sequence
+        backlog = own.length - own.computed
+        if not (fits := backlog <= _USUAL_BACKLOG and self.blocks.extend(own, backlog + count - 1)):
+            self.forget(sequence)
+        return fits
 
     def _draw(self, sequence: Sequence, depth: int, slot: int) -> Draw:
         own = self._shadows[sequence].sequence

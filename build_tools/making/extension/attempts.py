@@ -25,7 +25,6 @@ from build_tools.support.errors import ToolError
 
 log = logging.getLogger(__name__)
 
-_WITH_PKG_RESOURCES = "setuptools<81"
 _T = TypeVar("_T")
 
 
@@ -98,7 +97,7 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
         message = f"the project's build failed.\n{diagnosis.explain(text, read_journal(workspace.root))}"
     module, package = diagnosis.missing_module(message)
     message += f"\nThe full log is {log_file}"
-    if package == _WITH_PKG_RESOURCES and may_ask and package not in asked:
+    if package == diagnosis.WITH_PKG_RESOURCES and may_ask and package not in asked:
         raise BuildAgainError(Amendments((package,), changes=(f"Built with {package}, which has pkg_resources",)))
     if may_ask and (options := _supply(module, package, attempt) if module else _switch(attempt)):
         raise CurableError(message, options)

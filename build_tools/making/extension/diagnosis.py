@@ -22,6 +22,7 @@ _A_COMMAND_FAILED = re.compile(r"(?i)command .* (failed|returned)|(Compile|Link)
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
 _LINE_WIDTH = 300
 
+WITH_PKG_RESOURCES = "setuptools<81"
 # Where a module is not named as its package is.
 _PACKAGES = {
     "attr": "attrs",
@@ -31,7 +32,7 @@ _PACKAGES = {
     "git": "GitPython",
     "google": "protobuf",
     "PIL": "pillow",
-    "pkg_resources": "setuptools<81",
+    "pkg_resources": WITH_PKG_RESOURCES,
     "pynvml": "nvidia-ml-py",
     "skbuild": "scikit-build",
     "sklearn": "scikit-learn",

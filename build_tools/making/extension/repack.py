@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from email import message_from_bytes
 from pathlib import Path
@@ -20,6 +20,7 @@ from build_tools.descriptions.record import Record
 from build_tools.descriptions.target import Architecture
 from build_tools.fetch.store import Store
 from build_tools.making.extension import gpu_code, packages
+from build_tools.making.extension.diagnosis import WITH_PKG_RESOURCES
 from build_tools.making.extension.loading import Loading
 from build_tools.making.extension.old_runtime import OLDEST_GLIBC
 from build_tools.making.extension.outcomes import Amendments, StoppedShortError, TorchLimitError
@@ -73,9 +74,11 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
     loading.require(lambda: _dependencies(metadata, attempt), attempt.amendments)
     pairs, retagged = honoured_tags(tags, recipe.choices.python, loading, root, compiled)
     platform, requirement = _platform(report.real_tag), _torch_requirement(report, torch, compiled)
-    changes = sorted({*recipe.changes, *attempt.amendments.changes, *_changes(compiled), *limits, *retagged})
+    undeclared = [WITH_PKG_RESOURCES] * _imports_pkg_resources(files)
+    added = (f"Required {each}, since the package imports pkg_resources" for each in undeclared)
+    changes = sorted({*recipe.changes, *attempt.amendments.changes, *_changes(compiled), *limits, *retagged, *added})
 
-    fields = f"Version: {version}\nRequires-Dist: {requirement}"
+    fields = "\nRequires-Dist: ".join([f"Version: {version}", requirement, *undeclared])
     files[f"{dist_info}/METADATA"] = re.sub(rb"(?m)^Version: .*", fields.encode(), metadata, count=1)
     fields = "\n".join(f"Tag: {python}-{abi}-{platform}" for python, abi in pairs)
     described = files[f"{dist_info}/WHEEL"].replace(b"Root-Is-Purelib: true", b"Root-Is-Purelib: false")
@@ -161,6 +164,12 @@ def _without_torch_limits(metadata: bytes, recipe: Extension) -> tuple[bytes, li
             continue
         metadata = re.sub(rb"(?m)^Requires-Dist: *%b\r?\n" % re.escape(text.encode()), b"", metadata, count=1)
     return metadata, changes
+
+
+def _imports_pkg_resources(files: Mapping[str, bytes]) -> bool:
+    """So that it cannot be imported without. torch brings a setuptools, but a new one has no such module."""
+    first = (content for member, content in files.items() if re.fullmatch(r"\w+(/__init__)?\.py", member))
+    return any(re.search(rb"(?m)^(import|from) pkg_resources\b", content) for content in first)
 
 
 def _dependencies(metadata: bytes, attempt: Attempt) -> list[Path]:

@@ -107,4 +107,4 @@ def _run(what: str, command: Sequence[str | Path], environment: Environment, fol
         raise KeyboardInterrupt
     if result.status is not Status.PASSED:
         last = diagnosis.first_error(log_tail(log_file), [])[-1:] or [f"exit status {result.exit_code}"]
-        raise ToolError(f"{what} {result.status.value}: {last[0]}")
+        raise ToolError(f"{what} {result.status.value}: {last[0].removeprefix('error: ')}")

@@ -120,12 +120,13 @@ def test_a_tag_stays_only_if_the_modules_honour_it(extension, claimed, code, res
 
 def test_a_stale_limit_on_torch_is_refused_then_overridden_and_a_patch_travels(extension, tmp_path):
     write(extension, before="import pkg_resources", setup='install_requires=["torch<2.5", "six"]')
+    extension.write("tiny_op/__init__.py", "from pkg_resources import get_distribution\n")
     (patch := tmp_path / "a fix.patch").write_text("--- /dev/null\n+++ b/tiny_op/added.py\n@@ -0,0 +1 @@\n+added = 1\n")
     said = extension.failure("--patch", patch, status=2)
     assert "runs only with torch<2.5" in said
     wheel = extension.follow(said)
     assert b"torch<2.5" not in member(wheel, "METADATA")
-    assert b"Requires-Dist: six" in member(wheel, "METADATA")
+    assert {b"Requires-Dist: six", b"Requires-Dist: setuptools<81"} <= set(member(wheel, "METADATA").splitlines())
     assert "torch<2.5" in extension.changes(wheel)
     assert member(wheel, "added.py") == b"added = 1\n"
     patch.unlink()

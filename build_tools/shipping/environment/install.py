@@ -100,7 +100,8 @@ def install(specs: Sequence[str], host: Host, source: str | Builder) -> list[str
             _audit(wheel.path, host)
         staged = _stage(wheels, others, transaction, host)
         old = _replaced_files(staged, installed, transaction, torch)
-        _require_loading(staged, host)
+        direct = (canonicalize_name(each.name) for wheel in given for each in wheel.requirements(host))
+        _require_loading(staged, {*(wheel.name for wheel in given), *direct}, host)
         transaction.commit(old)
         return [f"{name}=={version}" for name, version in sorted(staged.versions.items())]
 
@@ -221,14 +222,17 @@ def _record_request(dist_info: Path, request: Request) -> None:
     record.write_text(f"{dist_info.name}/{REQUEST_FILE},sha256={digest},{len(content)}\n{rows}", encoding="utf-8")
 
 
-def _require_loading(staged: _Staged, host: Host) -> None:
-    """Their dependencies too, since one of those may be an extension for another torch."""
+def _require_loading(staged: _Staged, needed: set[str], host: Host) -> None:
+    """A dependency may be an extension for another torch. One further down is often an add-on that may be absent."""
     checker = Checker(replace(host, import_path=[*staged.folders, *host.import_path]))
     for verdict in filter(None, map(checker.verdict, staged.versions)):
-        if problems := "".join(f"\n  {printable(each)}" for each in verdict.problems):
+        problems = "".join(f"\n  {printable(each)}" for each in verdict.problems)
+        if problems and verdict.name in needed:
             raise ToolError(
                 f"{verdict.name} {verdict.version} would not work in this environment:{problems}\n{_UNCHANGED}"
             )
+        if problems:
+            log.warning("%s, which only a dependency asks for, will not load here:%s", verdict.name, problems)
         for note in verdict.notes:
             log.warning("%s will not load on this machine as it is. %s", verdict.name, printable(note))
 

@@ -68,6 +68,17 @@ def test_neither_torch_nor_what_it_pins_is_changed_for_a_dependency(place, needs
     assert "cannot be met beside torch 2.13.0+cpu" in place.install("mine", status=1)
 
 
+def test_a_dependency_must_load_and_one_further_down_is_only_warned_of(place):
+    place.serve(
+        place.wheel("add-on", *FOR_2_13, library=extension_library("newer")),
+        place.wheel("near", *FOR_2_13, "add-on"),
+        place.wheel("helper", *FOR_2_13, "add-on"),
+        place.wheel("far", *FOR_2_13, "helper"),
+    )
+    assert "add-on 1+torch2.13.0.cpu would not work" in place.install("near", status=1)
+    assert "add-on, which only" in place.verb("install", "far", "--into", place.python, "--index", place.private).err
+
+
 def test_a_refusal_changes_nothing(place):
     place.public.publish("private", "1")
     place.put(place.wheel("unloadable", "0.1", "torch"))

@@ -56,7 +56,7 @@ def _prepare(order: Order, folder: Path, key: Path) -> int:
         inside = os.path.relpath(path, order.root)
         return next((origin for pattern, origin in _ORIGINS.items() if re.match(pattern, inside)), Origin.OWN)
 
-    texts, warnings = [], {}
+    texts, warnings = list[str](), dict[bytes, None]()
     for ending, command in _passes(order).items():
         ended = subprocess.run([*command, file := folder / f"unit{ending}"], stderr=subprocess.PIPE)
         if ended.returncode:

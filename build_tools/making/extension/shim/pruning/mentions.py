@@ -52,7 +52,7 @@ def namespaces_opened(text: str) -> set[str]:
 
 def qualifiers(declarations: Iterable[tuple[Sequence[str], str]]) -> Callable[[str], set[str]]:
     """For a namespace, those in which a lookup finds its names. It reads each text that is a directive or an alias."""
-    users = defaultdict(set)
+    users: dict[str, set[str]] = defaultdict(set)
     for namespaces, text in declarations:
         if match := _DIRECTIVE.fullmatch(text):
             users[match[2]] |= {match[1] or "".join(namespaces[-1:])}

@@ -80,7 +80,7 @@ def outline_of(head: str) -> str:
     text = _ATTRIBUTE.sub(" ", head)
     if "operator" in text:
         text = _OPERATOR.sub("operator", text)
-    text, count = _NO_BRACKET.sub(" ", _ROUND.sub("()", text)), "<" in text
+    text, count = _NO_BRACKET.sub(" ", _ROUND.sub("()", text)), text.count("<")
     while count:
         text, count = _ANGLED.subn("@", text)
     return text.strip()

@@ -92,7 +92,8 @@ class _Unit:
         starts = [run.start for run in self._runs]
         self._needs = Needs(
             "".join([*theirs, self._code[end:]]),
-            *map(" ".join, others.values()),
+            own=" ".join(others[Origin.OWN]),
+            system=" ".join(others[Origin.SYSTEM]),
             is_python=lambda each: self._runs[bisect(starts, each.start) - 1].origin is Origin.PYTHON,
         )
         if any(map(self._holds_foreign_text, self._needs.declarations)):

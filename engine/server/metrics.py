@@ -35,7 +35,7 @@ class Metrics(Collector):
         self._kept = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         ours: dict[str, Any] = {"namespace": "pinion", "registry": registry}
-        times = ours | {"unit": "seconds", "buckets": _SECONDS}
+        times: dict[str, Any] = {**ours, "unit": "seconds", "buckets": _SECONDS}
         self.first_token = Histogram("time_to_first_token", "From arrival to a prompt's first token.", **times)
         self.next_token = Histogram("time_per_output_token", "From a prompt's output token to its next.", **times)
         self.duration = Histogram("request_duration", "From a request's arrival to a prompt's last token.", **times)

@@ -75,10 +75,8 @@ class _Columns(NamedTuple):
         size = len(order)
         starts = torch.arange(0, 2 * heads * size, size, device=order.device)[:, None]
         values = torch.arange(kv_heads * size, 2 * kv_heads * size, device=order.device)
-        query, kv = (
-            (starts[::2] + order).flatten().int(),
-            torch.cat([(starts[:kv_heads] + order).flatten(), values]).int(),
-        )
+        query = (starts[::2] + order).flatten().int()
+        kv = torch.cat([(starts[:kv_heads] + order).flatten(), values]).int()
         return cls(torch.cat([query, kv + 2 * len(query)]), query, kv)
 
 

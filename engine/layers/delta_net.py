@@ -1,6 +1,7 @@
 """Gated DeltaNet: linear attention with a recurrent state, split over ranks by head."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -79,12 +80,12 @@ class _Separate:
         qkv = [Projection(weights / "in_proj_qkv", channels, span) for span in spans]
         rest = [Projection(weights / "in_proj_z", heads * size, _span(ours, size))]
         rest += [Projection(weights / name, heads, ours) for name in ("in_proj_b", "in_proj_a")]
-        products = [qkv, rest] if weights.adapters else [qkv + rest]  # An adapter's term has at most three parts.
+        product = partial(linear.split_by_output, inputs=config.hidden_size, bias=False)
         padding = -2 * len(ours) % _ROW_UNIT
-        self.matrices = [
-            linear.split_by_output(parts, config.hidden_size, bias=False, padding=padding * (parts is not qkv))
-            for parts in products
-        ]
+        if weights.adapters:  # Their term has at most three parts.
+            self.matrices = [product(qkv), product(rest, padding=padding)]
+        else:
+            self.matrices = [product(qkv + rest, padding=padding)]
         self._sizes = [sum(map(len, spans)), *(len(part.share) for part in rest), padding]
 
     def __call__(self, x: Tensor) -> list[Tensor]:

@@ -76,7 +76,6 @@ BAD_ARGUMENTS = [
     ("rope", {"cos_sin": torch.zeros(0, 8)}, "cos_sin has no rows"),
     ("rope_write_kv", {"k": torch.zeros(2, 2, 8)}, "k must have shape"),
     ("copy_blocks", {"pairs": ints(0, 1)}, "pairs must have shape"),
-    ("rope_write_kv", {"norms": (torch.ones(8), torch.ones(8), 0.1, 0.0)}, "only on CUDA"),
     ("rms_norm", {"first": torch.ones(8), "residual": None}, "first is for what joins a residual"),
     ("rms_norm", {"x": torch.zeros(8)}, "x must have shape"),
     ("rms_norm", {"weight": torch.zeros(7)}, "weight must have shape"),
@@ -124,6 +123,11 @@ def row_ids(table):
 @pytest.mark.parametrize(("op", "changes", "message"), BAD_ARGUMENTS, ids=row_ids(BAD_ARGUMENTS))
 def test_bad_arguments_are_refused(op, changes, message, device_type):
     assert_refused(op, changes, message, device_type)
+
+
+def test_norms_that_rope_cannot_apply_are_refused(device_type):
+    weight = torch.ones(8, device=device_type)
+    assert_refused("rope_write_kv", {"norms": (weight, weight, 0.1, 0.0)}, "for heads of 64, 128 or 256", device_type)
 
 
 @pytest.mark.parametrize(("op", "changes", "message"), BAD_INDICES, ids=row_ids(BAD_INDICES))

@@ -209,12 +209,12 @@ def test_every_model_route_needs_the_key_and_no_probe_does(tiny):
         for header in (None, "sesame", "Bearer ", "Bearer é"):
             url = tiny.url + path.format(model=NAME)
             response = tiny.http.request(method, url, headers={"Authorization": header})
-            if "/v1/" in path or "tokenize" in path:
+            if "/v1/" in path or "tokenize" in path or "cache" in path:
                 assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
                 guarded.append(path)
             else:
                 assert response.status_code == 200
-    assert len(set(guarded)) == 16
+    assert len(set(guarded)) == 17
 
 
 def test_the_request_id_is_in_the_header_and_the_log_and_the_prompt_is_not(tiny):

@@ -96,7 +96,7 @@ def pinned_toolchain(
     """The compilers that run on `host`, and compile for `processor`."""
     tools, group = locked.on(host), "gcc" if processor == host else f"gcc-{processor}"
     if not tools.has("conda", group):
-        cure = _USE_SYSTEM if processor == host else "docs/fleet.md names the pins with which x86-64 builds for Arm."
+        cure = _USE_SYSTEM if processor == host else "docs/hardware.md names the pins with which x86-64 builds for Arm."
         raise UsageError(f"pyproject.toml pins no compiler that runs on {host} and builds for {processor}.\n{cure}")
     packages = {"gcc": tools.conda(group)} | ({"ccache": tools.conda("ccache")} if tools.has("conda", "ccache") else {})
     versions = {package.name.partition("_linux-")[0]: package.version for package in packages["gcc"]}

@@ -13,7 +13,7 @@ from engine.installation.build_record import BuildRecord, Capability
 
 LAUNCH_VARIABLE = "ENGINE_CUDA_LAUNCH"
 
-# A driver goes by the newest CUDA that it runs. docs/drivers.md lists what needs which.
+# A driver goes by the newest CUDA that it runs. docs/hardware.md says what needs which.
 _OLDEST_DRIVER = (12, 0)
 _DEPENDENT_LAUNCH_IN_GRAPHS = (12, 3)
 _USE_CPU = 'or use the device "cpu"'

@@ -15,7 +15,7 @@ from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import create_environment
 
 EXAMPLE, PLACEHOLDER = ROOT / "examples/axpy", "https://example.org/pinion"
-GUIDE = (ROOT / "docs/your-project.md").read_text()
+GUIDE = (ROOT / "docs/guides/your-project.md").read_text()
 
 
 @pytest.fixture(scope="module")

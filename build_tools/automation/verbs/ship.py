@@ -27,7 +27,7 @@ def run(wheels: list[Path] = argument("WHEEL", read=wheel_file)) -> None:
     if named := [wheel.name for wheel in wheels if "+" not in wheel.name]:
         log.warning("Warning: nothing is shipped, as %s has the name of a release, which `publish` uploads.", named[0])
     elif not (command := os.environ.get(UPLOAD_VARIABLE, "").strip()):
-        notice = f"This build is on no index, as {UPLOAD_VARIABLE} is not set. docs/index.md says how to set it."
+        notice = f"This build is on no index, as {UPLOAD_VARIABLE} is not set. docs/releasing.md says how to set it."
         log.warning("Warning: %s", notice)
         pass_on([notice], failed=False)
     # The command may hold a password, so no message shows it.

@@ -75,7 +75,7 @@ class Cell:
 
 def read_cells(path: Path) -> list[Cell]:
     """In the file's order. Raises UsageError with the faults of all its packages."""
-    file = read_toml(path, _File, "docs/extensions.md shows a whole one.")
+    file = read_toml(path, _File, "docs/guides/build-a-matrix.md shows a whole one.")
     cells: list[Cell] = []
     faults = []
     for number, package in enumerate(file.package, 1):

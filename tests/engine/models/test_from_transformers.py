@@ -23,7 +23,7 @@ from engine.layers.formats.rounding import round_weights
 from engine.models.settings import read_settings
 from engine.native import ops
 
-DOCS = Path(__file__).parents[3] / "docs/python-api.md"
+DOCS = Path(__file__).parents[3] / "docs/models.md"
 TOLERANCE = 5e-4
 SCORED = SamplingParams(**GREEDY, max_tokens=4, prompt_logprobs=1)
 _LONG = {"rope_type": "longrope", "rope_theta": 1e3, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
@@ -252,4 +252,4 @@ def test_every_causal_type_is_right_or_refused_as_the_docs_say(tmp_path, kind):
     runs = try_type(kind, tmp_path)
     row = re.search(r"^\| Run, as of transformers (\S+) \|(.*)", DOCS.read_text(), re.MULTILINE)
     if transformers.__version__.startswith(f"{row[1]}."):
-        assert runs == (kind in re.findall(r"[\w-]+", row[2])), "Bring the table in docs/python-api.md up to date."
+        assert runs == (kind in re.findall(r"[\w-]+", row[2])), "Bring the table in docs/models.md up to date."

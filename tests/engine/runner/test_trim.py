@@ -134,7 +134,7 @@ def test_a_bounded_replay_keeps_every_scored_row_and_caches_nothing_approximate(
 @pytest.mark.slow
 @pytest.mark.usefixtures("deepseek")
 def test_how_far_each_replay_moves_the_released_forty_layers(load, counted, tmp_path):
-    """Narrow layers, with Flash's schedule and window. It prints the figures in docs/deepseek.md."""
+    """Narrow layers, with Flash's schedule and window. It prints the figures in docs/models.md."""
     flash = ("num_hidden_layers", "sliding_window", "compress_ratios", "max_position", "rope_scaling")
     narrow = {name: value for name, value in TINY.items() if not (name.startswith(flash) or "source" in name)}
     narrow |= {

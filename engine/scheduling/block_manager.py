@@ -52,11 +52,7 @@ class BlockManager:
 
     def attach(self, sequence: Sequence) -> None:
         """Give a sequence its tables, starting with the longest cached prefix."""
-        borrows = self._prefix_caching and sequence.may_borrow
-        floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._replay.lead)
-        counts, found = self._prefixes(sequence, floor) if borrows else ([], [[] for _ in self._windows])
-        kept = (n for n in reversed(counts) if not self.states or self.states.has_snapshot(sequence.digests[n - 1]))
-        count = next(kept, 0)
+        count, matched, found, floor = self._look_up(sequence)
         sequence.borrowed |= count > 0
         sequence.computed = count * BLOCK_SIZE
         sequence.published = count
@@ -69,7 +65,11 @@ class BlockManager:
         sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
         self._share(sequence)
         if self.states and self._prefix_caching:
-            self.states.attach(sequence, max(counts, default=0) * BLOCK_SIZE)
+            self.states.attach(sequence, matched * BLOCK_SIZE)
+
+    def uncached(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's tokens it would have to compute."""
+        return sequence.length - self._look_up(sequence)[0] * BLOCK_SIZE
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         child.computed, child.published, child.borrowed = parent.computed, parent.published, parent.borrowed
@@ -162,6 +162,14 @@ class BlockManager:
         for source, _ in copies:
             self.pool.release(source)
         return copies
+
+    def _look_up(self, sequence: Sequence) -> tuple[int, int, list[list[int | None]], int]:
+        """The blocks of the hit, those that match even with no recurrent state, each group's finds, and the floor."""
+        borrows = self._prefix_caching and sequence.may_borrow
+        floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._replay.lead)
+        counts, found = self._prefixes(sequence, floor) if borrows else ([], [[] for _ in self._windows])
+        kept = (n for n in reversed(counts) if not self.states or self.states.has_snapshot(sequence.digests[n - 1]))
+        return next(kept, 0), max(counts, default=0), found, floor
 
     def _share(self, sequence: Sequence) -> None:
         for table, released in zip(sequence.tables, sequence.released, strict=True):

@@ -16,6 +16,8 @@ from engine.scheduling.speculation import Speculation
 
 # How far a step looks past sequences that wait for an adapter's slot, or for their turn to be read at length.
 _MOST_OVERTAKEN = 1024
+# How many waiting tokens a long prompt's step hashes, to learn how much of them is cached.
+_MOST_LOOKED_UP = 2**18
 # About the position from which attention costs a token more than the rest of a model does.
 _DOUBLE_COST = 24_000
 SHARE = 0.75
@@ -202,12 +204,16 @@ class Scheduler:
         needs = sum(each.length - each.computed for each in behind if not each.held)
         short, seats = max(most, (long.length - long.computed) // 4), self.limits.max_num_seqs - len(self.running)
         ahead: list[Sequence] = []
+        looked_up = 0
         for each in itertools.islice(self.waiting, _MOST_OVERTAKEN):
             if needs >= most or len(ahead) >= seats:
                 break
-            if each.length <= short and not each.held:
+            if not each.uncached and looked_up < _MOST_LOOKED_UP:
+                each.uncached = self.blocks.uncached(each)
+                looked_up += each.length
+            if (work := each.uncached or each.length) <= short and not each.held:
                 ahead.append(each)
-                needs += each.length
+                needs += work
         for each in reversed(ahead):
             self.add_first(each)
         return min(most, needs)
@@ -238,6 +244,7 @@ class Scheduler:
             budget -= count
         for sequence, _ in admitted:
             del self.waiting[sequence]
+            sequence.uncached = 0
         return admitted
 
     def _in_turn(self) -> Iterator[tuple[Sequence, int]]:

@@ -34,6 +34,8 @@ class Sequence:
     """How many of the prompt's last tokens still need their log-probabilities."""
     cached_tokens: int | None = field(default=None, init=False)
     """The prefix hit at its first admission."""
+    uncached: int = field(default=0, init=False)
+    """While it waits behind a long prompt: its tokens that the prefix cache lacked when that was looked up."""
     may_borrow: bool = field(default=True, init=False)
     borrowed: bool = field(default=False, init=False)
     """Whether it has taken KV from the prefix cache."""

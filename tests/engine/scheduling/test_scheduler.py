@@ -430,6 +430,17 @@ def test_shorter_requests_start_while_a_long_prompt_is_read(lengths):
     world.drain()
 
 
+def test_the_next_turn_of_a_cached_conversation_starts_while_a_long_prompt_is_read():
+    world = World(limits(500))
+    world.add(make_request([1] * 1000, 1))
+    world.drain()
+    world.add(make_request([2] * 3000, 1))
+    world.add(make_request([1] * 1020, 1))
+    for _ in range(3):
+        world.step()
+    assert {each.length for each in world.live} == {3000}
+
+
 @pytest.mark.parametrize(("company", "chunk"), [(0, 3000), (1, 1000)])
 def test_far_into_a_prompt_its_chunks_shrink_only_while_others_wait_for_them(company, chunk):
     scheduler = Scheduler(limits(4000, tokens=3000)._replace(max_model_len=60_000), prefix_caching=False)

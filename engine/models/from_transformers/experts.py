@@ -35,6 +35,7 @@ class GroupedExperts:
             places = stored_experts(weights, self._count)
         else:
             places = fused_experts(up, down, self._count)
+        weights.runtime.mixtures.append(self._count)
         self._held, self._matrices = held_matrices(places, size, inner)
         plain = self._gated and not module.has_bias and gate_activation(module._apply_gate)
         self._gate = gate_named(plain) if plain else None

@@ -94,6 +94,12 @@ def test_the_option_forces_the_route_and_the_log_names_it(checkpoint, load, capl
         assert "runs through transformers' modules" in caplog.text
 
 
+def test_a_draft_costs_as_much_among_experts_as_on_the_native_route(checkpoint, load):
+    folder = checkpoint("mixtral")[0]
+    native, routed = (load(folder, model_impl=route).limits for route in ("auto", "transformers"))
+    assert routed.costs.row / routed.step_bytes == pytest.approx(native.costs.row / native.step_bytes)
+
+
 def test_sixteen_bits_lose_no_more_than_in_transformers(saved, load):
     folder, model = saved("norms across heads, windows")
     results = load(folder, dtype="bfloat16").generate(*mixed_batch())

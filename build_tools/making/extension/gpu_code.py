@@ -27,8 +27,13 @@ def kernel_files(project: Path) -> list[Path]:
 def carried_as_text(kernels: Iterable[Path], members: Iterable[bytes]) -> set[Path]:
     """Those that a library holds as source, to compile as it runs."""
     libraries = [each for each in members if each.startswith(elf.MAGIC) and b"__global__" in each]
-    lines = {path: max(map(bytes.strip, path.read_bytes().split(b"\n")), key=len) for path in kernels}
-    return {path for path, line in lines.items() if line and any(line in each for each in libraries)}
+
+    def is_carried(path: Path) -> bool:
+        lines = [line.strip() for line in path.read_bytes().split(b"\n")]
+        telling = [max(lines, key=len), *(line for line in lines if b"__global__" in line)]
+        return any(all(line in each for line in telling) for each in libraries)
+
+    return set(filter(is_carried, kernels))
 
 
 def require_gpu_code(

@@ -65,7 +65,7 @@ def repack(built: Path, attempt: Attempt, out: Path) -> Path:
     kernels = gpu_code.kernel_files(attempt.source / recipe.origin.subdirectory) if recipe.cuda else []
     carried = gpu_code.carried_as_text(kernels, files.values())
     if recipe.cuda:
-        gpu_code.require_gpu_code(report, recipe.choices, bool(kernels) and not carried, compiled, attempt.amendments)
+        gpu_code.require_gpu_code(report, recipe.choices, set(kernels) != carried, compiled, attempt.amendments)
     if not report.real_tag:
         raise StoppedShortError(f"the project built {built.name}, which holds no native library.")
 

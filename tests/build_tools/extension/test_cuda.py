@@ -176,9 +176,10 @@ def test_a_project_with_no_cuda_sources_builds_for_a_cuda_torch(extension):
 @pytest.mark.timeout(1800)
 def test_kernels_that_a_library_compiles_as_it_runs_are_not_taken_as_dropped(extension):
     extension.write("fill.cu", FILL)
-    extension.write("spare.cu", "__global__ void spare() {}\n")
     extension.write("answer.cpp", f'const char* for_nvrtc = R"({FILL})";\n')
-    assert "chose not to compile spare.cu.\n" in finish(extension.start_build(*PYTHON, architectures="9.0")).stderr
+    assert "chose not to compile" not in finish(extension.start_build(*PYTHON, architectures="9.0")).stderr
+    extension.write("spare.cu", "#include <cublas_v2.h>\n__global__ void f() {}\n")
+    assert "dropped its CUDA code" in extension.failure(*PYTHON, architectures="9.0")
 
 
 @pytest.mark.slow

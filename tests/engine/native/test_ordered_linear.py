@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from overlap import assert_same_in_a_graph
 
 from engine.native import loader, ops
 
@@ -49,13 +50,7 @@ def test_overlapping_kernels_see_the_results_before_them():
             x = between(ops.rms_norm(between(ops.ordered_linear(x, weight, None)), None, 1e-5))
         return x
 
-    expected = chain(lambda x: (torch.cuda.synchronize(), x)[1])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = chain(lambda x: x)
-    graph.replay()
-    assert expected.isfinite().all()
-    assert torch.equal(out, expected)
+    assert_same_in_a_graph(chain)
 
 
 def test_what_it_would_ignore_is_refused():

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from overlap import assert_same_in_a_graph
 from torch.nn import functional
 
 from engine.native import loader, ops
@@ -231,13 +232,7 @@ class TestSkinnyLinear:
                 x = between(ops.gated_activation(x, "gelu"))
             return x
 
-        expected = chain(lambda x: (torch.cuda.synchronize(), x)[1])
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = chain(lambda x: x)
-        graph.replay()
-        assert expected.isfinite().all()
-        assert torch.equal(out, expected)
+        assert_same_in_a_graph(chain)
 
 
 def test_zero_rows_are_a_no_op(device_type):

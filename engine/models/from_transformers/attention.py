@@ -15,7 +15,7 @@ from transformers.modeling_utils import AttentionInterface
 from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.attention.chunks import attend_in_chunks
-from engine.attention.kv_cache import LayerCache
+from engine.attention.kv_cache import LayerCache, Origin
 from engine.distributed.sharding import check_ranks, share_heads
 from engine.layers.attention import check_spec
 from engine.layers.weights import Weights
@@ -108,7 +108,7 @@ class PagedAttention:
     def __init__(
         self, config: Any, weights: Weights, tensors: list[Tensor], reach: tuple[int, bool], options: dict[str, Any]
     ) -> None:
-        """`tensors` and `options` are those of a call that the model made."""
+        """`weights` is the attention module's place. `tensors` and `options` are those of a call that it made."""
         if others := sorted({name for name, value in options.items() if torch.is_tensor(value)} - _KNOWN_TENSORS):
             refuse(config, f"its attention takes {others[0]}, which the engine's lacks")
         (_, heads, size), (_, kv_heads, _), (_, _, self._value_size) = (tensor.shape for tensor in tensors)
@@ -125,6 +125,9 @@ class PagedAttention:
         check_spec(self._spec, weights)
         self.cache = LayerCache(len(self._heads.kv), kv_heads, padded, window, len(ours) // len(self._heads.kv))
         self.cache.shiftable = self._spec.ignores_shifts
+        # The scales that are stored for latent attention are those of its latents, and this caches what they expand to.
+        if not getattr(config.get_text_config(), "kv_lora_rank", None):
+            self.cache.origin = Origin(weights.prefix, self._heads.kv.start)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         cache, ours = self.cache, self._heads.query

@@ -75,10 +75,12 @@ class TransformersModel:
     def _run_own_forward(self, proof: Proof) -> None:
         """It also shows what each call of attention needs, and which module is the body under the head."""
         reach = attention.Reach(self._config, self._length, self._weights.device)
+        paths = {module: path for path, module in self._model.named_modules()}
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Tensor:
             rows = [proof.witness("attention's inputs", each[0].transpose(0, 1)) for each in (q, k, v)]
-            self._layers.append(PagedAttention(self._config, self._weights, rows, reach(attention_mask), options))
+            place = self._weights / paths[module]
+            self._layers.append(PagedAttention(self._config, place, rows, reach(attention_mask), options))
             out = attention.own_attention(module, q, k, v, attention_mask, **options)
             proof.witness("attention's output", out[0], every_row=True)
             return out

@@ -66,9 +66,11 @@ def with_scales(edited, scales):
 
 
 @pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
-def test_a_checkpoints_own_scales_are_used(checkpoint, edited, load, names):
+@pytest.mark.parametrize("route", ["auto", "transformers"])
+def test_a_checkpoints_own_scales_are_used(checkpoint, edited, load, names, route):
     per_head = 0.1 + torch.rand(checkpoint("llama")[1].config.num_key_value_heads, 1, 1)
-    llm = load(with_scales(edited, dict(zip(names, (torch.tensor(0.3), per_head), strict=True))), **FP8)
+    folder = with_scales(edited, dict(zip(names, (torch.tensor(0.3), per_head), strict=True)))
+    llm = load(folder, model_impl=route, **FP8)
     keys, values, offsets = runner(llm).model.caches[0].coding.cpu()
     assert (keys == 0.3).all()
     assert (values == per_head[:, 0]).all()

@@ -9,7 +9,7 @@ from itertools import accumulate
 from engine.config import BLOCK_SIZE
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.plan import Replay
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Sequence, agreeing
 from engine.scheduling.states import StateSlots
 
 
@@ -50,8 +50,8 @@ class BlockManager:
         # A copy holds on to its source until the step is planned, or another copy could be given it to overwrite.
         self._sources: Counter[int] = Counter()
 
-    def attach(self, sequence: Sequence) -> None:
-        """Give a sequence its tables, starting with the longest cached prefix."""
+    def attach(self, sequence: Sequence, follower: Sequence | None = None) -> None:
+        """Give a sequence its tables, starting with the longest cached prefix. `follower` is the next in the queue."""
         count, matched, found, floor = self._look_up(sequence)
         sequence.borrowed |= count > 0
         sequence.computed = count * BLOCK_SIZE
@@ -65,7 +65,8 @@ class BlockManager:
         sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
         self._share(sequence)
         if self.states and self._prefix_caching:
-            self.states.attach(sequence, matched * BLOCK_SIZE)
+            theirs = self._digests(follower, follower.first_kept // BLOCK_SIZE) if follower else []
+            self.states.attach(sequence, matched * BLOCK_SIZE, agreeing(sequence.digests, theirs) * BLOCK_SIZE)
 
     def uncached(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's tokens it would have to compute."""
@@ -132,6 +133,8 @@ class BlockManager:
             for index in range(first, full):
                 self.pool.publish((group, digests[index]), table[index])
         sequence.published = full
+        if self.states:
+            self.states.foresee(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take every prefix of a sequence out of the prefix cache."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from engine.scheduling.block_manager import BlockManager, peak_blocks
 from engine.scheduling.plan import Chunk, Draw, Limits, Plan
-from engine.scheduling.sequence import Sequence
-from engine.scheduling.speculation import Source, agreeing
+from engine.scheduling.sequence import Sequence, agreeing
+from engine.scheduling.speculation import Source
 
 _CHANCE = 0.7
 # After a step that took every draft, the model has yet to see the last of them and the token that followed.

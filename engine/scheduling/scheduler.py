@@ -223,13 +223,14 @@ class Scheduler:
         if not self.waiting:
             return admitted
         seats = self.limits.max_num_seqs - sum(1 + len(sequence.forks) for sequence in self.running)
-        for sequence, slot in self._in_turn() if seats and budget else ():
+        for sequence, slot, follower in self._in_turn() if seats and budget else ():
             seats -= 1 + len(sequence.forks)
             if seats < 0 or not budget or sequence.in_flight:
                 break
-            self.blocks.attach(sequence)
+            self.blocks.attach(sequence, follower)
             count = sequence.next_chunk(budget)
-            if not (self._has_room(sequence) and self.blocks.extend(sequence, count)):
+            early = self.blocks.states and self.blocks.states.gains_by_waiting(sequence)
+            if early or not (self._has_room(sequence) and self.blocks.extend(sequence, count)):
                 self.blocks.free(sequence)
                 break
             if sequence.cached_tokens is None:
@@ -247,22 +248,22 @@ class Scheduler:
             sequence.uncached = 0
         return admitted
 
-    def _in_turn(self) -> Iterator[tuple[Sequence, int]]:
-        """The waiting sequences whose adapter has a slot or can get one, with that slot.
+    def _in_turn(self) -> Iterator[tuple[Sequence, int, Sequence | None]]:
+        """The waiting sequences whose adapter has a slot or can get one, with that slot and the next in the queue.
 
         One that finds none is overtaken by those that were waiting then, so that the adapters in the slots get full
         batches. Later ones that need a slot stay behind it, so the slots drain and it cannot starve.
         """
         busy = {sequence.adapter_slot for sequence in self.running} - {NO_ADAPTER} if self.limits.adapters else set()
         gate, overtaken = math.inf, 0
-        for sequence in self.waiting:
+        for sequence, follower in itertools.zip_longest(self.waiting, itertools.islice(self.waiting, 1, None)):
             if sequence.held:
                 continue
             if sequence.adapter is None:
-                yield sequence, NO_ADAPTER
+                yield sequence, NO_ADAPTER, follower
             elif sequence.arrival < gate and (slot := self._adapters.find(sequence.adapter, busy)) is not None:
                 busy.add(slot)
-                yield sequence, slot
+                yield sequence, slot, follower
             else:
                 sequence.gate = sequence.gate or next(self._arrivals)
                 gate, overtaken = min(gate, sequence.gate), overtaken + 1

@@ -2,7 +2,10 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import eq
 
 from engine.common.sampling_params import SamplingParams
 from engine.scheduling.adapters import Adapter
@@ -106,3 +109,8 @@ class Sequence:
     def first_kept(self) -> int:
         """The first position whose logits are still needed."""
         return self.prompt_length - 1 - self.unscored if self.unscored else self.length - 1
+
+
+def agreeing(one: Iterable[object], other: Iterable[object]) -> int:
+    """The length of their common start."""
+    return sum(takewhile(bool, map(eq, one, other)))

@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
-from operator import eq
 
 from engine.scheduling.plan import MOST_DRAFTING, Costs, Limits
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Sequence, agreeing
 
 # The share of its time that the engine may lose on drafts, and how many steps' worth of past gains it may stake.
 _ALLOWANCE, _STAKE = 0.015, 4
@@ -206,8 +204,3 @@ def _most_have(amounts: Iterable[float]) -> float:
 def _to_come(sequence: Sequence) -> int:
     """The tokens over which the cost of a backlog is spread."""
     return max(1, min(sequence.max_length - sequence.length, sequence.length - sequence.prompt_length + _HORIZON))
-
-
-def agreeing(one: Iterable[int], other: Iterable[int]) -> int:
-    """The length of their common start."""
-    return sum(takewhile(bool, map(eq, one, other)))

@@ -19,16 +19,31 @@ class StateSlots:
     def __init__(self, slots: int) -> None:
         self.pool = BlockPool(slots)
         self._sources: dict[Sequence, int] = {}
+        self._due: set[bytes] = set()
 
-    def attach(self, sequence: Sequence, shared: int) -> None:
-        """Start from the snapshot at `computed`. Cached KV went on to `shared`, so others may branch there too."""
+    def attach(self, sequence: Sequence, cached: int, followed: int) -> None:
+        """Start from the snapshot at `computed`.
+
+        Others may branch where its cached KV ends, and where the next in the queue stops following its tokens.
+        """
         if sequence.computed:
             slot = self.pool.find(_digest(sequence))
             assert slot is not None
             sequence.state = slot
             self.pool.share(slot)
         near_end = (sequence.length - _UNSTABLE_END) // BLOCK_SIZE * BLOCK_SIZE
-        sequence.snapshots = sorted(at for at in {shared, near_end} if at > sequence.computed)
+        places = {cached, min(followed, near_end), near_end}
+        sequence.snapshots = sorted(at for at in places if at > sequence.computed)
+
+    def foresee(self, sequence: Sequence) -> None:
+        """Note the snapshot, if any, with which its chunk ends in the step that is being planned."""
+        if sequence.snapshots and sequence.snapshots[0] == sequence.computed:
+            self._due.add(_digest(sequence))
+
+    def gains_by_waiting(self, sequence: Sequence) -> bool:
+        """Whether that step keeps a later snapshot of its tokens. Unlike KV, one can be read only in the next."""
+        ahead = sequence.digests[sequence.computed // BLOCK_SIZE : sequence.first_kept // BLOCK_SIZE]
+        return not self._due.isdisjoint(ahead)
 
     def has_snapshot(self, digest: bytes) -> bool:
         return self.pool.find(digest) is not None
@@ -55,6 +70,7 @@ class StateSlots:
             self.pool.release(source)
         if sequence.snapshots and sequence.snapshots[0] == sequence.computed:
             del sequence.snapshots[0]
+            self._due.discard(_digest(sequence))
             self.pool.publish(_digest(sequence), sequence.state)
         return source, sequence.state
 

@@ -37,6 +37,14 @@ def test_a_prefix_that_two_prompts_shared_is_kept_for_the_third(checkpoint, load
     assert_greedy_match(model, results)
 
 
+def test_prompts_that_arrive_together_share_their_prefix(checkpoint, load):
+    folder, model = checkpoint("qwen3.5")
+    llm, system = load(folder, max_num_batched_tokens=512), prompt(70)["prompt_token_ids"]
+    results = llm.generate([ids(system, prompt(50, seed)["prompt_token_ids"]) for seed in range(3)], SHORT)
+    assert [result.num_cached_tokens for result in results] == [0, 64, 64]
+    assert_greedy_match(model, results)
+
+
 @pytest.mark.parametrize("blocks", [256, 9])
 def test_forks_and_preempted_sequences_keep_their_own_states(checkpoint, load, blocks):
     folder, model = checkpoint("qwen3.5")

@@ -106,6 +106,18 @@ def test_a_prefix_hit_brings_the_tails_windows_or_leaves_rows_to_fill_them(repla
     assert (second.cached_tokens, second.floor) == (cached, floor)
 
 
+@pytest.mark.parametrize("states", [0, 20])
+@pytest.mark.parametrize("tokens", [48, 1000])
+@pytest.mark.parametrize("own", [0, 40])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(states, tokens, own):
+    world = World(limits(200, tokens=tokens, states=states))
+    requests = [make_request([10] * 140 + [11 + index] * own, 1) for index in range(5)]
+    for request in requests:
+        world.add(request)
+    world.drain()
+    assert [first.cached_tokens for (first,) in requests] == [0, 128, 128, 128, 128]
+
+
 def test_a_sliding_group_holds_an_eighth_at_eight_times_its_window():
     world = World(limits(1000, (256, 0), tokens=512))
     (sequence,) = make_request(range(10, 10 + 8 * 256 - 2), 10)

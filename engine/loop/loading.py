@@ -56,6 +56,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         # Refused here, before the weights are downloaded and the ranks started.
         context = settings.context_length(config.max_model_len)
         settings.dtype(config.dtype, config.device)
+        settings.keeps_invariance(config.batch_invariant, config.device)
         choose_quantisation(settings.text, config.quantization, config.kv_cache_dtype)
         check_ranks(settings.text.num_attention_heads, config.tensor_parallel_size)
         words = hub(other_tokenizer) if other_tokenizer else given if given.has_tokenizer else files

@@ -51,6 +51,13 @@ class Settings:
             return torch.float32
         return torch.float16 if self.text.dtype == torch.float16 and not overflows else torch.bfloat16
 
+    def keeps_invariance(self, wanted: bool | None, device: str) -> bool:
+        """On a CPU it costs nothing, so there it is the default."""
+        obstacle, kind = self.family.varies_with_batch, self.whole.model_type
+        if wanted and obstacle:
+            raise ConfigError(f"The {kind} model cannot keep {option('batch_invariant')}: {obstacle}. Leave it out.")
+        return device == "cpu" and not obstacle if wanted is None else wanted
+
 
 def read_whole_config(folder: Path, repository: str | None = None, overrides: Mapping[str, Any] | None = None) -> Any:
     """transformers' config, which has older spellings and defaults resolved. No remote code runs."""

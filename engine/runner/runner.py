@@ -22,7 +22,7 @@ from engine.layers.adapters import Adapters
 from engine.layers.model import SplitModel
 from engine.layers.runtime import Runtime
 from engine.layers.weights import Weights
-from engine.models.settings import Settings, read_settings
+from engine.models.settings import read_settings
 from engine.native import loader
 from engine.runner import costs, memory, rehearsal, threads
 from engine.runner.forward import Forward
@@ -79,7 +79,8 @@ class Runner:
         settings = read_settings(folder, overrides=config.hf_overrides, model_impl=config.model_impl)
         length = settings.context_length(config.max_model_len)
         dtype = settings.dtype(config.dtype, device.type)
-        invariant = not drafts_for and _keeps_invariance(config, settings, device)  # No draft changes a token.
+        # No draft changes a token.
+        invariant = not drafts_for and settings.keeps_invariance(config.batch_invariant, device.type)
         self.group = with_ordered_sums(self.group) if invariant else self.group
         drafts = config.speculative.num_speculative_tokens if config.speculative else 0
         backend = create_backend(config.attention_backend, device, invariant=invariant)
@@ -330,16 +331,6 @@ class Runner:
                 f"{option('max_num_batched_tokens')} or {option('max_num_seqs')}."
             )
         return blocks, states
-
-
-def _keeps_invariance(config: EngineConfig, settings: Settings, device: torch.device) -> bool:
-    """On a CPU it costs nothing, so there it is the default."""
-    obstacle = settings.family.varies_with_batch
-    if config.batch_invariant and obstacle:
-        raise ConfigError(
-            f"The {settings.whole.model_type} model cannot keep {option('batch_invariant')}: {obstacle}. Leave it out."
-        )
-    return device.type == "cpu" and not obstacle if config.batch_invariant is None else config.batch_invariant
 
 
 def _replay(tail: Sequence[Cache], groups: frozenset[int], *, bounded: bool) -> Replay | None:

@@ -108,6 +108,16 @@ def test_a_failure_names_the_first_operator_that_differs(checkpoint, monkeypatch
         check(checkpoint("qwen3")[0], "cpu", [0], longest=40)
 
 
+def test_it_is_the_default_on_the_cpu_alone(checkpoint, load, device):
+    assert load(checkpoint("llama")[0]).limits.batch_invariant == (device == "cpu")
+
+
+def test_deepseek_refuses_it_by_name_from_its_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v41"}')
+    with pytest.raises(ConfigError, match="The deepseek_v41 model cannot keep batch_invariant: its indexer"):
+        LLM(tmp_path, device="cpu", batch_invariant=True)
+
+
 def test_what_cannot_keep_it_refuses_by_name_and_runs_by_default(checkpoint):
     options = {"model_impl": "transformers", "device": "cpu", "skip_tokenizer_init": True, "num_kv_blocks": 8}
     with pytest.raises(ConfigError, match=r"The llama model cannot keep batch_invariant: .*transformers' modules"):

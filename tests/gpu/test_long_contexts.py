@@ -48,10 +48,11 @@ def queries(context, count):
 
 
 @pytest.mark.parametrize("window", [LENGTH, 5000])
-def test_the_last_chunk_of_a_prompt_among_short_ones(context, window):
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_last_chunk_of_a_prompt_among_short_ones(context, window, invariant):
     counts, lengths = [7, 6501, 130, 50], [7, LENGTH, 300, 0]
     q, rows = queries(context, sum(counts)), torch.arange(0, sum(counts[:3]), 21)
-    out = attend(context, q, counts, lengths, window=window)
+    out = attend(context, q, counts, lengths, window=window, invariant=invariant)
     positions = torch.cat([torch.arange(end - count, end) for count, end in zip(counts, lengths, strict=True)])
     assert error_ratio(out[rows], reference(context, q[rows], positions[rows], window)) <= 1
     assert not out[-50:].any()
@@ -64,3 +65,18 @@ def test_decodes(context, shared):
     prefixes = plan_tensor(plan, 40).cuda() if shared else None
     out = attend(context, q, [1] * 40, [position + 1 for position in positions], prefixes=prefixes)
     assert error_ratio(out, reference(context, q, positions)) <= 1
+
+
+def test_an_invariant_decode_that_blocks_share(context):
+    q = queries(context, 1)
+    out = attend(context, q, [1], [LENGTH], invariant=True)
+    assert error_ratio(out, reference(context, q, [LENGTH - 1])) <= 1
+
+
+def test_rows_are_written_to_their_slots(context):
+    keys, values, table, coding = context
+    blocks = torch.stack([table.min(), table.max()])
+    k, v = torch.randint(-8, 8, (2, 2, *keys.shape[2:]), device="cuda").bfloat16()
+    ops.write_kv(k, v, keys, values, (blocks * BLOCK_SIZE + 3).int(), coding)
+    for cache, expected in ((keys, k if coding is None else k - coding[2]), (values, v)):
+        assert torch.equal(torch.stack([cache[block, 3].bfloat16() for block in blocks.tolist()]), expected)

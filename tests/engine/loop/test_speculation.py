@@ -1,14 +1,16 @@
 """Whatever a request asks for, drafts change none of its tokens."""
 
+import asyncio
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
-from oracle import GREEDY, TOLERANCE, assert_greedy_match, mixed_batch, prompt
+from oracle import GREEDY, OPTIONS, TOLERANCE, assert_greedy_match, mixed_batch, prompt
 from tiny_models import FAMILIES, VOCAB, save_checkpoint
 
-from engine import SamplingParams, StructuredOutputsParams
+from engine import AsyncLLM, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine.errors import ConfigError, ModelError
 from engine.runner.graphs import Graphs
 from engine.scheduling.plan import Costs
@@ -33,15 +35,20 @@ def near(tmp_path_factory):
     return make
 
 
+def make_drafts_free(llm):
+    """As they never are with so small a model."""
+    speculation = llm._engine.scheduler.speculation
+    speculation._costs, speculation.source.costs = Costs(step=1, row=1e-6), Costs()
+
+
 @pytest.fixture
 def eager(load):
-    """Loads an engine that takes drafts to cost nothing, as they never do with so small a model."""
+    """Loads an engine that takes drafts to cost nothing."""
 
     def make(folder, config, in_flight=2, **options):
         llm = load(folder, speculative_config=config, **options)
         llm._engine.limits = llm._engine.limits._replace(steps_in_flight=in_flight)
-        speculation = llm._engine.scheduler.speculation
-        speculation._costs, speculation.source.costs = Costs(step=1, row=1e-6), Costs()
+        make_drafts_free(llm)
         return llm
 
     return make
@@ -109,6 +116,47 @@ def test_every_way_of_drawing_gives_the_same_bits_as_without_drafts(tiny_model, 
         before = llm.get_counters().drafted_tokens
         assert_same(llm, llm.generate(text, params), [result])
         assert source == "repeats" or llm.get_counters().drafted_tokens > before
+
+
+@pytest.mark.parametrize("source", ["repeats", "model"])
+def test_streams_of_async_llm_get_the_same_bits_while_another_is_aborted(tiny_model, load, near, device, source):
+    options = {"skip_tokenizer_init": False, "max_model_len": 128, "batch_invariant": True}
+    bias = dict.fromkeys((67, 68), 20) if source == "repeats" else None
+    sampled = SAMPLED | {"logit_bias": bias, "output_kind": RequestOutputKind.DELTA}
+    text, params = "abcab" * 4, [SamplingParams(**sampled, seed=1), SamplingParams(**sampled, seed=2, stop="abba")]
+    config = NGRAM if source == "repeats" else near(tiny_model)
+
+    async def stream(llm, each):
+        deltas = [result.outputs[0] async for result in llm.generate(text, each)]
+        tokens, logprobs = ([x for delta in deltas for x in getattr(delta, name)] for name in ("token_ids", "logprobs"))
+        return "".join(delta.text for delta in deltas), tokens, logprobs, deltas[-1].finish_reason
+
+    async def aborted(llm):
+        async for _ in llm.generate(text, SamplingParams(**sampled | {"max_tokens": 100}), "doomed"):
+            await llm.abort("doomed")
+
+    async def run():
+        given = OPTIONS | options | {"device": device, "num_kv_blocks": 64, "speculative_config": config}
+        async with AsyncLLM(tiny_model, **given) as llm:
+            make_drafts_free(llm)
+            _, *streams = await asyncio.gather(aborted(llm), *(stream(llm, each) for each in params))
+            return streams, llm.get_counters()
+
+    streams, counters = asyncio.run(run())
+    plain = [replace(each, output_kind=RequestOutputKind.FINAL_ONLY) for each in params]
+    expected = [result.outputs[0] for result in load(tiny_model, **options).generate([text] * 2, plain)]
+    assert streams == [(each.text, each.token_ids, each.logprobs, each.finish_reason) for each in expected]
+    assert 0 < counters.accepted_tokens < counters.drafted_tokens
+
+
+@pytest.mark.parametrize("options", [{"kv_cache_dtype": "fp8"}, {"model_impl": "transformers"}], ids=str)
+def test_drafts_work_from_the_prefix_cache_in_fp8_and_through_transformers(checkpoint, load, eager, near, options):
+    folder, request = checkpoint("mistral")[0], (prompt(40), SamplingParams(**SAMPLED, seed=0))
+    options = options | {"batch_invariant": "model_impl" not in options}
+    llm, expected = eager(folder, near(folder), **options), load(folder, **options).generate(*request)
+    for cached in (0, 32):
+        assert_same(llm, results := llm.generate(*request), expected)
+        assert results[0].num_cached_tokens == cached
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])

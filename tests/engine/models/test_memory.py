@@ -27,8 +27,8 @@ def save(config, weights, folder, form):
         save_file(weights, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("form", ["safetensors", "bin"])
-def test_the_peak_stays_near_the_checkpoints_size_beside_a_huge_cache(checkpoint, tmp_path, form):
+@pytest.mark.parametrize(("form", "route"), [("safetensors", "auto"), ("bin", "auto"), ("safetensors", "transformers")])
+def test_the_peak_stays_near_the_checkpoints_size_beside_a_huge_cache(checkpoint, tmp_path, form, route):
     """The head is a third of this model and is read last, when a second copy of it would count in full."""
     config = transformers.LlamaConfig(
         vocab_size=40_000, hidden_size=512, intermediate_size=2048, num_hidden_layers=5, num_attention_heads=8
@@ -40,7 +40,7 @@ def test_the_peak_stays_near_the_checkpoints_size_beside_a_huge_cache(checkpoint
     save(config, weights, tmp_path, form)
 
     def run(folder):
-        with LLM(folder, device="cpu", num_kv_blocks=4096, **OPTIONS) as llm:
+        with LLM(folder, device="cpu", num_kv_blocks=4096, model_impl=route, **OPTIONS) as llm:
             llm.generate(prompt(16), SamplingParams(temperature=0, max_tokens=8))
 
     run(checkpoint("llama")[0])  # The libraries' own code is paged in.

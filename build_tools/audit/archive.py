@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import IO, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from build_tools.audit.elf import MAGIC
 from build_tools.support.disk import writing_in
 from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.files import CHUNK
 
 MAX_MEMBERS = 100_000
 MAX_INDEX_BYTES = 32 << 20  # the zip directory, RECORD, and any other member that is parsed whole
 MAX_UNPACKED_BYTES = 16 << 30
 MAX_EXPANSION = 100  # unpacked size over archive size, once past EXPANSION_GRACE_BYTES
 EXPANSION_GRACE_BYTES = 64 << 20
-CHUNK_BYTES = 1 << 20
 
 _ZIP_ERRORS = (BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, OverflowError, OSError)
 
@@ -53,7 +54,7 @@ class Archive:
     def chunks(self, member: ZipInfo) -> Iterator[bytes]:
         """The member's content, a megabyte at a time."""
         with self._open(member) as stream:
-            while chunk := stream.read(CHUNK_BYTES):
+            while chunk := stream.read(CHUNK):
                 yield chunk
 
     def read(self, member: ZipInfo) -> bytes:
@@ -62,10 +63,14 @@ class Archive:
             raise DamagedMemberError(f"it has {member.file_size} bytes, and the limit is {MAX_INDEX_BYTES}")
         return b"".join(self.chunks(member))
 
+    def is_elf(self, member: ZipInfo) -> bool:
+        with self._open(member) as stream:
+            return stream.read(len(MAGIC)) == MAGIC
+
     @contextmanager
     def unpacked(self, member: ZipInfo) -> Iterator[BinaryIO]:
-        """The member in a nameless temporary file, or in memory if it is small."""
-        is_small = member.file_size <= CHUNK_BYTES
+        """For a binary, whose tables are read in any order: a nameless temporary file, or memory if it is small."""
+        is_small = member.file_size <= CHUNK
         with writing_in(Path(tempfile.gettempdir())), io.BytesIO() if is_small else tempfile.TemporaryFile() as file:
             file.writelines(self.chunks(member))
             file.seek(0)
@@ -76,8 +81,8 @@ class Archive:
         with self._open(member):  # Opening checks the member's own header.
             self._file.seek(member.header_offset + 26)
             self._file.seek(sum(struct.unpack("<HH", self._file.read(4))), io.SEEK_CUR)  # its name and extra field
-            for left in range(member.compress_size, 0, -CHUNK_BYTES):
-                yield self._file.read(min(left, CHUNK_BYTES))
+            for left in range(member.compress_size, 0, -CHUNK):
+                yield self._file.read(min(left, CHUNK))
 
     @contextmanager
     def _open(self, member: ZipInfo) -> Iterator[IO[bytes]]:

@@ -1,5 +1,6 @@
 """One pass over a wheel's member, which collects everything that the checks need from its content."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,11 +12,11 @@ from zipfile import ZipInfo
 import msgspec
 
 from build_tools.audit import elf
-from build_tools.audit.archive import CHUNK_BYTES, Archive, DamagedMemberError
+from build_tools.audit.archive import Archive, DamagedMemberError
 from build_tools.audit.binary import Binary, installed_path
 from build_tools.descriptions.host import Host
 from build_tools.support.errors import UsageError
-from build_tools.support.files import sha256
+from build_tools.support.files import CHUNK, sha256
 
 # Given a key and a way to compute its value, returns that value, perhaps as it was kept from before.
 Memo = Callable[[str, Callable[[], bytes]], bytes]
@@ -68,12 +69,17 @@ def _recall(archive: Archive, member: ZipInfo, path: Path, exports: bool, memo: 
 
 
 def _scan(archive: Archive, member: ZipInfo, path: Path, exports: bool) -> Scan:
+    if not archive.is_elf(member):  # Data, which may be far larger than the temporary folder, is only streamed.
+        digest, size = hashlib.sha256(), 0
+        for chunk in archive.chunks(member):
+            digest.update(chunk)
+            size += len(chunk)
+        return Scan(size, digest.hexdigest(), _search_text(archive.chunks(member) if path.suffix == ".json" else ())[0])
     with archive.unpacked(member) as file:
-        is_elf = file.read(len(elf.MAGIC)) == elf.MAGIC
         found = Scan(sha256=sha256(_chunks(file)), size=file.tell())
-        found.paths, banner_cuda_major = _search_text(_chunks(file) if is_elf or path.suffix == ".json" else ())
+        found.paths, banner_cuda_major = _search_text(_chunks(file))
         try:
-            if is_elf and elf.Elf(file).machine:
+            if elf.Elf(file).machine:
                 found.binary = binary = Binary.read(file, path, exports=exports, gpu_code=True)
                 binary.cuda_major = binary.cuda_major or (banner_cuda_major if binary.machine_code else None)
         except elf.DamagedLibraryError as error:
@@ -83,7 +89,7 @@ def _scan(archive: Archive, member: ZipInfo, path: Path, exports: bool) -> Scan:
 
 def _chunks(file: BinaryIO) -> Iterable[bytes]:
     file.seek(0)
-    return iter(lambda: file.read(CHUNK_BYTES), b"")
+    return iter(lambda: file.read(CHUNK), b"")
 
 
 def _search_text(chunks: Iterable[bytes]) -> tuple[list[str], int | None]:

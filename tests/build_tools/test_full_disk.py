@@ -8,6 +8,7 @@ import pytest
 from checkout import ROOT
 from prerequisites import in_namespace
 from release_index import write_wheel
+from sample_wheels import make_wheel
 
 
 @pytest.fixture
@@ -40,9 +41,18 @@ def test_an_index_takes_all_or_nothing_and_pruning_frees_it(on_small_disk, tmp_p
     assert shown == [f"disk/i/simple/p/p-2-py3-none-any.whl{suffix}" for suffix in ("", ".metadata")]
 
 
+def test_data_that_is_larger_than_the_temporary_folder_is_audited_and_compared(on_small_disk, tmp_path):
+    for name in "ab":
+        make_wheel(tmp_path / name, {"weights.bin": name.encode() * 2_000_000, "table.json": b" " * 2_000_000})
+    shown, said = on_small_disk("export TMPDIR=$PWD/disk; tool check_wheel a/*; tool diff_wheels a/* b/*")
+    assert said == []
+    assert "passed: 0 errors, 0 warnings" in shown
+    assert any(line.startswith("  weights.bin: differs from byte 0") for line in shown)
+
+
 def test_the_temporary_folder_and_redirected_output_are_named(on_small_disk, tmp_path):
     for version in "12":
-        write_wheel(tmp_path, "p", version, {"p.py": version * 2_000_000})
+        write_wheel(tmp_path, "p", version, {"p.so": "\x7fELF" + version * 2_000_000})
     _, said = on_small_disk("TMPDIR=$PWD/disk tool diff_wheels p-*; fill; tool diff_wheels p-* > disk/report")
     assert said == [
         "error: disk: No space left on device. Free some there, or set TMPDIR to a folder on a larger disk.",

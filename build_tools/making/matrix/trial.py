@@ -11,7 +11,6 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from build_tools.audit import declared
 from build_tools.audit.archive import open_wheel
-from build_tools.audit.elf import MAGIC
 from build_tools.audit.report import several
 from build_tools.descriptions.extension import Extension
 from build_tools.descriptions.locks import Locks
@@ -93,8 +92,7 @@ def _link(torch: Path, site_packages: Path) -> None:
 def _libraries(wheel: Path) -> list[str]:
     """One with a version after its name is bundled, and is loaded by those that need it."""
     with open_wheel(wheel) as archive:
-        named = (each for each in archive.members if each.filename.endswith(".so"))
-        found = [each.filename for each in named if next(archive.chunks(each), b"").startswith(MAGIC)]
+        found = [each.filename for each in archive.members if each.filename.endswith(".so") and archive.is_elf(each)]
     found = [re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", name) for name in found]
     return [name for name in found if not re.match(r"[^/]+\.(data|libs)/", name)]
 

@@ -101,8 +101,8 @@ def _member(one: Archive, ours: ZipInfo, other: Archive, theirs: ZipInfo) -> Ite
         yield Difference("packing", name, "the same content, compressed differently")
         return
     inner = []
-    with one.unpacked(ours) as left, other.unpacked(theirs) as right:
-        if left.read(4) == right.read(4) == elf.MAGIC:
+    if one.is_elf(ours) and other.is_elf(theirs):
+        with one.unpacked(ours) as left, other.unpacked(theirs) as right:
             binaries = elf.Elf(left), elf.Elf(right)
             inner = [Difference("section", name, text) for text in _sections(*binaries)]
             inner += _interfaces(name, *binaries)

@@ -12,25 +12,26 @@ from typing import Any
 from build_tools import commands
 from build_tools.arguments.parser import Parser, call
 from build_tools.support.console import reporting
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import IN_CHECKOUT, ToolError, UsageError
 from build_tools.support.files import explained_os_errors
 
 _DISTRIBUTION = "pinion-build"
+_PROGRAM = "python -m build_tools" if IN_CHECKOUT else _DISTRIBUTION
+_OFFERED = commands.VERBS if IN_CHECKOUT else commands.STANDALONE
 
 
-def parse(argv: Sequence[str], is_standalone: bool = False) -> dict[str, Any]:
+def parse(argv: Sequence[str]) -> dict[str, Any]:
     """The values of the options, and under "run" the function that takes them."""
-    program, verb = _DISTRIBUTION if is_standalone else "python -m build_tools", argv[0] if argv else ""
-    if verb not in commands.VERBS:
-        _overview(program, is_standalone).parse_args(argv[:1])  # which ends in the help, the version or an error
-    if is_standalone and verb not in commands.STANDALONE:
+    if (verb := argv[0] if argv else "") not in commands.VERBS:
+        _overview().parse_args(argv[:1])  # which ends in the help, the version or an error
+    if verb not in _OFFERED:
         raise UsageError(f"{verb} works on a checkout of Pinion. Run `.ci/nox -s {verb}` in one.")
     try:
         module = importlib.import_module(commands.VERBS[verb])  # alone, so it runs without the others' libraries
     except ModuleNotFoundError as error:
-        lack = f"{verb} needs the module {error.name}, which {sys.executable} lacks"
-        raise ToolError(f"{lack}. Install it, or use `nox -s {verb}`.") from None
-    parser = Parser(prog=f"{program} {verb}", usage=getattr(module, "USAGE", None), description=module.__doc__)
+        cure = f"Install it, or use `nox -s {verb}`" if IN_CHECKOUT else f"Install {_DISTRIBUTION} again"
+        raise ToolError(f"{verb} needs the module {error.name}, which {sys.executable} lacks. {cure}.") from None
+    parser = Parser(prog=f"{_PROGRAM} {verb}", usage=getattr(module, "USAGE", None), description=module.__doc__)
     parser.declare(module.run)
     if verb in commands.BUILDING:
         parser.add_argument("--verbose", action="store_true", help="show the details that would go to a log")
@@ -41,15 +42,15 @@ def parse(argv: Sequence[str], is_standalone: bool = False) -> dict[str, Any]:
     return vars(parser.parse_args(argv[1:])) | {"argv": list(argv)}
 
 
-def _overview(program: str, is_standalone: bool) -> Parser:
-    parser = Parser(prog=program, description=__doc__)
-    if is_standalone:
+def _overview() -> Parser:
+    parser = Parser(prog=_PROGRAM, description=__doc__)
+    if not IN_CHECKOUT:
         from importlib.metadata import metadata
 
         parser.description = (about := metadata(_DISTRIBUTION))["Summary"]
         parser.add_argument("--version", action="version", version=f"%(prog)s {about['Version']}")
     verbs = parser.add_subparsers(metavar="VERB", required=True)
-    for verb in sorted(commands.STANDALONE if is_standalone else commands.VERBS):
+    for verb in sorted(_OFFERED):
         verbs.add_parser(verb, help=commands.description(verb).partition("\n")[0])
     return parser
 
@@ -70,32 +71,32 @@ def _run(values: dict[str, Any]) -> int:
     return status
 
 
-def main(argv: Sequence[str] | None = None, *, is_standalone: bool = False) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     try:
         with explained_os_errors():
-            values = parse(argv, is_standalone)
+            values = parse(argv)
             with reporting(argv[0], verbose=values.get("verbose", False)):
                 return _run(values)
     except ToolError as error:
-        print(f"error: {commands.without_nox(str(error)) if is_standalone else error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
 
 
-def entry_point(is_standalone: bool = True) -> int:
-    """As a process of its own, which by default is the command `pinion-build`."""
+def entry_point() -> int:
+    """As a process of its own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path is printed as the bytes that it is, in any locale.
         sys.stdout.reconfigure(errors="surrogateescape")
     # A cancelled CI job then cleans up its children and containers, as after Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    return main(is_standalone=is_standalone)
+    return main()
 
 
 if __name__ == "__main__":
-    sys.exit(entry_point(is_standalone=False))
+    sys.exit(entry_point())

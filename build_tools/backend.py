@@ -82,7 +82,6 @@ def _project(config_settings: Settings) -> Iterator["Project"]:
             f"error: the build has no config setting {min(config_settings)!r}. Its options are variables, such as "
             "TORCH_CUDA_ARCH_LIST=9.0, which `pinion-build build_wheel --help` lists."
         )
-    from build_tools.commands import without_nox
     from build_tools.support.errors import ToolError
 
     try:
@@ -93,7 +92,7 @@ def _project(config_settings: Settings) -> Iterator["Project"]:
         with explained_os_errors(), reporting("backend"):
             yield Project.load(Path.cwd())
     except ToolError as error:
-        sys.exit(f"error: {error if _is_held_by_the_project() else without_nox(str(error))}")
+        sys.exit(f"error: {error}")
     except ImportError as error:
         sys.exit(
             f"error: the build needs the module {error.name}, which is missing or too old. Leave build isolation on, "

@@ -9,7 +9,7 @@ from build_tools.arguments.parser import option
 from build_tools.arguments.values import BadValueError, output_folder
 from build_tools.descriptions.locks import Locks
 from build_tools.support import machine
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import IN_CHECKOUT, UsageError, how_to
 from build_tools.support.files import expanded
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ def _is_project(folder: Path) -> bool:
 
 
 # Installed as pinion-build, the tools lie in no checkout, and work in the caller's folder.
-IN_CHECKOUT = (Locks.own().root / "_packaging").is_dir()
 ROOT = Locks.own().root.parent if IN_CHECKOUT and not _is_project(Path.cwd()) else Path.cwd()
 IN_PROJECT = _is_project(ROOT)
 
@@ -46,7 +45,7 @@ def wheel_option(one_of: str = "") -> Any:
 
 def wheel_file(text: str) -> Path:
     if not zipfile.is_zipfile(path := expanded(text)):
-        raise BadValueError(f"{text} is missing or damaged. Build a wheel with `nox -s build_wheel`")
+        raise BadValueError(f"{text} is missing or damaged. Build a wheel with {how_to('build_wheel')}")
     if not path.name.startswith(f"{checkout().file_name}-") or path.name.count("-") < 4:
         raise BadValueError(f"{text} is not named as a wheel of {checkout().name}. Keep the built name")
     return path

@@ -5,7 +5,6 @@ further functions, each of which a word after the verb chooses.
 """
 
 import ast
-import re
 from pathlib import Path
 
 _TOOLS = Path(__file__).parents[1]
@@ -25,8 +24,3 @@ BUILDING = ("build_extension", "build_matrix", "build_wheel", "develop", "instal
 def description(verb: str) -> str:
     """Its module is not imported, so this needs none of its libraries."""
     return ast.get_docstring(ast.parse((_TOOLS.parent / f"{VERBS[verb].replace('.', '/')}.py").read_bytes())) or ""
-
-
-def without_nox(message: str) -> str:
-    """A message for someone who has `pinion-build` in its place."""
-    return re.sub(rf"`nox -s ({'|'.join(STANDALONE)})\b(?: --(?= ))?", r"`pinion-build \1", message)

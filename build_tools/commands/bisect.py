@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from build_tools.arguments.checkout import IN_CHECKOUT, IN_PROJECT, ROOT, checkout, reports_option
+from build_tools.arguments.checkout import IN_PROJECT, ROOT, checkout, reports_option
 from build_tools.arguments.content import Content
 from build_tools.arguments.parser import argument, flag, option
 from build_tools.arguments.values import existing_file, interpreter, reader, timeout_option, version
@@ -25,7 +25,7 @@ from build_tools.shipping.bisection.commits import Commits, commits_between
 from build_tools.shipping.bisection.releases import Releases, candidates
 from build_tools.shipping.bisection.surroundings import Surroundings
 from build_tools.shipping.history import private_clone, repository_of
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import IN_CHECKOUT, UsageError
 from build_tools.support.isolation import DEFAULT_TIMEOUT
 
 USAGE = """%(prog)s NAME --good VERSION --bad VERSION [options] -- COMMAND...

@@ -12,7 +12,7 @@ from build_tools.resolve.outdated import outdated as outdated_pins
 from build_tools.resolve.update import regenerate
 from build_tools.resolve.versions import all_versions, changes
 from build_tools.support.console import log
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.isolation import print_table
 
 
@@ -79,6 +79,6 @@ def _audit(ignored: set[str]) -> None:
     if packages := sorted({each.package for each in found if ignored.isdisjoint(each.names)}):
         raise ToolError(
             f"known vulnerabilities in {', '.join(packages)}. "
-            "Move each with `nox -s pins -- --bump NAME`, or accept an advisory with --ignore ID."
+            f"Move each with {how_to('pins', '--bump NAME')}, or accept an advisory with --ignore ID."
         )
     log.info("No known vulnerability%s.", " but those ignored" * bool(found))

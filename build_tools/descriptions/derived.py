@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from build_tools.descriptions.locks import FORMAT_VERSION, INPUTS, KINDS, REGENERATE, InputsFile
 from build_tools.descriptions.pins import Pins, requirement
 from build_tools.descriptions.target import X86
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import read_text, to_json
 from build_tools.support.typed import NewerFormatError, read_json
 
@@ -101,9 +101,9 @@ def drift(pins: Pins) -> Iterator[str]:
 
 def require_no_drift(pins: Pins) -> None:
     if not (pins.root / MANIFEST).exists():
-        raise ToolError(f"{pins.root / MANIFEST} is missing. Run `nox -s pins`, and commit the locks/ that it writes.")
+        raise ToolError(f"{pins.root / MANIFEST} is missing. Run {how_to('pins')}, and commit the new locks/.")
     if found := list(drift(pins)):
-        raise ToolError("\n  ".join(["the pins have drifted:", *found]) + "\nRun `nox -s pins` to regenerate.")
+        raise ToolError("\n  ".join(["the pins have drifted:", *found]) + f"\nRun {how_to('pins')} to regenerate.")
 
 
 def python_tag(version: str) -> str:

@@ -8,12 +8,12 @@ from typing import Literal, TypedDict
 from packaging.requirements import Requirement
 
 from build_tools.descriptions.target import X86
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import read_text, to_json
 
 FORMAT_VERSION = 1
 INPUTS = "locks/inputs.json"
-REGENERATE = "Run `nox -s pins` to generate it."
+REGENERATE = f"Run {how_to('pins')} to generate it."
 
 Kind = Literal["wheels", "conda"]
 KINDS: tuple[Kind, ...] = ("wheels", "conda")
@@ -109,7 +109,7 @@ class LockedInputs:
         if found := self._find(kind, name):
             return found["files"]
         table = "tool.pinion" if self.processor == X86 else f"tool.pinion.{self.processor}"
-        raise UsageError(f"pyproject.toml lacks {table}.{kind}.{name}. Pin it there, then run `nox -s pins`.")
+        raise UsageError(f"pyproject.toml lacks {table}.{kind}.{name}. Pin it there, then run {how_to('pins')}.")
 
     @property
     def nccl(self) -> LockedFile:

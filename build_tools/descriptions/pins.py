@@ -16,11 +16,11 @@ from build_tools.descriptions.locks import KINDS, Kind, Locks
 from build_tools.descriptions.migration import migrated
 from build_tools.descriptions.pyproject import Pyproject, Settings
 from build_tools.descriptions.target import ARM, X86, parse_architectures
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import UsageError, how_to
 from build_tools.support.files import decode
 from build_tools.support.typed import convert, load_toml, suggestion
 
-_CURE = "Correct it, then run `nox -s pins`."
+_CURE = f"Correct it, then run {how_to('pins')}."
 _TOOL_GROUP = "pinion-build:"  # before the name of one of the tool's groups
 _OLDEST_PYTHON, _USUAL_PYTHON = 10, "3.11"
 _FIRST_STABLE_TORCH = (2, 9)
@@ -164,7 +164,7 @@ def parse_pins(text: str, root: Path, tool: Pins | None) -> Pins:
     if not (isinstance(tools := document.get("tool"), dict) and "pinion" in tools):
         raise UsageError(
             f"{path} has no [tool.pinion]. Declare a library, as in [tool.pinion.libraries.NAME] with sources = "
-            '["csrc"]. For a project with a build of its own, use `nox -s build_extension`.'
+            f'["csrc"]. For a project with a build of its own, use {how_to("build_extension")}.'
         )
     pins = Pins(root, text, document, convert(document, Pyproject, path, _CURE), tool)
     try:

@@ -13,7 +13,7 @@ from build_tools.descriptions.locks import Locks
 from build_tools.fetch.settings import pip_settings
 from build_tools.support.cache import Cache
 from build_tools.support.console import log, progress
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import fingerprint, write_text
 from build_tools.support.machine import gpu_architectures, processor
 from build_tools.support.process import run
@@ -135,7 +135,7 @@ def choose_lock(locks: Locks, name: str, abi_tag: str) -> str:
             return f"{name}-cpu"
         reason = "no configured index offers it; docs/building.md says how to add one"
         if offered:
-            reason = f"its hash is not locked; `nox -s pins -- --bump torch=={torch.version}` adds it"
+            reason = f"its hash is not locked; {how_to('pins', '--bump torch==' + torch.version)} adds it"
         log.warning("Taking torch's CUDA build, about 3 GB, instead of its CPU build for %s: %s.", abi_tag, reason)
     return f"{name}-cuda"
 
@@ -168,7 +168,7 @@ def _wheelhouses(cache: Cache, lock: str) -> list[str]:
     if not (folders := [path for path in cache.folder("wheelhouses").glob("*") if path.is_dir()]):
         raise ToolError(
             f"the build is offline, and the cache in {cache.root} lacks the wheels of locks/{lock}.txt.\n"
-            "Run `nox -s cache -- fill` where there is a network, and copy that folder here."
+            f"Run {how_to('cache', 'fill')} where there is a network, and copy that folder here."
         )
     return [f"--find-links={folder}" for folder in folders]
 

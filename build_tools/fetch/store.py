@@ -13,7 +13,7 @@ from build_tools.support import manifest
 from build_tools.support.cache import Cache
 from build_tools.support.console import log
 from build_tools.support.disk import is_full
-from build_tools.support.errors import ToolError
+from build_tools.support.errors import ToolError, how_to
 from build_tools.support.files import fingerprint, sha256_file
 
 
@@ -61,7 +61,7 @@ class Store:
         if self.offline and (listed := "".join(f"\n  {name}" for name in missing)):
             raise ToolError(
                 f"the build is offline, and the cache in {self.cache.root} lacks:{listed}\n"
-                "Run `nox -s cache -- fill` where there is a network, and copy that folder here."
+                f"Run {how_to('cache', 'fill')} where there is a network, and copy that folder here."
             )
 
     def _land(self, client: Client, urls: Sequence[str], filename: str, sha256: str | None) -> Path:

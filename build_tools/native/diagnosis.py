@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from build_tools.audit.report import several
+from build_tools.support.errors import how_to
 
 _MISSING_HEADER = re.compile(
     r"fatal error: '?((?:ATen|c10|pybind11|torch(?!/csrc/stable|/headeronly))/\S+?|Python\.h)(?:: No such|' file not)"
@@ -28,7 +29,7 @@ def explain_failure(output: str, files: Mapping[str, bytes], *, left_out_cuda: b
         return (
             f"this code leaves torch's stable ABI, so one wheel cannot serve every torch. {' '.join(found)}\n"
             "Keep to the headers in torch/csrc/stable/ and torch/headeronly/. Or give the project a build of its own, "
-            "such as a setup.py with CUDAExtension, and make a wheel for each torch with `nox -s build_extension`."
+            f"such as a setup.py with CUDAExtension, and make a wheel for each torch with {how_to('build_extension')}."
         )
     if any(name.startswith("torch::stable::Tensor::") for name in undefined):
         return "linking failed. Each file that uses a Tensor needs #include <torch/csrc/stable/tensor.h>."

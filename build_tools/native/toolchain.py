@@ -15,7 +15,7 @@ from build_tools.fetch.http import FetchError
 from build_tools.fetch.store import Store
 from build_tools.fetch.unpacked import conda_prefix, nvidia_prefix
 from build_tools.support.console import log
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import fingerprint, write_text
 from build_tools.support.process import run
 
@@ -163,7 +163,7 @@ def warn_of_ignored_variables() -> None:
 
 def _only(name: str, files: list[LockedFile]) -> list[LockedFile]:
     if not (found := [file for file in files if file.name == name]):
-        raise UsageError(f"the pins of CUDA in pyproject.toml do not bring {name}. Add it, then run `nox -s pins`.")
+        raise UsageError(f"the pins of CUDA in pyproject.toml do not bring {name}. Add it, then run {how_to('pins')}.")
     return found
 
 

@@ -13,7 +13,7 @@ from build_tools.descriptions.pins import Pins, parse_pins
 from build_tools.descriptions.target import X86
 from build_tools.fetch.store import Store
 from build_tools.resolve.inputs import linux_wheels
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import UsageError, how_to
 
 
 def movable(pins: Pins) -> list[str]:
@@ -60,7 +60,7 @@ def bumped(pins: Pins, name: str, version: str, store: Store) -> Pins:
     # The other processor may pin the same release, and keeps it.
     if found := next((each for each in _edits(pins, package, pins[name], version) if each[name] == version), None):
         return found
-    raise UsageError(f'the pin of {name} is not written as "{package}=={pins[name]}". Edit it, then run `nox -s pins`.')
+    raise UsageError(f'{name} is not pinned as "{package}=={pins[name]}". Edit it, then run {how_to("pins")}.')
 
 
 def _edits(pins: Pins, package: str, old: str, new: str) -> Iterator[Pins]:

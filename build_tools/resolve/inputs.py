@@ -20,7 +20,7 @@ from build_tools.fetch.index import IndexFile, list_files
 from build_tools.fetch.store import Store
 from build_tools.fetch.unpacked import unpack_nccl
 from build_tools.support.console import log
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import fingerprint, sha256_file
 
 # The oldest machine that the tools must run on, whatever machine resolves them.
@@ -60,7 +60,7 @@ def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: st
     if not torch.cpu_wheels:
         log.warning(
             f"Warning: no CPU build of torch {version} is locked, so every machine will take the CUDA build.\n"
-            f"Name a page that has one in PIP_FIND_LINKS, then run `nox -s pins -- --bump torch=={version}`."
+            f"Name a page that has one in PIP_FIND_LINKS, then run {how_to('pins', '--bump torch==' + version)}."
         )
     return torch
 

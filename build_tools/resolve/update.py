@@ -14,7 +14,7 @@ from build_tools.resolve.inputs import newest_torch, resolve_inputs
 from build_tools.resolve.outdated import newest_that_fits
 from build_tools.resolve.requirements import Resolver
 from build_tools.resolve.versions import generated_inputs, generated_locks, locked_versions
-from build_tools.support.errors import UsageError
+from build_tools.support.errors import UsageError, how_to
 from build_tools.support.files import decode, write_files
 from build_tools.support.typed import suggestion
 
@@ -69,5 +69,5 @@ def _require_locked(name: str, version: str | None, pins: Pins) -> str:
     if version:
         raise UsageError(f"{name!r} is not pinned. {suggestion(name, {*movable(pins), 'torch'})}")
     if name not in locked_versions(generated_locks(pins.root).values()):
-        raise UsageError(f"{name!r} is not pinned, and no lock holds it. `nox -s pins -- --outdated` gives the names.")
+        raise UsageError(f"{name!r} is not pinned, and no lock holds it. {how_to('pins', '--outdated')} lists them.")
     return name

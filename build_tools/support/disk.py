@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from build_tools.support.errors import how_to
+
 _FULL = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}", re.IGNORECASE)
 _PATH = re.compile(r"""(?<=['"`‘])/[^'"`’]+|(?<![^\s=(])/[^\s:,)]+""")  # noqa: RUF001 (GNU's quotes)
 _NEARLY_FULL = 1 << 20
@@ -59,8 +61,8 @@ def explain_full(error: OSError) -> str:
     place, reason = place.resolve(), os.strerror(errno.EDQUOT if error.errno == errno.EDQUOT else errno.ENOSPC)
     for variable, cache in cache_folders().items():
         if place.is_relative_to(cache):
-            cure = f"Free some with `nox -s cache -- prune --days 0`, or set {variable} to a folder on a larger disk."
-            return f"{cache}: {reason}. {cure}"
+            prune = how_to("cache", "prune --days 0")
+            return f"{cache}: {reason}. Free some with {prune}, or set {variable} to a folder on a larger disk."
     temporary = _temporary()
     if place == temporary or re.match(rf"{re.escape(str(temporary))}/(pinion-|podman-|notes-)", str(place)):
         return f"{temporary}: {reason}. Free some there, or set TMPDIR to a folder on a larger disk."

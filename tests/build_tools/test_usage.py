@@ -1,9 +1,11 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from checkout import ROOT
+from plain_project import plain_project
 from release_index import write_wheel
 
 from build_tools.__main__ import main
@@ -71,3 +73,14 @@ def test_a_bad_variable_or_file_is_refused_before_anything_is_fetched(words, var
 def test_an_option_may_be_repeated_with_the_same_value(tmp_path):
     wheel = write_wheel(tmp_path, "other", "1", {})
     assert main(["index", str(tmp_path / "index"), str(wheel), "--max-age=3", "--max-age=3.0"]) == 0
+
+
+def test_the_installed_tool_names_its_own_commands_and_never_nox(tmp_path):
+    shutil.copytree(ROOT / "build_tools", tmp_path / "site/build_tools", ignore=shutil.ignore_patterns("_packaging"))
+    project = plain_project(tmp_path / "project")
+    shutil.rmtree(project.root / "locks")
+    for words, status, cure in [
+        ("develop --prebuilt absent.whl", 2, "Build a wheel with `pinion-build build_wheel`"),  # which argparse prints
+        ("pins --check", 1, "Run `pinion-build pins`"),
+    ]:
+        assert cure in project.run(*words.split(), status=status, PYTHONPATH=tmp_path / "site").stderr

@@ -19,7 +19,7 @@ from build_tools.native.plan import SYMBOLS_SUFFIX
 from build_tools.native.runner import compile_libraries
 from build_tools.support import manifest
 from build_tools.support.console import log
-from build_tools.support.errors import ToolError
+from build_tools.support.errors import ToolError, how_to
 from build_tools.support.files import chunks, copy, fingerprint, write_files
 
 
@@ -69,7 +69,7 @@ def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> N
 
     def original() -> Path:
         if (found := manifest.sha256_of(library := unpack_nccl(store, wheel)[0])) != pinned:
-            cure = "Remove locks/inputs.json, and run `nox -s pins`."
+            cure = f"Remove locks/inputs.json, and run {how_to('pins')}."
             raise ToolError(f"NCCL's library does not match its pin (sha256 {found}, expected {pinned}). {cure}")
         return library
 

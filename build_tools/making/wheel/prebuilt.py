@@ -18,13 +18,13 @@ from build_tools.making.wheel.inputs import BuildInputs
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.support import machine
 from build_tools.support.console import log
-from build_tools.support.errors import ToolError, UsageError
+from build_tools.support.errors import ToolError, UsageError, how_to
 from build_tools.support.files import expanded
 
 PREBUILT_VARIABLE = "ENGINE_PREBUILT"
 MAX_WHEELS = 1000
 
-_COMPILE = "Name a wheel of this tree's native sources, or compile them: `nox -s develop` alone does."
+_COMPILE = f"Name a wheel of this tree's native sources, or compile them: {how_to('develop')} alone does."
 
 
 def find_prebuilt(project: Project, source: str | Path) -> Path:
@@ -37,7 +37,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
     client = Client(replace(store.client.settings, index_urls=[f"{base}/simple"], find_links=[]))
     files = [file for file in list_files(project.name, client) if file.is_linux_wheel(processor) and not file.yanked]
     if not files:
-        cure = "Name a folder of `nox -s index`, or its URL."
+        cure = f"Name a folder of {how_to('index')}, or its URL."
         raise UsageError(f"{where} has no wheel of {project.name} for {processor}. {cure}")
     inputs_with, refusals = cache(partial(BuildInputs, project)), []
     for file in sorted(files, key=lambda file: file.version, reverse=True)[:MAX_WHEELS]:
@@ -45,7 +45,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
             record = Record.parse(client.read(file.url + RECORD_SUFFIX), file.filename)
             found = _differences(inputs_with(_options(record, "it"), record.toolchain.get("host")), record)
         except (NotFoundError, FileNotFoundError):
-            found = ["the index has no build record beside it, as `nox -s index` writes"]
+            found = [f"the index has no build record beside it, as {how_to('index')} writes"]
         except UsageError as error:
             found = [str(error)]
         if not found:
@@ -55,7 +55,7 @@ def find_prebuilt(project: Project, source: str | Path) -> Path:
     nearest = "\n  ".join(sorted(refusals, key=len)[0])
     raise ToolError(
         f"none of the {len(refusals)} newest wheels on {where} has this tree's native inputs. {nearest}\n"
-        "Compile them: `nox -s develop` alone does."
+        f"Compile them: {how_to('develop')} alone does."
     )
 
 

@@ -264,5 +264,6 @@ def test_the_backend_names_the_cure_as_this_project_has_it(plain, monkeypatch):
     with pytest.raises(SystemExit, match="no config setting 'cuda'"):
         backend.build_wheel("dist", {"cuda": "13"})
     shutil.rmtree("locks")
+    monkeypatch.setattr("build_tools.support.errors.IN_CHECKOUT", False)
     with pytest.raises(SystemExit, match="Run `pinion-build pins`"):
         backend.build_wheel("dist")

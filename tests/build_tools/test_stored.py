@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,17 @@ def test_either_kind_of_wheel_is_attested_and_indexed_with_its_record(stored, tm
     statement = base64.b64decode(json.loads(Path(f"{served}.sigstore.json").read_text())["dsseEnvelope"]["payload"])
     document = json.loads(stored.read_text())
     assert (document.get("torch_headers_sha256") or document["torch"][0]["sha256"]).encode() in statement
+
+
+@pytest.mark.parametrize("names", [["p"], ["auditwheel", "pinion-build"]])
+def test_an_index_serves_our_sbom_and_prunes_it_with_its_wheel(names, tmp_path):
+    for version in "12":
+        with zipfile.ZipFile(wheel := wheel_with(RECORDS[-1], tmp_path, version), "a") as archive:
+            for name in names:
+                archive.writestr(f"p-{version}.dist-info/sboms/{name}.cdx.json", name)
+        assert main(["index", str(tmp_path), str(wheel), "--max-age=0"]) == 0
+    served = {path.name: path.read_text() for path in tmp_path.glob("simple/p/*.cdx.json")}
+    assert served == {f"{wheel.name}.cdx.json": names[-1]}
 
 
 @pytest.mark.slow

@@ -20,6 +20,10 @@ from build_tools.shipping.provenance.bundle import BUNDLE_SUFFIX, bundle_path, r
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import atomic_write, copy, sha256_file
 
+SBOM_SUFFIX = ".cdx.json"
+# Ours comes first in an extension's wheel, whose own backend may have written one too.
+_SBOMS = [rf"[^/]+\.dist-info/sboms/{name}\.cdx\.json" for name in ("pinion-build", "[^/]+")]
+
 
 @dataclass(frozen=True)
 class Upload:
@@ -43,10 +47,12 @@ class Upload:
                 stated = metadata.get("name", ""), metadata.get("version", "")
                 if (canonicalize_name(stated[0], validate=True), Version(stated[1])) != (project, version):
                     raise ValueError(f"its METADATA is that of {' '.join(stated)}")
+                if record := record_text(archive):
+                    companions[RECORD_SUFFIX] = record[1]
+                    if sbom := next(filter(None, map(archive.find, _SBOMS)), None):
+                        companions[SBOM_SUFFIX] = archive.read(sbom)
             except (ValueError, DamagedMemberError) as error:
                 raise UsageError(f"no installer would take {path}: {error}. Add the wheel as it was built.") from None
-            if record := record_text(archive):
-                companions[RECORD_SUFFIX] = record[1]
         sha256 = sha256_file(path)
         if (bundle := bundle_path(path)).is_file():
             if _is_of_other_bytes(path, sha256):
@@ -73,7 +79,7 @@ class Upload:
                 raise ToolError(f"{self.path} changed while it was being added. Add it again once its build has ended.")
         elif sha256_file(folder / name) != sha256:
             raise ToolError(f"{folder / name} is taken by other bytes. Nothing was added. Move that file away.")
-        for suffix in (METADATA_SUFFIX, RECORD_SUFFIX, BUNDLE_SUFFIX):
+        for suffix in (METADATA_SUFFIX, RECORD_SUFFIX, SBOM_SUFFIX, BUNDLE_SUFFIX):
             if is_new:  # They would be those of other bytes.
                 (folder / f"{name}{suffix}").unlink(missing_ok=True)
             # Signing again gives other bytes, so the first attestation stays like any other file.

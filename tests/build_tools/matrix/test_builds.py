@@ -93,6 +93,8 @@ def test_a_new_torch_goes_from_the_file_to_an_environment(team, tmp_path):
     wheels = sorted(team.out.glob("*.whl"))
     assert len(wheels) == 3
     team.verb("index", tmp_path / "index", *wheels)
+    sboms = [json.loads(path.read_text()) for path in tmp_path.glob("index/simple/*/*.whl.cdx.json")]
+    assert sorted(each["metadata"]["component"]["name"] for each in sboms) == ["stable", "tied", "tied"]
     venv.create(tmp_path / "env", symlinks=True)
     zipfile.ZipFile(team.torch_wheels[1]).extractall(next(tmp_path.glob("env/lib/*/site-packages")))
     said = team.verb("install", "tied", "--into", tmp_path / "env", "--index", (tmp_path / "index").as_uri())
@@ -119,7 +121,9 @@ def test_a_failure_stops_no_other_cell_and_the_next_run_does_only_what_is_missin
     (team.folder / "unloadable/unloadable/__init__.py").write_text("import undeclared")
     (team.folder / "check.py").write_text("raise ValueError('a wrong answer')")
     team.write(team.torches[:1], broken="", unloadable="", untrue='test = "python check.py"', good="")
-    table = team.verb("build_matrix", status=1).stdout
+    said = team.verb("build_matrix", status=1)
+    assert "  build ./good, torch" in said.stderr.partition("== ./")[0]  # the plan, before any cell starts
+    table = said.stdout
     for text in ("oops", "No module named 'undeclared'", "its test failed: ValueError: a wrong answer", "1 of 4 cells"):
         assert text in table
     assert "oops" in next(team.out.glob("logs/broken-*-build.log")).read_text()

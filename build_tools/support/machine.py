@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -23,9 +24,10 @@ def processor() -> str:
 def gpu_architectures() -> list[str]:
     """The compute capabilities of the NVIDIA GPUs here, such as ["9.0"]."""
     try:
-        return sorted(set(run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]).split()))
+        said = run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
     except ToolError:  # There is no driver, or it has no device to drive.
         return []
+    return sorted(set(re.findall(r"(?m)^\d+\.\d$", said)))  # It writes [N/A] and the like for what it cannot read.
 
 
 def find_python(version: str) -> Path:

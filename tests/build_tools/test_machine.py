@@ -3,7 +3,7 @@ import os
 import pytest
 
 from build_tools.support.errors import UsageError
-from build_tools.support.machine import job_count
+from build_tools.support.machine import gpu_architectures, job_count
 
 GIB = 1 << 30
 V2 = {"proc/self/cgroup": "0::/pod/job\n"}
@@ -44,3 +44,10 @@ def test_max_jobs_decides_if_it_is_a_number(monkeypatch):
         monkeypatch.setenv("MAX_JOBS", value)
         with pytest.raises(UsageError, match="MAX_JOBS"):
             job_count(GIB)
+
+
+def test_a_gpu_that_the_driver_cannot_read_hides_no_other(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf '9.0\\n[Unknown Error]\\n[N/A]\\n8.6\\n9.0\\n'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert gpu_architectures() == ["8.6", "9.0"]

@@ -69,3 +69,10 @@ def test_the_guides_commands_sign_it_index_it_and_rebuild_it(axpy):
 def test_the_guide_shows_its_pyproject_toml():
     lines = (EXAMPLE / "pyproject.toml").read_text().replace(PLACEHOLDER, "URL").splitlines(keepends=True)
     assert "".join(line for line in lines if not line.startswith("#")) in GUIDE
+
+
+def test_its_ci_script_leaves_the_environment_of_develop_alone():
+    made = re.findall(r"venv --clear (\S+)", (EXAMPLE / ".ci/run").read_text())
+    assert {folder.partition("/")[0] for folder in made} == {"build"}
+    for pipeline in (".buildkite/pipeline.yml", ".github/workflows/wheel.yml"):
+        assert f"{made[0]}/bin/pinion-build attest" in (EXAMPLE / pipeline).read_text()

@@ -27,7 +27,7 @@ jobs:
         if: github.event_name == 'push'
         run: |
           printenv SIGNING_KEY > "$RUNNER_TEMP/key.pem"
-          .venv/tools/bin/pinion-build attest dist/*.whl --key "$RUNNER_TEMP/key.pem"
+          build/tools/bin/pinion-build attest dist/*.whl --key "$RUNNER_TEMP/key.pem"
         env:
           SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1

@@ -12,8 +12,9 @@ from build_tools.commands._extension import ProjectOptions, printing_the_cure, u
 from build_tools.descriptions.host import Host
 from build_tools.making.extension.build import build_extension
 from build_tools.making.host import describe_host
-from build_tools.shipping.environment.install import Builder, install, torch_of
-from build_tools.shipping.environment.torch_build import channel_of
+from build_tools.shipping.environment.install import install, torch_of
+from build_tools.shipping.environment.packages import channel_of
+from build_tools.shipping.environment.wheels import Builder
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 from build_tools.support.scratch import scratch_folder

@@ -16,8 +16,7 @@ from build_tools.audit.installed import Installed
 from build_tools.audit.loader import Loader
 from build_tools.audit.report import Report, several
 from build_tools.descriptions.host import Host
-from build_tools.shipping.environment.packages import applicable, files_of, source_tree
-from build_tools.shipping.environment.torch_build import channel_of
+from build_tools.shipping.environment.packages import applicable, channel_of, files_of, source_tree
 from build_tools.shipping.index.channels import needs_of, torch_requirement
 
 _LIBRARY = re.compile(r".*\.so[.\d]*")

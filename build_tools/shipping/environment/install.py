@@ -3,64 +3,40 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from build_tools.audit import declared
-from build_tools.audit.archive import open_wheel
 from build_tools.audit.check import check_wheel
 from build_tools.audit.installed import Installed, Torch
 from build_tools.audit.report import printable, some
 from build_tools.descriptions.host import Host
 from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import run_uv
-from build_tools.fetch.http import redacted
 from build_tools.fetch.store import Store
 from build_tools.shipping.environment.check import Checker
-from build_tools.shipping.environment.cure import REQUEST_FILE, Request, git_spec
-from build_tools.shipping.environment.dependencies import is_met, resolve
+from build_tools.shipping.environment.cure import REQUEST_FILE, Request
 from build_tools.shipping.environment.offers import Index
-from build_tools.shipping.environment.packages import applicable, files_of
-from build_tools.shipping.environment.torch_build import channel_of
+from build_tools.shipping.environment.packages import channel_of, files_of
 from build_tools.shipping.environment.transaction import Transaction
+from build_tools.shipping.environment.wheels import (
+    UNCHANGED,
+    Builder,
+    Wheel,
+    built,
+    dependencies_of,
+    requirement,
+    taken,
+)
 from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
-from build_tools.support.files import expanded, to_json
+from build_tools.support.files import to_json
 
-_UNCHANGED = "Nothing was changed."
-_EXTRAS = re.compile(r"\[([\w.,\s-]*)\]")
 # The audit's other errors, such as a size or a tag that is too bold, do not keep a wheel from working here.
 _DAMAGE = ("damage", "archive")
-
-
-@dataclass(frozen=True)
-class Builder:
-    """How to build a SPEC for this environment, and the options of `install` that say so."""
-
-    build: Callable[[str], Path]
-    options: Sequence[str]
-
-
-@dataclass(frozen=True)
-class _Wheel:
-    path: Path
-    extras: Sequence[str]
-    request: Request | None  # unless it has no source to go back to
-
-    @property
-    def name(self) -> str:
-        return parse_wheel_filename(self.path.name)[0]
-
-    def requirements(self, host: Host) -> list[Requirement]:
-        with open_wheel(self.path) as archive:
-            return applicable(declared.metadata(archive).get_all("Requires-Dist"), host, self.extras)
-
-    def __str__(self) -> str:
-        return f"{self.name}[{','.join(self.extras)}] @ {self.path.as_uri()}"
 
 
 def torch_of(host: Host) -> Torch:
@@ -83,19 +59,19 @@ def install(specs: Sequence[str], host: Host, source: str | Builder) -> list[str
 
     index = None
     if isinstance(source, Builder):
-        given = [_built(spec, source) for spec in specs]
+        given = [built(spec, source) for spec in specs]
     else:
-        wanted = list(map(_requirement, specs))
+        wanted = list(map(requirement, specs))
         index = Index(source, host, channel_of(torch), Store())
-        given = [_taken(each, index) for each in wanted]
-    wheels: dict[str, _Wheel] = {}
+        given = [taken(each, index) for each in wanted]
+    wheels: dict[str, Wheel] = {}
     for wheel in given:
         if wheel.name == "torch" or wheels.setdefault(wheel.name, wheel) != wheel:
-            raise UsageError(f"{wheel.name} is named twice, or is torch itself. Leave one out. {_UNCHANGED}")
+            raise UsageError(f"{wheel.name} is named twice, or is torch itself. Leave one out. {UNCHANGED}")
 
     with transaction.opened():
         installed = Installed(host.import_path)
-        others = _dependencies(wheels, index, host, installed, torch)
+        others = dependencies_of(wheels, index, host, installed, torch)
         for wheel in wheels.values():
             _audit(wheel.path, host)
         staged = _stage(wheels, others, transaction, host)
@@ -106,85 +82,12 @@ def install(specs: Sequence[str], host: Host, source: str | Builder) -> list[str
         return [f"{name}=={version}" for name, version in sorted(staged.versions.items())]
 
 
-def _requirement(spec: str) -> Requirement:
-    try:
-        if not ((wanted := Requirement(spec)).url or wanted.marker or spec.endswith((".whl", ".tar.gz", ".zip"))):
-            return wanted
-    except InvalidRequirement:
-        pass
-    raise UsageError(f"with --index, name a package as NAME or NAME==VERSION. To build {redacted(spec)}, leave it out.")
-
-
-def _taken(wanted: Requirement, index: Index) -> _Wheel:
-    # The index may hold the wheel for another torch under another version.
-    request = Request([re.sub(r"\+[\w.]+", "", str(wanted)), "--index", index.address])
-    return _Wheel(index.wheel(wanted), sorted(wanted.extras), request)
-
-
-def _built(spec: str, builder: Builder) -> _Wheel:
-    extras = None if expanded(spec).exists() else _EXTRAS.search(spec)
-    bare = spec.replace(extras[0], "") if extras else spec
-    names, path = re.findall(r"[\w.-]+", extras[1]) if extras else [], expanded(bare)
-    if path.suffix == ".whl" and path.is_file():
-        if builder.options:
-            raise UsageError(f"{path.name} is built already, so {builder.options[0]} cannot apply. Leave it out.")
-        try:
-            parse_wheel_filename(path.name)
-        except ValueError as error:
-            raise UsageError(f"{error}. Give the wheel its original name.") from None
-        return _Wheel(path, names, None)
-    wheel = builder.build(bare)
-    again = str(path) if path.exists() else _exact_source(wheel)
-    # The GPUs go with the machine and its torch, so they are chosen anew each time.
-    options = (each for each in builder.options if not each.startswith("--cuda-archs"))
-    return _Wheel(wheel, names, Request([again, *options]))
-
-
-def _exact_source(wheel: Path) -> str:
-    """The commit or release that a branch or a bare name stood for."""
-    extension = declared.record_of(wheel).extension
-    assert extension
-    if (origin := extension.origin).git:
-        return git_spec(origin.git, origin.commit, origin.subdirectory)
-    return "{}=={}".format(*parse_sdist_filename(origin.sdist))
-
-
-def _dependencies(
-    wheels: dict[str, _Wheel], index: Index | None, host: Host, installed: Installed, torch: Torch
-) -> list[Requirement]:
-    """Those that come from the user's own indexes. Any that `index` has a page for come from it, and join `wheels`."""
-    version = installed.version("torch") or torch.version
-    while True:
-        needed = [each for wheel in wheels.values() for each in wheel.requirements(host)]
-        for each in needed:
-            if canonicalize_name(each.name) == "torch" and not each.specifier.contains(version, prereleases=True):
-                raise ToolError(f"a wheel requires {each}, and this is {version}, which stays. {_UNCHANGED}")
-        unmet = [
-            each
-            for each in needed
-            if canonicalize_name(each.name) != "torch"
-            and (canonicalize_name(each.name) in wheels or each.extras or not is_met(each, installed))
-        ]
-        if not unmet:
-            return []
-        ours = (index.names if index else set()) - {*wheels, "torch"}
-        private = [each for each in unmet if canonicalize_name(each.name) in ours and not is_met(each, installed)]
-        if not private:
-            files = {name: str(wheel) for name, wheel in wheels.items()}
-            chosen = resolve(files, host, installed, version, only_wheels=index is not None)
-            if not (private := [Requirement(name) for name in chosen if name in ours]):
-                return list(chosen.values())
-        assert index
-        wheel = _taken(private[0], index)
-        wheels[wheel.name] = wheel
-
-
 def _audit(wheel: Path, host: Host) -> None:
     if not {str(tag) for tag in parse_wheel_filename(wheel.name)[3]}.intersection(host.tags):
-        raise ToolError(f"{wheel.name} is not for this Python and machine, which take {host.tags[0]}. {_UNCHANGED}")
+        raise ToolError(f"{wheel.name} is not for this Python and machine, which take {host.tags[0]}. {UNCHANGED}")
     for finding in check_wheel(wheel).findings:
         if finding.severity == "error" and finding.check in _DAMAGE:
-            raise ToolError(f"{wheel.name} is damaged: {printable(finding.message)} {_UNCHANGED}")
+            raise ToolError(f"{wheel.name} is damaged: {printable(finding.message)} {UNCHANGED}")
 
 
 @dataclass(frozen=True)
@@ -193,15 +96,13 @@ class _Staged:
     versions: dict[str, str]
 
 
-def _stage(
-    wheels: Mapping[str, _Wheel], others: Sequence[Requirement], transaction: Transaction, host: Host
-) -> _Staged:
+def _stage(wheels: Mapping[str, Wheel], others: Sequence[Requirement], transaction: Transaction, host: Host) -> _Staged:
     log.info("Installing into %s", transaction.prefix)
     run_uv(
         Locks.own(),
         *("pip", "install", f"--python={host.python}", f"--prefix={transaction.stage}", "--no-config", "--no-deps"),
         *("--link-mode=copy", *(str(wheel.path) for wheel in wheels.values()), *map(str, others)),
-        cure=_UNCHANGED,
+        cure=UNCHANGED,
     )
     for wheel in wheels.values():
         for folder in transaction.stage.glob("lib*/*/*-packages/*.dist-info"):
@@ -229,7 +130,7 @@ def _require_loading(staged: _Staged, needed: set[str], host: Host) -> None:
         problems = "".join(f"\n  {printable(each)}" for each in verdict.problems)
         if problems and verdict.name in needed:
             raise ToolError(
-                f"{verdict.name} {verdict.version} would not work in this environment:{problems}\n{_UNCHANGED}"
+                f"{verdict.name} {verdict.version} would not work in this environment:{problems}\n{UNCHANGED}"
             )
         if problems:
             log.warning("%s, which only a dependency asks for, will not load here:%s", verdict.name, problems)
@@ -244,8 +145,8 @@ def _replaced_files(staged: _Staged, installed: Installed, transaction: Transact
         package = installed.packages.get(name)
         if package and Path(str(package.locate_file(""))).resolve().is_relative_to(transaction.prefix.resolve()):
             if package.read_text("RECORD") is None:
-                raise UsageError(f"the installed {name} does not list its files. Uninstall it first. {_UNCHANGED}")
+                raise UsageError(f"the installed {name} does not list its files. Uninstall it first. {UNCHANGED}")
             old += [path for path in files_of(package) if path.is_relative_to(transaction.prefix)]
     if torchs := [str(path) for path in (*old, *transaction.staged()) if path.is_relative_to(torch.folder)]:
-        raise ToolError(f"that would change torch's own folder, at {some(torchs)}. {_UNCHANGED}")
+        raise ToolError(f"that would change torch's own folder, at {some(torchs)}. {UNCHANGED}")
     return old

@@ -16,15 +16,10 @@ from build_tools.fetch.http import Client, NotFoundError, local_path, redacted
 from build_tools.fetch.index import IndexFile
 from build_tools.fetch.store import Store
 from build_tools.shipping.index.channels import Channel
-from build_tools.shipping.index.listing import JSON_PAGE, Entry, Hashes
+from build_tools.shipping.index.listing import JSON_PAGE, Entry, Page
 from build_tools.support.console import log
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.typed import parse_json
-
-
-class _Page(Struct, rename={"in_channels": "_in_channels"}):
-    files: list[Entry]
-    in_channels: list[Entry] = []
 
 
 class _Project(Struct):
@@ -49,10 +44,10 @@ class Index:
         self._client = Client(replace(store.client.settings, index_urls=[self._root]))
         cure = "Name the root of an index that `index` wrote."
         try:
-            listed = parse_json(self._read(f"simple/{JSON_PAGE}"), _Projects, f"the list of {self.address}", cure)
+            text = self._client.read(f"{self._root}/simple/{JSON_PAGE}")
         except (NotFoundError, FileNotFoundError, NotADirectoryError):
             raise UsageError(f"{self.address} has no simple/{JSON_PAGE}, or does not let it be read. {cure}") from None
-        self.names = {project.name for project in listed.projects}
+        self.names = {each.name for each in parse_json(text, _Projects, f"the list of {self.address}", cure).projects}
 
     def wheel(self, wanted: Requirement) -> Path:
         """The newest that fits, checked by its hash."""
@@ -69,19 +64,16 @@ class Index:
         best = max((entry for entry in fitting if entry.version in allowed), key=self._preference)
         log.info("Taking %s from %s", best.filename, self.address)
         url = f"{self._root}/simple/{name}/{quote(best.filename)}"
-        file = IndexFile(best.filename, url, _checked(best.hashes), best.version, frozenset(), yanked=False)
+        file = IndexFile(best.filename, url, best.hashes.sha256, best.version, frozenset(), yanked=False)
         return self._store.download(file, self._client)
 
     def _entries(self, name: str) -> list[Entry]:
         where = f"the page of {name} on {self.address}"
-        page = parse_json(self._read(f"simple/{name}/{JSON_PAGE}"), _Page, where, "Run `index` on it again.")
+        text = self._client.read(f"{self._root}/simple/{name}/{JSON_PAGE}")
+        page = parse_json(text, Page, where, "Run `index` on it again.")
         entries = (*page.files, *page.in_channels)
         named = (entry for entry in entries if parse_wheel_filename(entry.filename)[0] == name)
         return sorted((entry for entry in named if "/" not in entry.filename), key=lambda entry: entry.version)
-
-    def _read(self, page: str) -> bytes:
-        url = f"{self._root}/{page}"
-        return path.read_bytes() if (path := local_path(url)) else self._client.page(url, "*/*")[2].encode()
 
     def _rank(self, entry: Entry) -> int | None:
         tags = set(map(str, parse_wheel_filename(entry.filename)[3]))
@@ -98,10 +90,3 @@ class Index:
     def _preference(self, entry: Entry) -> tuple[Version, bool, int, Version, object]:
         is_home, build = entry.needs.home == self._channel, parse_wheel_filename(entry.filename)[2]
         return Version(entry.version.public), is_home, -(self._rank(entry) or 0), entry.version, build
-
-
-def _checked(hashes: Hashes) -> str:
-    """It will name a folder in the cache."""
-    if len(hashes.sha256) != 64 or hashes.sha256.strip("0123456789abcdef"):
-        raise ToolError(f"the index gives the malformed sha256 {hashes.sha256!r}. Run `index` on it again.")
-    return hashes.sha256

@@ -1,4 +1,4 @@
-"""What an installed package requires, and which files it has."""
+"""What an installed package requires, which files it has, and which build of torch is there."""
 
 import csv
 import os
@@ -9,9 +9,13 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 
+from build_tools.audit.installed import Torch
 from build_tools.descriptions.host import Host
 from build_tools.fetch.http import local_path
+from build_tools.shipping.index.channels import Channel
+from build_tools.support.errors import UsageError
 
 
 class _Vcs(Struct):
@@ -68,3 +72,15 @@ def files_of(package: Distribution, ending: str = "") -> list[Path]:
         names = (row[0] for row in csv.reader(line for line in record.splitlines() if ending in line) if row)
     root = str(package.locate_file(""))
     return [Path(os.path.normpath(Path(root, str(name)))) for name in names]
+
+
+def channel_of(torch: Torch) -> Channel:
+    """The one of an index that suits this torch."""
+    try:
+        version = Version(torch.version)
+    except InvalidVersion:
+        raise UsageError(f"{torch.folder / 'version.py'} names no version. Install torch again.") from None
+    other = next((name for name in ("rocm", "xpu") if name in (version.local or "")), "cpu")
+    # conda's builds call themselves 2.5.1.post306.
+    release = version.public if version.is_prerelease else version.base_version
+    return Channel(Version(release), f"cu{torch.cuda_major}" if torch.cuda_major else other)

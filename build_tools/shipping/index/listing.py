@@ -27,7 +27,7 @@ _Text = Annotated[str, Meta(pattern=r"^[^\ud800-\udfff]*$", description="valid t
 
 
 class Hashes(Struct, frozen=True):
-    sha256: _Text
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description="a sha256")]  # It names a folder in a cache.
 
 
 class Entry(Struct, frozen=True, rename="kebab"):
@@ -61,7 +61,7 @@ class _Versioned(Struct):
     meta: _Meta
 
 
-class _Page(Struct, rename={"pruned": "_pruned", "in_channels": "_in_channels"}):
+class Page(Struct, rename={"pruned": "_pruned", "in_channels": "_in_channels"}):
     files: list[Entry]
     pruned: dict[_Text, str]
     in_channels: list[Entry] = []
@@ -89,7 +89,7 @@ class Listing:
         cure = "Remove it, and the wheels there are listed anew."
         if (version := read_json(path, _Versioned, cure).meta.format_version) > FORMAT_VERSION:
             raise NewerFormatError(f"{path} has format {version}, and these tools read {FORMAT_VERSION}. Upgrade them.")
-        page = read_json(path, _Page, cure)
+        page = read_json(path, Page, cure)
         entries = [_upgraded(entry, folder) for entry in page.files] if version == 1 else page.files
         return cls(folder, {entry.filename: entry for entry in (*entries, *page.in_channels)}, page.pruned)
 

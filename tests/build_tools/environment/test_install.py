@@ -12,6 +12,7 @@ from small_torch import extension_library
 
 from build_tools.making.host import describe_host
 from build_tools.shipping.environment.transaction import Transaction
+from build_tools.support.files import sha256_file
 
 FOR_2_13 = "1+torch2.13.0.cpu", "torch==2.13.0"
 
@@ -99,6 +100,9 @@ def test_a_refusal_changes_nothing(place):
         ("--env=A=1", 2, "--env is for a build"),
     ]:
         assert message in place.install("good", spec, status=status)
+    page = place.private / "simple/altered/index.json"
+    page.write_text(page.read_text().replace(sha256_file(altered), "../outside"))
+    assert "hashes.sha256 must be a sha256" in place.install("altered", status=2)
     assert "Name the root of an index" in place.install("good", index=place.folder, status=2)
     shutil.rmtree(place.site / "torch")
     assert "has no torch" in place.install("good", status=2)

@@ -1,6 +1,5 @@
 """The result of an audit, as JSON for programs and as text for people."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
@@ -76,10 +75,6 @@ class Report:
     def warn(self, check: str, message: str, members: Iterable[str] = (), group: str = "") -> None:
         """Record a finding that does not."""
         self.findings.append(Finding("warning", check, message, tuple(members), group))
-
-    def to_json(self) -> str:
-        """The whole report."""
-        return json.dumps(self.document(), indent=2)
 
     def document(self) -> dict[str, object]:
         return {"format_version": FORMAT_VERSION, "passed": self.passed, **asdict(self)}

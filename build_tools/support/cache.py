@@ -40,10 +40,6 @@ class Cache:
     outputs: Path
 
     @classmethod
-    def at(cls, root: Path) -> "Cache":
-        return cls(root, root / "outputs")
-
-    @classmethod
     def from_environment(cls) -> "Cache":
         folders = disk.cache_folders()
         for variable, folder in folders.items():

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkout import ROOT
+from checkout import ROOT, cache_at
 
 from build_tools.support.cache import Cache
 from build_tools.support.files import fingerprint
@@ -14,7 +14,7 @@ from build_tools.support.files import fingerprint
 
 @pytest.fixture
 def cache(tmp_path):
-    return Cache.at(tmp_path / "cache")
+    return cache_at(tmp_path / "cache")
 
 
 def fill(folder):
@@ -50,7 +50,7 @@ def test_a_damaged_entry_is_made_again(cache, damage):
 def test_a_copied_cache_is_still_good(cache, tmp_path):
     cache.entry("tools", "key", fill)
     shutil.copytree(cache.root, tmp_path / "copy", symlinks=True, copy_function=shutil.copy)
-    assert Cache.at(tmp_path / "copy").find("tools", "key")
+    assert cache_at(tmp_path / "copy").find("tools", "key")
 
 
 def test_a_failed_fill_leaves_nothing(cache):

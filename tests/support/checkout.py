@@ -9,6 +9,7 @@ from build_tools.descriptions.target import parse_architectures
 from build_tools.fetch.store import Store
 from build_tools.fetch.unpacked import conda_tool
 from build_tools.native.toolchain import pinned_toolchain
+from build_tools.support.cache import Cache
 from build_tools.support.machine import processor
 
 ROOT = Path(__file__).parents[2]
@@ -29,3 +30,7 @@ def provide_toolchain(folder, architectures="none", cuda=None):
     folder.mkdir(exist_ok=True)
     toolchain.provide(Store(), folder)
     return toolchain
+
+
+def cache_at(root):
+    return Cache(root, root / "outputs")

@@ -5,11 +5,11 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-import build_tools
+from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.project import Project
 from build_tools.making.wheel.tree import read_tree
 
-TOOLS_PARENT = Path(build_tools.__file__).resolve().parents[1]  # site-packages, or a checkout
+TOOLS_PARENT = Locks.own().root.parent  # site-packages, or a checkout
 
 
 def has_own_tools(tree: Path) -> bool:

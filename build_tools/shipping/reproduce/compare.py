@@ -40,11 +40,6 @@ class Difference:
         return f"{self.kind} " * (self.kind in claims.KINDS) + f"{self.subject}: {self.text}"
 
 
-def differences(first: Path, second: Path) -> list[str]:
-    """One line for each difference; none if the files are the same."""
-    return list(map(str, compare(first, second)))
-
-
 def compare(first: Path, second: Path) -> list[Difference]:
     """In the order of KINDS."""
     with open_wheel(first) as one, open_wheel(second) as other:

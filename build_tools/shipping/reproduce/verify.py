@@ -21,7 +21,7 @@ from build_tools.making.wheel.release import has_own_tools, tool_release
 from build_tools.making.wheel.sdist import build_sdist
 from build_tools.making.wheel.tree import read_tree
 from build_tools.shipping.history import export
-from build_tools.shipping.reproduce.compare import differences
+from build_tools.shipping.reproduce.compare import compare
 from build_tools.shipping.reproduce.rebuild import rebuild
 from build_tools.support import machine
 from build_tools.support.cache import Cache
@@ -105,10 +105,12 @@ def _unpack_sdist(project: Project, out: Path, tree: Path) -> Path:
 
 def _require_same(pairs: list[tuple[Path, Path]], evidence: Path, advice: str = "") -> dict[str, str]:
     """`advice` names a likely cause of differences."""
-    hashes, found = {first.name: sha256_file(first) for first, _ in pairs}, []
+    hashes, found = {first.name: sha256_file(first) for first, _ in pairs}, list[str]()
     for first, second in pairs:
         if sha256_file(second) != hashes[first.name]:
-            found += differences(first, second) if second.suffix == ".whl" else [f"{first.name}: the sdists differ"]
+            found += (
+                map(str, compare(first, second)) if second.suffix == ".whl" else [f"{first.name}: the sdists differ"]
+            )
             copy(first, evidence / "first" / first.name)
             copy(second, evidence / "second" / second.name)
     if found:

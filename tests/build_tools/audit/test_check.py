@@ -4,13 +4,13 @@ import platform
 import random
 
 import pytest
+from checkout import cache_at
 from sample_wheels import DIST_INFO, RECORD_MEMBER, build_record, compile_library, make_wheel, record_row
 
 from build_tools.__main__ import main
 from build_tools.audit import manylinux, scan
 from build_tools.audit.archive import Archive
 from build_tools.audit.check import check_wheel
-from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are tagged for x86-64")
@@ -196,7 +196,7 @@ def test_large_member_is_inflated_once_unless_it_or_the_memo_changes(tmp_path, l
         Archive, "chunks", lambda self, member: inflated.append(member.filename) or chunks(self, member)
     )
     content = library.ljust(scan.MEMO_FROM_BYTES, b"\0")
-    wheel, cache = make_wheel(tmp_path, {"big.so": content}), Cache.at(tmp_path / "cache")
+    wheel, cache = make_wheel(tmp_path, {"big.so": content}), cache_at(tmp_path / "cache")
 
     first = check_wheel(wheel, memo=cache.memo)
     assert check_wheel(wheel, memo=cache.memo) == first
@@ -226,4 +226,4 @@ def test_repeated_warnings_take_one_line_and_stay_whole_in_json(tmp_path):
     (line,) = (line for line in report.to_text().splitlines() if line.startswith("warning"))
     assert "9 times" in line
     assert "0.so, 1.so, 2.so and 6 more" in line
-    assert len(json.loads(report.to_json())["findings"]) == 9
+    assert len(report.document()["findings"]) == 9

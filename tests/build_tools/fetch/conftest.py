@@ -1,8 +1,8 @@
 import pytest
+from checkout import cache_at
 from loopback_mirror import Mirror, client
 
 from build_tools.fetch.store import Store
-from build_tools.support.cache import Cache
 
 
 @pytest.fixture
@@ -13,6 +13,6 @@ def mirror():
 
 @pytest.fixture
 def store(mirror, tmp_path):
-    store = Store(Cache.at(tmp_path / "cache"))
+    store = Store(cache_at(tmp_path / "cache"))
     store.client = client(mirror.index_url)
     return store

@@ -2,11 +2,10 @@ import io
 import zipfile
 
 import pytest
-from checkout import LOCKS
+from checkout import LOCKS, cache_at
 
 from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import cache_key, extract_headers, torch_headers, torch_wheels
-from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
 
 CPU = "torch-2.0.0+cpu-cp311-cp311-manylinux_2_28_x86_64.whl"
@@ -67,7 +66,7 @@ def test_altered_headers_are_never_used(store, mirror, sha256):
 
 @pytest.mark.slow
 def test_every_real_wheel_of_the_pinned_torch_gives_the_locked_headers(tmp_path):
-    store, locked = Store(Cache.at(tmp_path / "cache")), LOCKS.inputs()
+    store, locked = Store(cache_at(tmp_path / "cache")), LOCKS.inputs()
     wheels = torch_wheels(store, locked.torch.version)
     found = {extract_headers(store, wheel, tmp_path / str(index)) for index, wheel in enumerate(wheels)}
     assert found == {locked.torch.headers_sha256}

@@ -4,13 +4,12 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from checkout import ROOT
+from checkout import ROOT, cache_at
 
 from build_tools.__main__ import main
 from build_tools.descriptions.locks import LockedFile
 from build_tools.making.matrix import space
 from build_tools.making.matrix.cells import read_cells, shard
-from build_tools.support.cache import Cache
 
 AXES = 'torch = ["2.13.0", "2.14.1"]\npython = ["3.11", "3.12"]\n'
 ONE = AXES + '[[package]]\nsource = "one==1"\n'
@@ -77,7 +76,7 @@ def test_shards_hold_each_cell_once_and_keep_together_what_is_shared(count, tmp_
 
 
 def test_only_torches_that_nothing_needs_are_pruned_and_only_when_space_is_short(tmp_path, monkeypatch):
-    cache = Cache.at(tmp_path)
+    cache = cache_at(tmp_path)
 
     def cached(number):
         file = LockedFile("torch", f"2.{number}", f"torch-2.{number}-cp311-cp311-any.whl", str(number) * 64)

@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from checkout import cache_at
 from loopback_mirror import Mirror
 from release_index import write_wheel
 
@@ -20,7 +21,6 @@ from build_tools.fetch.store import Store
 from build_tools.resolve.bump import bumped
 from build_tools.resolve.outdated import outdated
 from build_tools.resolve.update import regenerate
-from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.process import run
 
@@ -69,7 +69,7 @@ class Site:
         self.mirror.publish(wheel.name, wheel.read_bytes())
 
     def regenerate(self, bump=None):
-        return regenerate(self.root, Store(Cache.at(self.folder / "cache")), bump)
+        return regenerate(self.root, Store(cache_at(self.folder / "cache")), bump)
 
     def snapshot(self):
         return {path: path.read_bytes() for path in self.root.rglob("*") if path.is_file()}
@@ -216,7 +216,7 @@ def test_the_cpu_lock_is_chosen_only_where_a_locked_cpu_build_is_offered(site, m
 def test_a_bump_leaves_the_same_pin_of_the_other_processor_alone(site):
     text = '[tool.pinion.aarch64.wheels]\ntorch = ["torch==2.10.0"]\n' + PYPROJECT
     (site.root / "pyproject.toml").write_text(text)
-    pins = bumped(read_pins(site.root), "torch", "2.11.0", Store(Cache.at(site.folder / "cache")))
+    pins = bumped(read_pins(site.root), "torch", "2.11.0", Store(cache_at(site.folder / "cache")))
     assert (pins["torch"], pins["torch:aarch64"]) == ("2.11.0", "2.10.0")
 
 

@@ -6,7 +6,11 @@ from release_index import write_wheel
 from sample_wheels import DIST_INFO, RECORD_MEMBER, build_record, compile_library, make_wheel
 
 from build_tools.__main__ import main
-from build_tools.shipping.reproduce.compare import differences
+from build_tools.shipping.reproduce.compare import compare
+
+
+def differences(first, second):
+    return list(map(str, compare(first, second)))
 
 
 def repacked(wheel, target, edit=lambda entry: None, order=list, level=1):

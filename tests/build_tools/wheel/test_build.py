@@ -6,7 +6,7 @@ import zipfile
 from dataclasses import replace
 
 import pytest
-from checkout import LOCKS
+from checkout import LOCKS, cache_at
 from release_index import write_wheel
 from tiny_project import CPU_ONLY, call, member, record
 
@@ -16,7 +16,6 @@ from build_tools.fetch.store import Store
 from build_tools.making.wheel.generated import bundled_nccl
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.sdist import build_sdist
-from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import sha256_file
 from build_tools.support.machine import processor
@@ -126,7 +125,7 @@ def test_a_library_that_looks_outside_the_wheel_fails_the_audit(project):
 
 def test_an_nccl_whose_library_is_not_the_pinned_one_is_refused(tmp_path):
     wheel = write_wheel(tmp_path, "nvidia-nccl-cu12", "1", {"libnccl.so.2": "another", "License.txt": ""})
-    store, sha256 = Store(Cache.at(tmp_path / "cache"), offline=True), sha256_file(wheel)
+    store, sha256 = Store(cache_at(tmp_path / "cache"), offline=True), sha256_file(wheel)
     store.cache.entry("downloads", sha256, lambda folder: shutil.copy(wheel, folder))
     locked = LOCKS.inputs()
     locked.wheels("nccl")[0] = replace(locked.nccl, sha256=sha256)

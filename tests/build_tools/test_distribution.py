@@ -92,3 +92,9 @@ def test_every_frontend_gives_the_wheel_of_build_wheel_in_a_plain_project(instal
     run_uv(Locks.own(), "build", f"--python={sys.executable}", "--out-dir=out/uv", cwd=tmp_path)
     run([sys.executable, "-Im", "build", "--installer=uv", "--outdir=out/build"], cwd=tmp_path)
     assert [wheel.read_bytes() for wheel in tmp_path.glob("out/*/*.whl")] == [built.read_bytes()] * 3
+    for options in ([], ["--editable"]):
+        python = create_environment(Locks.own(), tmp_path / "out/environment").python
+        run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *options, "."], cwd=tmp_path)
+        package = Path(run([python, "-Ic", "import my_ops; print(*my_ops.__path__)"]).strip())
+        assert package.is_relative_to(tmp_path / ("src" if options else "out"))
+        assert (package / "lib/libops.so").is_file()

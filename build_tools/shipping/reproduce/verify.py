@@ -105,15 +105,13 @@ def _unpack_sdist(project: Project, out: Path, tree: Path) -> Path:
 
 def _require_same(pairs: list[tuple[Path, Path]], evidence: Path, advice: str = "") -> dict[str, str]:
     """`advice` names a likely cause of differences."""
-    hashes, found = {first.name: sha256_file(first) for first, _ in pairs}, list[str]()
+    hashes, found = {first.name: sha256_file(first) for first, _ in pairs}, list[object]()
     for first, second in pairs:
         if sha256_file(second) != hashes[first.name]:
-            found += (
-                map(str, compare(first, second)) if second.suffix == ".whl" else [f"{first.name}: the sdists differ"]
-            )
+            found += compare(first, second) if second.suffix == ".whl" else [f"{first.name}: the sdists differ"]
             copy(first, evidence / "first" / first.name)
             copy(second, evidence / "second" / second.name)
     if found:
-        print(*map(printable, found[:_DIFFERENCES_SHOWN]), sep="\n")
+        print(*(printable(str(each)) for each in found[:_DIFFERENCES_SHOWN]), sep="\n")
         raise ToolError(f"The two builds differ in {len(found)} places. Both are kept in {evidence}.\n{advice}".strip())
     return hashes

@@ -1,5 +1,7 @@
 import json
+import shutil
 import subprocess
+import sys
 import venv
 import zipfile
 
@@ -8,21 +10,36 @@ from release_index import ReleaseIndex
 from small_torch import extension_library, steady_wheel, torch_files
 
 from build_tools.__main__ import main
+from build_tools.fetch.store import Store
+from build_tools.fetch.unpacked import conda_prefix
+from build_tools.making.extension.packages import choose_python
 from build_tools.shipping.index.update import update_index
 from build_tools.support.files import walk
 
 ANSWER = "import ctypes, torch\nanswer = ctypes.CDLL(__path__[0] + '/_C.so').answer\n"
 
 
+def _conda(prefix):
+    store = Store()
+    shutil.copytree(conda_prefix(store, "python", choose_python("3.12", store)), prefix, symlinks=True)
+
+
+_MAKERS = {
+    "venv": lambda folder: venv.create(folder, symlinks=True),
+    "uv": lambda folder: subprocess.run([sys.executable, "-m", "uv", "venv", "-p", sys.executable, folder], check=True),
+    "conda": _conda,
+}
+
+
 class Place:
     """An environment with no pip, a public index, and a private one."""
 
-    def __init__(self, folder, monkeypatch, capsys):
+    def __init__(self, folder, monkeypatch, capsys, kind):
+        _MAKERS[kind](folder / "an env")
         self.folder, self._capsys = folder, capsys
         self.public, self.private = ReleaseIndex(folder / "public", monkeypatch), folder / "our wheels"
-        venv.create(folder / "an env", symlinks=True)
         self.python = folder / "an env/bin/python"
-        self.site = next(folder.glob("an env/lib/*/site-packages"))
+        self.site = next(folder.glob("an env/lib/*/site-packages")).resolve()
         self.use_torch("2.13.0+cpu")
 
     def use_torch(self, version, cuda=None):
@@ -75,5 +92,5 @@ class Place:
 
 
 @pytest.fixture
-def place(tmp_path, monkeypatch, capsys):
-    return Place(tmp_path, monkeypatch, capsys)
+def place(tmp_path, monkeypatch, capsys, request):
+    return Place(tmp_path, monkeypatch, capsys, getattr(request, "param", "venv"))

@@ -41,6 +41,16 @@ def test_it_takes_the_wheel_for_this_torch_and_check_env_gives_the_line_for_the_
     assert not place.python.with_name("mine").exists()
 
 
+@pytest.mark.parametrize("place", ["uv", pytest.param("conda", marks=pytest.mark.slow)], indirect=True)
+def test_other_kinds_of_environment_get_the_wheel_its_script_and_its_dependency(place):
+    script = {"mine-1+torch2.13.0.cpu.dist-info/entry_points.txt": "[console_scripts]\nmine = mine:answer\n"}
+    place.public.publish("helper", "1")
+    place.serve(place.wheel("mine", *FOR_2_13, "helper", files=script))
+    assert place.install("mine") == ["helper==1", f"mine=={FOR_2_13[0]}"]
+    assert subprocess.run([place.python.with_name("mine")]).returncode == 42
+    assert list(place.check(status=0)) == ["mine"]
+
+
 def test_a_stable_wheel_serves_a_torch_that_has_no_channel(place):
     place.serve(*(place.wheel("mine", f"1+torch2.10.0.{build}", "torch>=2.10") for build in ("cpu", "cu13")))
     assert place.install("mine", index=place.private / "simple") == ["mine==1+torch2.10.0.cpu"]

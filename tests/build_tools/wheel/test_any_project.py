@@ -1,6 +1,7 @@
 """The tools in a project that has none of Pinion's files."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -10,10 +11,12 @@ import tarfile
 import pytest
 from checkout import LOCKS
 from plain_project import plain_project
+from release_index import ReleaseIndex
 from tiny_project import member, names
 
 from build_tools import backend
 from build_tools.fetch.environments import create_environment
+from build_tools.making.wheel.develop import develop
 from build_tools.making.wheel.editable import editable_wheel
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.shipping.history import export
@@ -67,6 +70,21 @@ def test_an_editable_install_leads_to_the_package_and_nothing_else(tmp_path, mon
     assert found == f"{project.root}/{where}my_ops/__init__.py None\n"
     assert (project.root / where / "my_ops/lib/libops.so").is_file()
     assert not project.git("status", "--porcelain")
+
+
+def test_develop_makes_a_venv_with_torchs_cpu_build_and_the_dev_group(plain, tmp_path, monkeypatch):
+    plain.inputs().fill_cache()  # while the real indexes are in reach
+    monkeypatch.setattr("build_tools.support.machine.gpu_architectures", list)
+    index, python = ReleaseIndex(tmp_path / "index", monkeypatch), f"cp3{sys.version_info.minor}"
+    index.publish("torch", "2.13.0+cpu", tag=f"{python}-{python}-linux_{os.uname().machine}")
+    index.publish("torch", "2.14.1")
+    index.publish("helper", "1")
+    plain.edit("pyproject.toml", "[tool.pinion.", '[dependency-groups]\ndev = ["helper"]\n[tool.pinion.')
+    python = develop(plain.load(), BuildOptions.resolve(plain.load()), None)
+    assert python == plain.root / ".venv/bin/python"
+    script = "import helper, my_ops, torch; print(torch.VERSION, my_ops.__path__[0])"
+    assert subprocess.check_output([python, "-Bc", script], text=True) == f"2.13.0+cpu {plain.root}/my_ops\n"
+    assert (plain.root / "my_ops/lib/libops.so").is_file()
 
 
 def test_a_frontend_gets_no_wheel_that_fails_its_audit(plain, tmp_path, monkeypatch):

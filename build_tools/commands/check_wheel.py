@@ -48,9 +48,12 @@ def run(
         if not report.passed:
             failed.append(wheel.name)
             status = max(status, 1)
-    if json and (reports or wheels[1:]):
-        print(dumps([report.document() for report in reports] if wheels[1:] else reports[0].document(), indent=2))
-    elif wheels[1:]:
+    if len(wheels) == 1:
+        if json and reports:
+            print(dumps(reports[0].document(), indent=2))
+    elif json:
+        print(dumps([report.document() for report in reports], indent=2))
+    else:
         print(f"\n{len(wheels) - len(failed)} of {len(wheels)} wheels passed")
         print(*(printable(f"FAILED: {name}") + "\n" for name in failed), sep="", end="")
     return status

@@ -46,7 +46,7 @@ class Lines(NamedTuple):
     """Of each sequence, and then their total."""
 
 
-class Plan(NamedTuple):
+class PrefixPlan(NamedTuple):
     lines: Lines
     spare: int
 
@@ -88,7 +88,7 @@ class PrefixPlanner:
         """Of a prefix that is sure to get a plan when this many have it."""
         return self.worth // max(1, sequences - 1) + _LEAST_BLOCKS * BLOCK_SIZE
 
-    def plan(self, tables: Sequence[Tables], positions: Sequence[int]) -> Plan | None:
+    def plan(self, tables: Sequence[Tables], positions: Sequence[int]) -> PrefixPlan | None:
         """For decodes at these positions, or None if they share too little."""
         if sum(positions) - max(positions, default=0) < self.worth:
             return None
@@ -101,7 +101,7 @@ class PrefixPlanner:
         if sum((len(members) - 1) * (end - start) for members, start, end in branches) < max(1, self.worth):
             return None
         pieces = min((self._cut(branches, waves) for waves in range(1, _MAX_WAVES + 1)), key=self._duration)
-        return Plan(_lines(pieces, len(tables)), _MAX_WAVES * self.wave * self.band + 1)
+        return PrefixPlan(_lines(pieces, len(tables)), _MAX_WAVES * self.wave * self.band + 1)
 
     def _branches(
         self, tables: Sequence[Tables], full: list[int], members: Sequence[int], start: int, depth: int

@@ -19,7 +19,7 @@ from engine.checkpoints.diagnosis import check_file
 from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, OTHER_SENSES
 from engine.errors import ModelError, option
 from engine.layers.adapters import target_name
-from engine.layers.checkpoint import Checkpoint
+from engine.layers.checkpoint import FLOATS, Checkpoint
 from engine.scheduling.adapters import Adapter, AdapterRoom, Target
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -30,7 +30,6 @@ _KEY = re.compile(
 )
 _EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _OTHER_MODEL = "Use it with the model that it was trained on."
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _COMPARED_AT_ONCE = 2**24
 
 
@@ -50,7 +49,7 @@ def read_adapter(folder: Path, room: AdapterRoom, open_base: Callable[[], Checkp
             raise ModelError(f"Its weights hold {key}, which is not a LoRA matrix. {MERGE}")
         if target is None or (side and bool(match["table"]) != (target.kind == "table")):
             raise ModelError(f"It changes {match['path']}, and this model has no such matrix to adapt. {_OTHER_MODEL}")
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             raise ModelError(f"{key} has the type {tensor.dtype}. Save the adapter in float32 or 16 bits.")
         if side:
             pairs.setdefault(match["path"], {})[side] = tensor
@@ -151,7 +150,7 @@ def _check_unchanged(key: str, copy: Tensor, target: Target, base: Checkpoint | 
         )
     if base is None:
         return
-    if (stored := base.describe(target.stored)) is None or stored.dtype not in _FLOATS:
+    if (stored := base.describe(target.stored)) is None or stored.dtype not in FLOATS:
         raise ModelError(
             f"{key} is a copy of a matrix that this model stores quantised, so the two cannot be compared. "
             "If it was not trained, save the adapter with save_embedding_layers=False."

@@ -5,11 +5,9 @@ import math
 import pickle
 import re
 import zipfile
-import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +17,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from engine.checkpoints.diagnosis import check_file
+from engine.checkpoints.dummy import DummyCheckpoint
 from engine.checkpoints.files import MERGE, OTHER_SENSES, weight_files
-from engine.checkpoints.quantisation import ROUTER, Quantisation, choose_quantisation
+from engine.checkpoints.quantisation import Quantisation, choose_quantisation
 from engine.config import EngineConfig
 from engine.errors import ModelError
-from engine.layers.checkpoint import Scheme
+from engine.layers.checkpoint import FLOATS, Scheme
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # The last three are beside tensors that hold all experts.
 _QUANTISED_TENSORS = (
     ".qweight",
@@ -40,7 +38,6 @@ _QUANTISED_TENSORS = (
 _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 4 * 2**20, 128 * 2**20
 _WINDOWS_A_FILE = 32
 _MOST_NAMED = 8
-_DUMMY_SIZE = 0.02
 # What older releases of transformers saved and now compute, and scales for a KV cache narrower than the model's type.
 _CHANGES_NOTHING = re.compile(
     r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias|position_ids)$"
@@ -135,7 +132,7 @@ class FileCheckpoint:
         return any(self._under(prefix))
 
     def dtype(self, name: str) -> torch.dtype:
-        if (dtype := self._find(name).dtype) not in _FLOATS:
+        if (dtype := self._find(name).dtype) not in FLOATS:
             raise self._quantised(f"{name} is quantised to {dtype}")
         return dtype
 
@@ -159,7 +156,7 @@ class FileCheckpoint:
         return scheme
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
-        if out.dtype in _FLOATS:
+        if out.dtype in FLOATS:
             self.dtype(name)
         if (stored := tuple(self._find(name).shape)) != shape:
             raise ModelError(
@@ -173,7 +170,7 @@ class FileCheckpoint:
     def equal(self, first: str, second: str) -> bool:
         pair = [self.describe(name) for name in (first, second)]
         # Equal codes are not equal weights.
-        if any(each is None or each.dtype not in _FLOATS for each in pair):
+        if any(each is None or each.dtype not in FLOATS for each in pair):
             return False
         if self._find(first).shape != self._find(second).shape:
             return False
@@ -269,53 +266,6 @@ def _row_bytes(tensor: Tensor) -> int:
 def _parts(name: str) -> Iterator[str]:
     """`a`, `a.b` and `a.b.c`."""
     return accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}")
-
-
-class DummyCheckpoint:
-    """Random weights, for measuring speed. They are the same from run to run."""
-
-    def __init__(
-        self, dtype: torch.dtype | None = None, quantisation: Quantisation | None = None, *, routed: bool = False
-    ) -> None:
-        """Random attention makes a sequence's tokens alike. In a `routed` model the embedding outweighs it, or they
-        would all choose the same experts."""
-        self._embedding_size = 8.0 if routed else _DUMMY_SIZE
-        self._dtype = dtype if dtype in _FLOATS else torch.float32
-        self._quantisation, self.is_quantised = quantisation, quantisation is not None
-
-    def describe(self, name: str) -> Tensor | None:
-        return None
-
-    def scheme(self, layer: str) -> Scheme | None:
-        if not self._quantisation or re.match(ROUTER, layer):
-            return None
-        # Asked which of several spellings it has, this claims the first, and lists of layers use the plainest.
-        scheme = self._quantisation.scheme(layer.replace("model.language_model.model.", "model."))
-        return replace(scheme, layout="random") if scheme and not self._quantisation.rounds else scheme
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._dtype
-
-    def stored_name(self, name: str) -> str:
-        return name
-
-    def has_prefix(self, prefix: str) -> bool:
-        return True
-
-    def equal(self, first: str, second: str) -> bool:
-        return True
-
-    def skip(self, prefix: str) -> None:
-        """Nothing is stored."""
-
-    def account_for_unused(self, *, log: bool) -> None:
-        """Nothing is stored."""
-
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], out: Tensor) -> None:
-        generator = torch.Generator(out.device).manual_seed(zlib.crc32(f"{name}{index}".encode()))
-        centre = 1.0 if len(shape) == 1 and not name.endswith("bias") else 0.0
-        size = self._embedding_size if name.endswith(("embed_tokens.weight", "embed.weight")) else _DUMMY_SIZE
-        out.uniform_(centre - size, centre + size, generator=generator)
 
 
 def open_checkpoint(config: EngineConfig, settings: Any, folder: Path) -> FileCheckpoint | DummyCheckpoint:

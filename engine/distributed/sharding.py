@@ -12,6 +12,11 @@ def share(total: int, index: int, parts: int) -> range:
     return range(start, start + base + (index < extra))
 
 
+def scaled(heads: range, size: int, offset: int = 0) -> range:
+    """The elements of these heads, in a dimension where the first head starts at `offset`."""
+    return range(offset + heads.start * size, offset + heads.stop * size)
+
+
 class HeadShare(NamedTuple):
     query: range
     kv: range

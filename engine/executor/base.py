@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 
 from engine.config import EngineConfig
-from engine.errors import ConfigError, EngineError, RankError, option
+from engine.errors import EngineError, RankError
 from engine.executor.processes import FORKED
 from engine.executor.watchdog import Stop, Watchdog, interrupt, step_timeout
-from engine.runner.runner import Placement, Runner
+from engine.runner.loading import Placement, load_runner
 from engine.scheduling.plan import Limits, Masks, Plan, StepResult
 
 
@@ -85,16 +85,3 @@ class LocalExecutor:
 
     def _survives_fork(self) -> bool:
         return self._device.type == "cpu" and self.runner.group.size == 1 and torch.get_num_threads() == 1
-
-
-def load_runner(config: EngineConfig, folder: Path, placement: Placement) -> Runner:
-    try:
-        return Runner(config, folder, placement)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise ConfigError(
-            f"The model and its KV cache do not fit on {placement.device}. Raise {option('tensor_parallel_size')}, "
-            f"use a 16-bit dtype, or lower {option('num_kv_blocks')}, {option('max_model_len')} or "
-            f"{option('max_num_batched_tokens')}."
-        ) from None

@@ -11,7 +11,7 @@ from engine.executor import torchrun
 from engine.executor.base import Executor, LocalExecutor
 from engine.executor.parallel import ParallelExecutor
 from engine.installation import build_record, machine
-from engine.runner.runner import Placement
+from engine.runner.loading import Placement
 
 logger = logging.getLogger(__name__)
 

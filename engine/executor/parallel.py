@@ -16,7 +16,7 @@ from engine.errors import ConfigError, EngineError, option
 from engine.executor.base import LocalExecutor
 from engine.executor.processes import Ranks
 from engine.executor.watchdog import Watchdog, step_timeout
-from engine.runner.runner import Placement
+from engine.runner.loading import Placement
 from engine.scheduling.plan import Limits, Masks, Plan, StepResult
 
 SHARE_GPU = "ENGINE_SHARE_GPU"

@@ -10,7 +10,7 @@ from engine.attention.backend import AttentionSpec
 from engine.attention.batch import Batch
 from engine.attention.kv_cache import Cache, LayerCache, Origin
 from engine.attention.states import RecurrentState
-from engine.distributed.sharding import share_heads
+from engine.distributed.sharding import scaled, share_heads
 from engine.errors import ConfigError, ModelError, option
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
@@ -108,9 +108,9 @@ class Attention:
         self._rope_norms = None if rope is None else norms.for_rope()
 
         heads = share_heads(spec.heads, spec.kv_heads, group.rank, group.size)
-        query, kv = (range(span.start * spec.head_size, span.stop * spec.head_size) for span in heads)
+        query, kv = (scaled(span, spec.head_size) for span in heads)
         width = 1 if gated_order is None else 2
-        projected = range(query.start * width, query.stop * width)
+        projected = scaled(query, width)
         parts = [Projection(projections.query, spec.heads * spec.head_size * width, projected)]
         if kv_from is None:
             parts += [Projection(part, spec.kv_heads * spec.head_size, kv) for part in projections[1:3]]

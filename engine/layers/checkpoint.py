@@ -6,6 +6,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+"""The types of weights that are not quantised."""
+
 Width = Literal["fp8", "fp4", "int8", "int4"]
 Layout = Literal[
     "plain", "pack-quantized", "awq", "gptq", "gptqmodel", "gptq_v2", "mxfp4", "mxfp4_blocks", "rounded", "random"

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.attention.batch import Batch
 from engine.attention.entries import EntryCache
 from engine.attention.indexing import Search
+from engine.distributed.sharding import scaled
 from engine.layers import linear
 from engine.layers.formats.loading import Projection, load_matrix
 from engine.layers.formats.matrix import Matrix
@@ -108,7 +109,7 @@ class CompressedAttention:
         self._latent, self._kv = self._both.outputs(slice(rank)), self._both.outputs(slice(rank, None))
         self._latent_norm = RMSNorm(weights / "q_norm", rank, config.rms_norm_eps)
         self._kv_norm = RMSNorm(weights / "kv_norm", size, config.rms_norm_eps)
-        query = Projection(weights / "wq_b", heads * size, _scaled(ours, size))
+        query = Projection(weights / "wq_b", heads * size, scaled(ours, size))
         self._query = linear.split_by_output([query], rank, bias=False)
         self._sinks = replace(weights, dtype=torch.float32).read("attn_sink", heads, rows=ours)
         self._groups, self._widths, self._out = _output_matrices(config, weights, ours)
@@ -162,12 +163,8 @@ def _output_matrices(config: Any, weights: Weights, ours: range) -> tuple[list[M
     matrices, widths = [], []
     for group in groups:
         heads = range(members)[max(0, ours.start - group * members) : ours.stop - group * members]
-        part = Projection(weights / "wo_a", outputs, _scaled(range(group, group + 1), rank))
-        matrices.append(load_matrix([part], members * size, _scaled(heads, size), bias=False))
+        part = Projection(weights / "wo_a", outputs, scaled(range(group, group + 1), rank))
+        matrices.append(load_matrix([part], members * size, scaled(heads, size), bias=False))
         widths.append(len(heads) * size)
-    out = linear.split_by_input(weights / "wo_b", outputs, config.hidden_size, _scaled(groups, rank), bias=False)
+    out = linear.split_by_input(weights / "wo_b", outputs, config.hidden_size, scaled(groups, rank), bias=False)
     return matrices, widths, out
-
-
-def _scaled(span: range, factor: int) -> range:
-    return range(span.start * factor, span.stop * factor)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.attention.batch import Batch
 from engine.attention.states import RecurrentState
-from engine.distributed.sharding import check_ranks, share_heads
+from engine.distributed.sharding import check_ranks, scaled, share_heads
 from engine.layers import linear
 from engine.layers.formats.loading import Projection
 from engine.layers.weights import Weights
@@ -35,11 +35,11 @@ class GatedDeltaNet:
         ours, our_keys = share_heads(heads, key_heads, group.rank, group.size)
         keys, values = key_heads * key_size, heads * size
         # This rank's queries, keys and values, among all of them.
-        spans = [_span(our_keys, key_size), _span(our_keys, key_size, keys), _span(ours, size, 2 * keys)]
+        spans = [scaled(our_keys, key_size), scaled(our_keys, key_size, keys), scaled(ours, size, 2 * keys)]
         channels = sum(map(len, spans))
         self._inputs = (_ByKeyHead if by_key_head else _Separate)(config, weights, ours, our_keys, spans)
         self._out = linear.split_by_input(
-            weights / "out_proj", values, config.hidden_size, _span(ours, size), bias=False
+            weights / "out_proj", values, config.hidden_size, scaled(ours, size), bias=False
         )
         self.matrices = [*self._inputs.matrices, self._out]
 
@@ -78,7 +78,7 @@ class _Separate:
         heads, size = config.linear_num_value_heads, config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + heads * size
         qkv = [Projection(weights / "in_proj_qkv", channels, span) for span in spans]
-        rest = [Projection(weights / "in_proj_z", heads * size, _span(ours, size))]
+        rest = [Projection(weights / "in_proj_z", heads * size, scaled(ours, size))]
         rest += [Projection(weights / name, heads, ours) for name in ("in_proj_b", "in_proj_a")]
         product = partial(linear.split_by_output, inputs=config.hidden_size, bias=False)
         padding = -2 * len(ours) % _ROW_UNIT
@@ -103,7 +103,7 @@ class _ByKeyHead:
         each = config.linear_num_value_heads // key_heads
         widths = {"in_proj_qkvz": 2 * (key_size + each * size), "in_proj_ba": 2 * each}
         parts = [
-            Projection(weights / name, key_heads * width, _span(our_keys, width)) for name, width in widths.items()
+            Projection(weights / name, key_heads * width, scaled(our_keys, width)) for name, width in widths.items()
         ]
         self.matrices = [linear.split_by_output(parts, config.hidden_size, bias=False)]
         # The product's columns, sorted by what they are. A rank may need only some of a key head's value heads.
@@ -121,7 +121,3 @@ class _ByKeyHead:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         return list(pick_columns(self.matrices[0](x), self._order).split_with_sizes(self._sizes, 1)[:-1])
-
-
-def _span(heads: range, size: int, offset: int = 0) -> range:
-    return range(offset + heads.start * size, offset + heads.stop * size)

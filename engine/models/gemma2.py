@@ -8,7 +8,7 @@ from engine.layers.decoder import Layer
 from engine.layers.mlp import MLP
 from engine.layers.norm import RMSNorm
 from engine.layers.weights import Weights
-from engine.models.llama import Llama, window_by_layer_type
+from engine.models.llama import Llama, Windows
 
 
 class Gemma2(Llama):
@@ -18,6 +18,7 @@ class Gemma2(Llama):
     not_negative = ("attn_logit_softcapping",)
     norm_offset = 1.0
     scales_embedding = True
+    windows = Windows.BY_LAYER_TYPE
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         # The norm on a block's output runs in one kernel with the next norm, which may be the next layer's.
@@ -37,6 +38,3 @@ class Gemma2(Llama):
     def spec(self, index: int) -> AttentionSpec:
         scale, cap = self.config.query_pre_attn_scalar**-0.5, self.config.attn_logit_softcapping or 0.0
         return replace(super().spec(index), scale=scale, soft_cap=cap)
-
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)

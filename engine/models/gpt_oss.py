@@ -14,7 +14,7 @@ from engine.layers.expert_places import fused_experts
 from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
-from engine.models.llama import Llama, window_by_layer_type
+from engine.models.llama import Llama, Windows
 from engine.native.experts import PairedGate, Routes, Routing
 
 _ALPHA, _LIMIT = 1.702, 7.0  # The config class of an older transformers has neither.
@@ -39,6 +39,7 @@ class GptOssExperts(Experts):
 
 class GptOss(Llama):
     not_applied = ()
+    windows = Windows.BY_LAYER_TYPE
     sizes = ("num_local_experts", "intermediate_size")
 
     @classmethod
@@ -59,6 +60,3 @@ class GptOss(Llama):
         routing = Routing(config.num_local_experts, config.num_experts_per_tok)
         router = Router(layer / "mlp.router", config.hidden_size, routing, biased_logits=True)
         return Mixture(router, GptOssExperts(config, layer / "mlp.experts"))
-
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)

@@ -1,5 +1,6 @@
 """Llama, and the models that differ from it in a detail."""
 
+from enum import Enum, auto
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,14 @@ from engine.layers.norm import RMSNorm
 from engine.layers.rope import rope_table
 from engine.layers.weights import Weights
 from engine.models.family import WINDOWS, Native
+
+
+class Windows(Enum):
+    """Which layers have the config's sliding_window."""
+
+    NONE = auto()
+    ALL = auto()
+    BY_LAYER_TYPE = auto()
 
 
 def window_by_layer_type(config: Any, index: int) -> int:
@@ -45,6 +54,7 @@ class Llama(Native):
     scales_embedding = False
     may_bias_mlp = True
     normalises_heads = False
+    windows = Windows.NONE
 
     def __init__(self, config: Any, weights: Weights, max_length: int) -> None:
         self.config = config
@@ -101,7 +111,9 @@ class Llama(Native):
         return AttentionSpec(*heads, self.head_size, self.head_size**-0.5, self.window(index))
 
     def window(self, index: int) -> int:
-        return 0
+        if self.windows is Windows.BY_LAYER_TYPE:
+            return window_by_layer_type(self.config, index)
+        return (self.config.sliding_window or 0) if self.windows is Windows.ALL else 0
 
     def biases(self) -> tuple[bool, bool]:
         """Of the query, key and value projections, and of the output projection."""
@@ -115,9 +127,7 @@ class Llama(Native):
 class Mistral(Llama):
     not_applied: ClassVar[tuple[str, ...]] = ("attention_chunk_size",)
     may_bias_mlp = False
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0
+    windows = Windows.ALL
 
     def biases(self) -> tuple[bool, bool]:
         return False, False
@@ -125,17 +135,13 @@ class Mistral(Llama):
 
 class Ministral(Mistral):
     not_applied = ()
-
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)
+    windows = Windows.BY_LAYER_TYPE
 
 
 class Qwen2(Llama):
     not_applied = ()
     may_bias_mlp = False
-
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)
+    windows = Windows.BY_LAYER_TYPE
 
     def biases(self) -> tuple[bool, bool]:
         return True, False
@@ -145,6 +151,4 @@ class Qwen3(Llama):
     not_applied = ()
     may_bias_mlp = False
     normalises_heads = True
-
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)
+    windows = Windows.BY_LAYER_TYPE

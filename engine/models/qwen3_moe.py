@@ -6,7 +6,7 @@ from engine.layers.expert_places import stored_experts
 from engine.layers.experts import Experts, Mixture, Router
 from engine.layers.mlp import FeedForward
 from engine.layers.weights import Weights
-from engine.models.llama import Qwen3
+from engine.models.llama import Qwen3, Windows
 from engine.native.experts import Routing
 
 
@@ -16,6 +16,7 @@ def has_experts(config: Any, index: int) -> bool:
 
 class Qwen3Moe(Qwen3):
     sizes = ("decoder_sparse_step", "moe_intermediate_size")
+    windows = Windows.ALL
 
     def feed_forward(self, layer: Weights, index: int) -> FeedForward:
         config, size = self.config, self.config.hidden_size
@@ -25,6 +26,3 @@ class Qwen3Moe(Qwen3):
         router = Router(layer / "mlp.gate", size, routing)
         places = stored_experts(layer / "mlp.experts", routing.experts)
         return Mixture(router, Experts(places, size, config.moe_intermediate_size, config.hidden_act))
-
-    def window(self, index: int) -> int:
-        return self.config.sliding_window or 0

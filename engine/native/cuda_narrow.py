@@ -1,7 +1,7 @@
 """The CUDA operators for quantised weights. csrc/cuda/narrow/kernels.h has the layout of a matrix."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +9,8 @@ from torch import Tensor
 from engine.native.experts import Gate, Groups, PairedGate
 from engine.native.ops import ACTIVATIONS, Activation, _native
 
-Code = Literal["int4", "int8", "fp8", "fp4"]
-
 # `Code` and `kScaleRows` in csrc/cuda/narrow/kernels.h.
-CODES: tuple[Code, ...] = ("int4", "int8", "fp8", "fp4")
+CODES = ("int4", "int8", "fp8", "fp4")
 SCALE_ROWS = 8
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.attention.batch import Batch
-from engine.attention.prefixes import Plan, PrefixPlanner
+from engine.attention.prefixes import PrefixPlan, PrefixPlanner
 from engine.layers.adapters import Adapters
 from engine.layers.model import Model, SplitModel
 from engine.runner.graphs import Graphs
@@ -78,7 +78,7 @@ class Forward:
         batch = make_batch(chunks, previous, self._device, rows=rows, trimmed=bool(state), prefixes=prefixes)
         return function(batch, *state)
 
-    def _shared_prefixes(self, chunks: Sequence[Chunk]) -> Plan | None:
+    def _shared_prefixes(self, chunks: Sequence[Chunk]) -> PrefixPlan | None:
         if self.planner is None:
             return None
         decodes = list(takewhile(lambda chunk: len(chunk.tokens) == 1, chunks))

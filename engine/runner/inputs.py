@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine.attention.batch import INPUTS, Batch
-from engine.attention.prefixes import Plan
+from engine.attention.prefixes import PrefixPlan
 from engine.config import BLOCK_SIZE
 from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk
 
@@ -41,7 +41,7 @@ def upload_records(rows: Sequence[tuple[float, ...]], record: np.dtype[np.void],
 class StepInputs:
     """All that `Batch` declares, in one buffer, so that it takes one copy to reach the device."""
 
-    def __init__(self, chunks: Sequence[Chunk], rows: int, blocks: int = 0, prefixes: Plan | None = None) -> None:
+    def __init__(self, chunks: Sequence[Chunk], rows: int, blocks: int = 0, prefixes: PrefixPlan | None = None) -> None:
         """Pads to `rows` with rows that write no KV. With `blocks`, the tables have room for that many a sequence.
 
         Where every chunk has one token, each padding row is an empty sequence of its own, as a decode graph needs.
@@ -158,6 +158,6 @@ def make_batch(
     *,
     rows: int,
     trimmed: bool = False,
-    prefixes: Plan | None = None,
+    prefixes: PrefixPlan | None = None,
 ) -> Batch:
     return StepInputs(chunks, rows, prefixes=prefixes).send(device, previous).batch(trimmed=trimmed)

@@ -26,9 +26,9 @@ class Penalties:
     def apply(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """Change float32 `logits` in place. Returns each row's slot, or -1."""
         # A draw that brings a history and no slot is counted past those that the scheduler has named.
-        self._named_slots = max(self._named_slots, *(draw.slot + 1 for draw in draws))
+        self._named_slots = max(self._named_slots, *(draw.penalty_slot + 1 for draw in draws))
         spare = itertools.count(self._named_slots)
-        slots = [next(spare) if draw.history and draw.slot < 0 else draw.slot for draw in draws]
+        slots = [next(spare) if draw.history and draw.penalty_slot < 0 else draw.penalty_slot for draw in draws]
         self._reserve(max(slots) + 1, logits.shape[1])
         if histories := {slot: draw.history for slot, draw in zip(slots, draws, strict=True) if draw.history}:
             self._recount(histories)

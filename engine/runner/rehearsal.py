@@ -15,11 +15,11 @@ from engine.scheduling.plan import NO_ADAPTER, NO_STATE, Chunk, Draw, Limits, Ma
 
 
 def _chunks(rows: int, sequences: int, limits: Limits, adapter: int, floor: int = 0) -> list[Chunk]:
-    """With a replay, the longest has this floor."""
+    """With windows in the tail, the longest has this floor."""
     sequences = max(sequences, -(-rows // limits.max_model_len))
     counts = sorted(len(share(rows, index, sequences)) for index in range(sequences))
     groups = len(limits.windows)
-    floors = [0] * (sequences - 1) + [min(floor, counts[-1] - 1)] if limits.replay else [None] * sequences
+    floors = [0] * (sequences - 1) + [min(floor, counts[-1] - 1)] if limits.tail else [None] * sequences
     states = (NO_STATE, 0) if limits.num_states else None
     return [
         Chunk([0] * count, 0, [array("i", [0] * blocks_for(count))] * groups, 1, adapter, first, states)
@@ -33,11 +33,11 @@ def heaviest(limits: Limits) -> Plan:
     chunks = _chunks(rows, min(rows, limits.max_num_seqs), limits, 0 if limits.adapters else NO_ADAPTER)
     params = SamplingParams(top_p=0.5, repetition_penalty=2, logprobs=MAX_LOGPROBS)
     # Penalties on drafts are counted beyond the slots of a full batch.
-    draws = range(limits.max_num_seqs + limits.drafted_rows)
+    slots = [*range(limits.max_num_seqs), *[-1] * limits.drafted_rows]
     return Plan(
         chunks,
-        [Draw(params, 0, history=(array("i", [0, 0]), 1), slot=i if i < limits.max_num_seqs else -1) for i in draws],
-        [index % len(chunks) for index in draws],
+        [Draw(params, history=(array("i", [0, 0]), 1), penalty_slot=slot) for slot in slots],
+        [index % len(chunks) for index in range(len(slots))],
     )
 
 
@@ -67,7 +67,7 @@ def _shapes(limits: Limits) -> Iterator[tuple[int, int, int]]:
     """Rows, sequences and a floor."""
     for rows in _sizes(COARSE_ROWS, limits.max_num_batched_tokens):
         yield rows, 1, 1
-        if limits.replay:  # Under which a short prompt is not trimmed.
+        if limits.tail:  # With which a short prompt is not trimmed.
             yield rows, 1, 0
     for rows in _sizes(DRAFT_ROWS if limits.drafted_rows else DECODE_ROWS, _most_decodes(limits)):
         yield rows, rows, 0

@@ -28,7 +28,7 @@ class Sampler:
     def __call__(self, logits: Tensor, draws: Sequence[Draw], masks: Masks | None = None) -> Tensor:
         """One token for each row of `logits`, which is left as it is. A row that is not finite gets NO_TOKEN."""
         biased = any(draw.banned or draw.params.logit_bias for draw in draws)
-        penalised = any(draw.slot >= 0 or draw.history for draw in draws)
+        penalised = any(draw.penalty_slot >= 0 or draw.history for draw in draws)
         if biased or penalised or (masks and masks.draws):
             logits = logits.to(torch.float32, copy=True)
         if masks and masks.draws:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from engine.config import BLOCK_SIZE
 from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.plan import Replay
+from engine.scheduling.plan import TailWindows
 from engine.scheduling.sequence import Sequence, agreeing
 from engine.scheduling.states import StateSlots
 
@@ -35,7 +35,7 @@ class BlockManager:
         self,
         num_blocks: int,
         windows: tuple[int, ...],
-        replay: Replay | None,
+        tail: TailWindows | None,
         *,
         prefix_caching: bool,
         num_states: int = 0,
@@ -43,7 +43,7 @@ class BlockManager:
         self.pool = BlockPool(num_blocks)
         self.states = StateSlots(num_states) if num_states else None
         self._windows = windows
-        self._replay = replay or Replay(frozenset(), 0, 0)
+        self._tail = tail or TailWindows(frozenset(), 0, 0)
         self._slides = any(windows)
         self._prefix_caching = prefix_caching
         self._copies: list[tuple[int, int]] = []
@@ -57,10 +57,10 @@ class BlockManager:
         sequence.computed = count * BLOCK_SIZE
         sequence.published = count
         sequence.released = [_behind(window, sequence.computed) for window in self._windows]
-        if self._replay.groups:
+        if self._tail.groups:
             # A hit that goes past the floor has brought the tail's windows along. Any other has no use for them.
             sequence.floor = 0 if sequence.computed > floor else floor
-            for group in self._replay.groups if sequence.floor else ():
+            for group in self._tail.groups if sequence.floor else ():
                 sequence.released[group] = count
         sequence.tables = [array("i", (block or 0 for block in blocks[:count])) for blocks in found]
         self._share(sequence)
@@ -127,9 +127,9 @@ class BlockManager:
         if not self._prefix_caching or full <= sequence.published:
             return
         digests = self._digests(sequence, full)
-        settled = blocks_for(sequence.floor + self._replay.unsettled) if sequence.floor else 0
+        settled = blocks_for(sequence.floor + self._tail.unsettled) if sequence.floor else 0
         for group, table in enumerate(sequence.tables):
-            first = max(sequence.published, sequence.released[group], settled if group in self._replay.groups else 0)
+            first = max(sequence.published, sequence.released[group], settled if group in self._tail.groups else 0)
             for index in range(first, full):
                 self.pool.publish((group, digests[index]), table[index])
         sequence.published = full
@@ -169,7 +169,7 @@ class BlockManager:
     def _look_up(self, sequence: Sequence) -> tuple[int, int, list[list[int | None]], int]:
         """The blocks of the hit, those that match even with no recurrent state, each group's finds, and the floor."""
         borrows = self._prefix_caching and sequence.may_borrow
-        floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._replay.lead)
+        floor = 0 if sequence.unscored else max(0, sequence.first_kept - self._tail.lead)
         counts, found = self._prefixes(sequence, floor) if borrows else ([], [[] for _ in self._windows])
         kept = (n for n in reversed(counts) if not self.states or self.states.has_snapshot(sequence.digests[n - 1]))
         return next(kept, 0), max(counts, default=0), found, floor
@@ -196,7 +196,7 @@ class BlockManager:
         found = [[self.pool.find((group, digest)) for digest in digests] for group in range(len(self._windows))]
         counts = list(range(1, limit + 1))
         for group, (blocks, window) in enumerate(zip(found, self._windows, strict=True)):
-            excused = floor // BLOCK_SIZE if group in self._replay.groups else 0
+            excused = floor // BLOCK_SIZE if group in self._tail.groups else 0
             if window:
                 misses = list(accumulate((index if block is None else -1 for index, block in enumerate(blocks)), max))
                 counts = [n for n in counts if n <= excused or misses[n - 1] < _behind(window, n * BLOCK_SIZE)]

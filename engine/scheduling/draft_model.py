@@ -126,10 +126,10 @@ class DraftModel(Source):
             self.forget(sequence)
         return fits
 
-    def _draw(self, sequence: Sequence, depth: int, slot: int) -> Draw:
+    def _draw(self, sequence: Sequence, depth: int, place: int) -> Draw:
         own = self._shadows[sequence].sequence
         seed = sequence.seed_at(sequence.length + depth)
         if not own.params.penalised:
             return Draw(own.params, seed)
         history = None if depth else (array("i", own.tokens), sequence.prompt_length)
-        return Draw(own.params, seed, history=history, slot=slot)
+        return Draw(own.params, seed, history=history, penalty_slot=place)

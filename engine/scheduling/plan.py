@@ -19,8 +19,8 @@ MOST_DRAFTING = 32
 """A step of more sequences tries no drafts, and spends no time on weighing them."""
 
 
-class Replay(NamedTuple):
-    """The trim of a model whose tail keeps windows of its own, which the rows before a kept row must fill."""
+class TailWindows(NamedTuple):
+    """What the trim must know of a tail that keeps windows of its own, which the rows before a kept row must fill."""
 
     groups: frozenset[int]
     """Those that the tail writes."""
@@ -61,7 +61,7 @@ class Limits(NamedTuple):
     step_bytes: int = 0
     """The weights that every step reads from one device's memory."""
     adapters: AdapterRoom | None = None
-    replay: Replay | None = None
+    tail: TailWindows | None = None
     num_states: int = 0
     """Slots for sequences' recurrent states, if the model has any."""
     drafted_rows: int = 0
@@ -85,7 +85,7 @@ class Chunk(NamedTuple):
     adapter: int = NO_ADAPTER
     """The slot of its adapter."""
     floor: int | None = None
-    """With a `Replay`, the sequence's first position to go through the tail."""
+    """With `TailWindows`, the sequence's first position to go through the tail."""
     states: tuple[int, int] | None = None
     """The slot that its recurrent state comes from, or NO_STATE at its start, and the slot that it goes to."""
 
@@ -105,7 +105,7 @@ class Draw(NamedTuple):
     banned: frozenset[int] = frozenset()
     history: "tuple[array[int], int] | None" = None
     """For penalties, to start their counts from: the tokens so far, and how many of them are the prompt."""
-    slot: int = -1
+    penalty_slot: int = -1
     """Where the ranks keep those counts, so that later draws need no history; or -1."""
 
 

@@ -57,15 +57,15 @@ class Scheduler:
         self.blocks = BlockManager(
             limits.num_blocks,
             limits.windows,
-            limits.replay,
+            limits.tail,
             prefix_caching=prefix_caching,
             num_states=limits.num_states,
         )
         self.counters = counters or Counters()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
-        self._free_slots: list[int] = []
-        self._new_slots = itertools.count()
+        self._free_penalty_slots: list[int] = []
+        self._new_penalty_slots = itertools.count()
         self._adapters = AdapterSlots(limits.adapters.slots if limits.adapters else 0)
         self._arrivals = itertools.count(1)
 
@@ -93,7 +93,7 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
         self.blocks.free(sequence)
-        self._free_slot(sequence)
+        self._free_penalty_slot(sequence)
         if self.speculation:
             self.speculation.forget(sequence)
 
@@ -169,10 +169,10 @@ class Scheduler:
         sequence.computed -= count
         self.blocks.resize(sequence, sequence.computed)
 
-    def _free_slot(self, sequence: Sequence) -> None:
-        if sequence.slot >= 0:
-            self._free_slots.append(sequence.slot)
-            sequence.slot = -1
+    def _free_penalty_slot(self, sequence: Sequence) -> None:
+        if sequence.penalty_slot >= 0:
+            self._free_penalty_slots.append(sequence.penalty_slot)
+            sequence.penalty_slot = -1
 
     def _make_way(self) -> None:
         """Choices that outgrew the cache would head the queue until all have ended. A smaller request goes first."""
@@ -335,11 +335,12 @@ class Scheduler:
         params, produced, history = sequence.params, sequence.length - sequence.prompt_length, None
         if sequence.drafts and params.penalised:
             # A slot's counts cannot be taken back, so each of these draws brings its own.
-            self._free_slot(sequence)
+            self._free_penalty_slot(sequence)
             history = array("i", (sequence.tokens + sequence.drafts)[: sequence.length]), sequence.prompt_length
-        elif sequence.slot < 0 and params.penalised:
+        elif sequence.penalty_slot < 0 and params.penalised:
             # It is the first draw since an admission or since drafts, so no token is in flight.
-            sequence.slot = self._free_slots.pop() if self._free_slots else next(self._new_slots)
+            free = self._free_penalty_slots
+            sequence.penalty_slot = free.pop() if free else next(self._new_penalty_slots)
             history = array("i", sequence.tokens), sequence.prompt_length
         banned = sequence.banned if produced else sequence.banned | sequence.banned_first
         return Draw(
@@ -347,7 +348,7 @@ class Scheduler:
             seed=sequence.seed_at(sequence.length),
             banned=banned | sequence.end_tokens if produced < params.min_tokens else banned,
             history=history,
-            slot=sequence.slot,
+            penalty_slot=sequence.penalty_slot,
         )
 
 

@@ -52,7 +52,7 @@ class Sequence:
     last_draw: int = field(default=0, init=False)
     drafts: list[int] = field(default_factory=list, init=False)
     """Guesses at the draws in flight, all but the last. They count in `computed`, and each has a draw that follows."""
-    slot: int = field(default=-1, init=False)
+    penalty_slot: int = field(default=-1, init=False)
     """While it runs with penalties, where the ranks count its tokens."""
     plain_draw: Draw | None = field(default=None, init=False)
     """Set where every draw is alike."""
@@ -67,7 +67,7 @@ class Sequence:
     released: list[int] = field(default_factory=list, init=False)
     """For each group, how many leading entries fell behind the window. Those are stale."""
     floor: int | None = field(default=None, init=False)
-    """With a `Replay`, the first position that the tail's groups hold."""
+    """With `TailWindows`, the first position that the tail's groups hold."""
     digests: list[bytes] = field(default_factory=list, init=False)
     published: int = field(default=0, init=False)
     """How many leading blocks were offered to the prefix cache."""

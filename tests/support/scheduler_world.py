@@ -132,11 +132,11 @@ class World:
                     assert slot not in written
                     written.add(slot)
                     self.slots[slot] = group, histories[-1][: position + 1]
-                    if self.in_tail(group) and chunk.floor and position < chunk.floor + self.limits.replay.unsettled:
+                    if self.in_tail(group) and chunk.floor and position < chunk.floor + self.limits.tail.unsettled:
                         # It is not computed, or is computed from a window cut short, so is of use to no other start.
                         self.slots[slot] += ("skipped" if position < chunk.floor else chunk.floor,)
             if chunk.floor and chunk.kept:
-                assert chunk.floor + self.limits.replay.lead <= len(histories[-1]) - chunk.kept
+                assert chunk.floor + self.limits.tail.lead <= len(histories[-1]) - chunk.kept
         if self.limits.num_states:
             self.move_states(plan.chunks, histories)
         # Whoever shares a block that is being written must find there just what it would have written itself.
@@ -166,12 +166,12 @@ class World:
             self.states[target] = adapter, history
 
     def count(self, draw, history, token):
-        assert -bool(draw.history) <= draw.slot < self.limits.max_num_seqs
-        assert (tuple(draw.history[0]) if draw.history else self.counted[draw.slot]) == history
-        self.counted[draw.slot] = (*history, token)
+        assert -bool(draw.history) <= draw.penalty_slot < self.limits.max_num_seqs
+        assert (tuple(draw.history[0]) if draw.history else self.counted[draw.penalty_slot]) == history
+        self.counted[draw.penalty_slot] = (*history, token)
 
     def in_tail(self, group):
-        return self.limits.replay and group in self.limits.replay.groups
+        return self.limits.tail and group in self.limits.tail.groups
 
     def check_readable(self, sequence, first_query):
         for group, (table, window) in enumerate(zip(sequence.tables, self.limits.windows, strict=True)):
@@ -196,9 +196,9 @@ class World:
             assert Counter(sequence.state for sequence in self.scheduler.running) == states.pool.references
 
 
-def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, replay=None, states=0):
+def limits(blocks, windows=(0,), *, seqs=8, tokens=64, in_flight=1, slots=1, tail=None, states=0):
     room = AdapterRoom(slots, 1, "float32", {})
-    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, replay=replay, num_states=states)
+    return Limits(3, 4096, seqs, tokens, blocks, windows, in_flight, adapters=room, tail=tail, num_states=states)
 
 
 def drafting(plain, costs, draft_blocks=0, draft_costs=Costs()):  # noqa: B008

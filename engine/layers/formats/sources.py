@@ -64,8 +64,7 @@ class _Rounded(Source):
         whole = round_weights(F.pad(dense, (0, -self.inputs % BLOCK)), self.scheme.width)
         if not whole.scales.isfinite().all():
             raise ModelError(f"{self.weights.prefix}weight holds NaN or an infinity, so cannot be rounded. {_DAMAGED}")
-        zeros = None if whole.zeros is None else whole.zeros[:, _slice(groups)]
-        return Rows(whole.codes[:, _slice(columns)], whole.scales[:, _slice(groups)], zeros)
+        return Rows(whole.codes[:, _slice(columns)], whole.scales[:, _slice(groups)])
 
 
 class _Random(Source):

@@ -62,7 +62,7 @@ def test_a_model_matches_transformers_and_on_a_gpu_runs_in_graphs(saved, load, d
     (again,) = llm.generate(prompt(70), SamplingParams(**GREEDY, max_tokens=3))
     assert again.num_cached_tokens == 64
     assert_greedy_match(model, [again], TOLERANCE)
-    assert bool(llm._engine.executor.runner._graphs._recordings) == (device == "cuda")
+    assert bool(llm._engine.executor.runner._backend._recordings) == (device == "cuda")
     assert warned() == []
 
 

@@ -90,7 +90,7 @@ def test_the_device_counts_each_slots_draws_and_a_new_history_replaces_them(devi
 
     def tokens(slot, *drawn):
         history = (array("i", [3, *drawn]), 1) if drawn else None
-        return sampler(logits, [plain, Draw(params, history=history, slot=slot)]).tolist()
+        return sampler(logits, [plain, Draw(params, history=history, penalty_slot=slot)]).tolist()
 
     assert [tokens(0, 3), tokens(0), tokens(5, 0, 1), tokens(0), tokens(0)] == [[0, n] for n in (0, 1, 0, 0, 2)]
     assert tokens(0, 1) == [0, 0]

@@ -11,13 +11,13 @@ from scheduler_world import World, drafting, limits, make_request
 from engine.config import BLOCK_SIZE
 from engine.scheduling.adapters import Adapter
 from engine.scheduling.block_manager import peak_blocks
-from engine.scheduling.plan import Costs, Replay
+from engine.scheduling.plan import Costs, TailWindows
 from engine.scheduling.scheduler import Scheduler
 
 ADAPTERS = [Adapter(bytes([number]), {}) for number in range(4)]
 
 
-EXACT, BOUNDED = Replay(frozenset({2}), lead=24, unsettled=16), Replay(frozenset({2}), lead=8, unsettled=16)
+EXACT, BOUNDED = TailWindows(frozenset({2}), lead=24, unsettled=16), TailWindows(frozenset({2}), lead=8, unsettled=16)
 
 
 arrivals = st.tuples(
@@ -43,10 +43,10 @@ arrivals = st.tuples(
 def test_every_request_ends_on_its_own_kv_and_no_block_leaks(
     events, cache, tokens, spare, in_flight, prefix_caching, adapters, states, drafts, draft_blocks
 ):
-    windows, replay = cache
+    windows, tail = cache
     longest = max((e[1] + e[2] + e[3] - 1 for e in events if isinstance(e, tuple)), default=1)
     blocks = peak_blocks(windows, longest, tokens) + spare
-    plain = limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, replay=replay, states=states)
+    plain = limits(blocks, windows, seqs=6, tokens=tokens, in_flight=in_flight, slots=2, tail=tail, states=states)
     world = World(
         drafting(plain, Costs(step=1, row=0.001), draft_blocks),
         prefix_caching=prefix_caching,
@@ -87,16 +87,16 @@ def test_completions_share_the_prompt_and_copy_only_its_last_block():
 
 
 @pytest.mark.parametrize(
-    ("replay", "length", "carries_on", "cached", "floor"),
+    ("tail", "length", "carries_on", "cached", "floor"),
     [
         (EXACT, 20, False, 16, 0),  # Nothing was trimmed, so the tail's windows are cached too.
-        (EXACT, 100, False, 64, 75),  # They are not, so the hit stops short of the replay rows.
+        (EXACT, 100, False, 64, 75),  # They are not, so the hit stops short of the tail's rows.
         (BOUNDED, 100, False, 80, 91),
         (EXACT, 120, True, 128, 0),  # The next turn finds those that the reply filled.
     ],
 )
-def test_a_prefix_hit_brings_the_tails_windows_or_leaves_rows_to_fill_them(replay, length, carries_on, cached, floor):
-    world = World(limits(100, (9, 0, 9), replay=replay))
+def test_a_prefix_hit_brings_the_tails_windows_or_leaves_rows_to_fill_them(tail, length, carries_on, cached, floor):
+    world = World(limits(100, (9, 0, 9), tail=tail))
     (first,) = make_request(range(10, 10 + length), 10)
     world.add([first])
     world.drain()

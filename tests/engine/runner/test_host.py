@@ -7,9 +7,31 @@ import torch
 from oracle import OPTIONS, prompt
 
 from engine import LLM, SamplingParams
-from engine.runner import threads
+from engine.runner import host
 
 V1, V2 = "4:memory:/pod/box\n3:cpu,cpuacct:/pod/box\n", "0::/pod/box\n"
+
+
+def cgroups(root, membership, files):
+    for name, text in {"cgroup": membership, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root / "cgroup", root
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        (V2, "pod", ("max", "current", "inactive_file")),
+        (V1, "memory/pod", ("limit_in_bytes", "usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_a_limit_above_the_own_group_bounds_the_memory_and_idle_file_pages_count_as_free(
+    tmp_path, membership, folder, names
+):
+    files = {names[0]: "9000", names[1]: "7000", "stat": f"anon 5\n{names[2]} 300\n"}
+    files = {f"{folder}/memory.{name}": text for name, text in files.items()} | {"pod/box/memory.max": "max"}
+    assert host.free_memory(*cgroups(tmp_path, membership, files)) == 2300
 
 
 @pytest.mark.parametrize(
@@ -27,17 +49,14 @@ V1, V2 = "4:memory:/pod/box\n3:cpu,cpuacct:/pod/box\n", "0::/pod/box\n"
 )
 def test_the_tightest_quota_bounds_the_cpus(tmp_path, monkeypatch, membership, files, expected):
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: list(range(16)))
-    for name, text in {"cgroup": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert threads.usable_cpus(tmp_path / "cgroup", tmp_path) == expected
+    assert host.usable_cpus(*cgroups(tmp_path, membership, files)) == expected
 
 
 @pytest.mark.parametrize(("asked", "ranks", "expected"), [(8, 1, 6), (8, 2, 3), (8, 4, 1), (8, 7, 1), (2, 1, 2)])
 def test_ranks_share_the_cpus_and_a_lower_count_stands(monkeypatch, asked, ranks, expected):
-    monkeypatch.setattr(threads, "usable_cpus", lambda: 6)
+    monkeypatch.setattr(host, "usable_cpus", lambda: 6)
     torch.set_num_threads(asked)
-    threads.limit_threads(ranks)
+    host.limit_threads(ranks)
     assert torch.get_num_threads() == expected
 
 

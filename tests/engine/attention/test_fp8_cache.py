@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from any_model import save_any, tiny_config
 from oracle import OPTIONS, mixed_batch, prompt, worst_error
 from safetensors.torch import load_file, save_file
 
@@ -75,6 +76,13 @@ def test_a_checkpoints_own_scales_are_used(checkpoint, edited, load, names, rout
     assert (keys == 0.3).all()
     assert (values == per_head[:, 0]).all()
     assert not offsets.any()
+
+
+def test_the_scales_of_latents_are_not_taken_for_those_of_the_keys_that_they_expand_to(load, tmp_path):
+    save_any(tiny_config("deepseek_v3", num_hidden_layers=1), tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | {"model.layers.0.self_attn.kv_scale": torch.tensor(0.3)}, file)
+    assert not (runner(load(tmp_path, **FP8)).model.caches[0].coding == 0.3).any()
 
 
 @pytest.mark.parametrize(

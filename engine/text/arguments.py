@@ -180,10 +180,25 @@ def _escape(scanner: Scanner) -> Reading[str]:
     letter = yield from scanner.take(*"\"\\/bfnrt'ux")
     if letter not in ("u", "x"):
         return "'" if letter == "'" else "\\" + (letter or "\\")
-    digits, count = "", 4 if letter == "u" else 2
-    while len(digits) < count and (digit := (yield from scanner.take(*_HEX))):
+    count = 4 if letter == "u" else 2
+    if len(digits := (yield from _digits(scanner, count))) < count:
+        return f"\\\\{letter}{digits}"
+    if not 0xD800 <= (code := int(digits, 16)) < 0xE000:
+        return f"\\u{digits:0>4}"
+    start = scanner.at
+    if code < 0xDC00 and (yield from scanner.take("\\u")):
+        low = yield from _digits(scanner, 4)
+        if 0xDC00 <= int(low or "0", 16) < 0xE000:
+            return f"\\u{digits}\\u{low}"
+    scanner.at = start
+    return "\\ufffd"  # Half of a surrogate pair is no text, and no client could send it back.
+
+
+def _digits(scanner: Scanner, most: int) -> Reading[str]:
+    digits = ""
+    while len(digits) < most and (digit := (yield from scanner.take(*_HEX))):
         digits += digit
-    return f"\\u{digits:0>4}" if len(digits) == count else f"\\\\{letter}{digits}"
+    return digits
 
 
 def typed(text: str, shape: Shape, depth: int = 0) -> str:
@@ -200,5 +215,4 @@ def typed(text: str, shape: Shape, depth: int = 0) -> str:
 
 
 def _quoted(text: Any) -> str:
-    # Half of a surrogate pair can only stay an escape.
-    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return json.dumps(text, ensure_ascii=False)

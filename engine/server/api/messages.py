@@ -236,7 +236,7 @@ class MessagesReply(BlockReply):
         elif isinstance(block, Text):
             self._content[-1]["text"] = text
         elif not self.streamed:
-            self._content[-1]["input"] = json.loads(text, parse_float=_number)
+            self._content[-1]["input"] = json.loads(text, parse_float=_number, parse_int=_number)
         self._has_cut_call |= cut is not None
         yield self._event("stop")
 
@@ -256,9 +256,9 @@ class MessagesReply(BlockReply):
         return {"type": f"content_block_{stage}", "index": len(self._content) - 1, **fields}
 
 
-def _number(text: str) -> float | str:
+def _number(text: str) -> Any:
     """A model can write one that is too large for a float."""
-    return number if math.isfinite(number := float(text)) else text
+    return json.loads(text) if math.isfinite(float(text)) else text
 
 
 def _usage(usage: Usage) -> Json:

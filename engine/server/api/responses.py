@@ -21,7 +21,7 @@ from engine.server.api.bodies import SHAPING, Body, Effort, Part, text_in
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import Entries, Few, Items, Object, near_miss, refusal
 from engine.server.api.models import Models
-from engine.server.api.replies import Json, event
+from engine.server.api.replies import Json, encode, event
 from engine.server.config import MAX_MESSAGES
 from engine.text.chat import Conversation
 from engine.text.events import Call, Reasoning, Text
@@ -310,6 +310,11 @@ class ResponsesReply(BlockReply):
             "output": self._output,
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
+        for name, value in self._response.items():
+            try:
+                encode(value)
+            except ValueError:  # JSON's 1e999 is read as infinity, which cannot be sent back.
+                raise RequestError(f"{name} holds a number beyond a float's range. Send a smaller one.", name) from None
 
     def opening(self) -> bytes:
         return b"".join(event(self._event(kind, response=self._response)) for kind in ("created", "in_progress"))

@@ -1,4 +1,4 @@
-"""A damaged body of the Responses or the Messages API is accepted or refused, and never a fault of the server."""
+"""No damaged body of the Responses or the Messages API, and no wild reply, is a fault of the server."""
 
 import json
 from contextlib import closing
@@ -11,12 +11,14 @@ from scripted_model import CITY
 from engine import RequestError
 from engine.config import EngineConfig
 from engine.loop.core import Engine
+from engine.loop.stream import End, Piece, Usage
 from engine.server.api.errors import ApiError
 from engine.server.api.fields import parse
 from engine.server.api.messages import MessagesBody
 from engine.server.api.models import Models
 from engine.server.api.responses import ResponsesBody
 from engine.server.config import ServerConfig
+from engine.text.events import Arguments, Call, CallEnd
 
 CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
 RESPONSES = {
@@ -60,3 +62,11 @@ def test_a_mutated_body_is_accepted_or_refused(models, kind, body):
         parse(kind, json.dumps(mutated).encode()).answer(models).opening()
 
     assert outcomes(range(600), attempt, (RequestError, ApiError)) == {None, "refused"}
+
+
+@pytest.mark.parametrize("number", ["1e999", "9" * 5000], ids=["float", "integer"])
+def test_a_number_too_large_to_send_is_a_string_in_a_messages_call(models, number):
+    reply, usage = parse(MessagesBody, json.dumps(MESSAGES | {"model": "m"})).answer(models), Usage(1, 0, 1, 0)
+    events = [Call(0, "1", "f"), Arguments(0, f'{{"a": {number}, "b": 7}}'), CallEnd(0)]
+    piece = Piece(0, reply.requests[0], True, events, [], [], usage, End("tool_calls", None))
+    assert json.loads(reply.whole([piece], usage))["content"][0]["input"] == {"a": number, "b": 7}

@@ -144,6 +144,17 @@ def test_a_bad_request_is_a_400_that_names_the_parameter(agent, fields, paramete
     assert caught.value.param == parameter
 
 
+@pytest.mark.parametrize("stream", ["false", "true"])
+@pytest.mark.parametrize(
+    ("parameter", "value"),
+    [("metadata", '{"a": 1e999}'), ("tools", '[{"type": "function", "name": "f", "parameters": {"default": -1e999}}]')],
+)
+def test_a_number_that_cannot_be_sent_back_is_refused(agent, parameter, value, stream):
+    body = f'{{"model": "{NAME}", "input": "Hi", "stream": {stream}, "{parameter}": {value}}}'
+    response = agent.post("/v1/responses", data=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, parameter)
+
+
 def test_a_failure_in_mid_stream_is_raised(cramped):
     with pytest.raises(openai.APIError, match="NaN"):
         list(cramped.client.responses.create(model=NAME, input="!", stream=True))

@@ -153,6 +153,20 @@ def test_keys_and_strings_may_hold_anything():
 
 
 @pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        (r"\ud83d\uDE42", "🙂"),
+        (r"a\ud83d", "a\ufffd"),
+        (r"\ude42\ud83d\ud83d\ude42", "\ufffd\ufffd🙂"),
+        (r"\ud83d\u00e9\ud83d\ud", "\ufffdé\ufffd\\ud"),
+    ],
+)
+def test_half_of_a_surrogate_pair_becomes_text_that_can_be_sent_back(written, text):
+    call = f'<tool_call>{{"name": "f", "arguments": {{"s": "{written}", "{written}": 1}}}}</tool_call>'
+    assert read(call)[2] == [("f", {"s": text, text: 1})]
+
+
+@pytest.mark.parametrize(
     ("key", "text", "value"),
     [
         ("s", "12", "12"),

@@ -1,21 +1,20 @@
 """Pinion, an LLM inference engine."""
 
-from importlib import import_module
+from contextlib import suppress
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from engine.common.imports import importing
-from engine.common.inputs import TextPrompt, TokensPrompt
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest, TextPrompt, TokensPrompt
 from engine.common.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from engine.common.sampling_params import RequestOutputKind, SamplingParams
 from engine.common.structured_outputs import StructuredOutputsParams
 from engine.errors import EngineError, GenerationError, RequestError
-from engine.installation.version import installed_version
 
 if TYPE_CHECKING:
     from engine.api.async_llm import AsyncLLM
     from engine.api.llm import LLM
-    from engine.cli.engine_args import AsyncEngineArgs, EngineArgs
+    from engine.cli.flags import AsyncEngineArgs, EngineArgs
 
 __all__ = [
     "LLM",
@@ -36,12 +35,7 @@ __all__ = [
     "TokensPrompt",
     "ToolCall",
 ]
-_LATE = {
-    "LLM": "api.llm",
-    "AsyncLLM": "api.async_llm",
-    "EngineArgs": "cli.engine_args",
-    "AsyncEngineArgs": "cli.engine_args",
-}
+_LATE = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "EngineArgs": "cli.flags", "AsyncEngineArgs": "cli.flags"}
 
 
 def __getattr__(name: str) -> Any:
@@ -50,7 +44,7 @@ def __getattr__(name: str) -> Any:
         with importing():
             return getattr(import_module(f"engine.{_LATE[name]}"), name)
     if name == "__version__":
-        if version := installed_version():
-            return version
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version("pinion-engine")
         raise AttributeError("engine has no __version__, because it is not installed")
     raise AttributeError(f"module 'engine' has no attribute {name!r}")

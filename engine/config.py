@@ -70,17 +70,12 @@ class EngineConfig:
     def __post_init__(self) -> None:
         self.dtype, self.device = str(self.dtype).removeprefix("torch."), str(self.device)
         self.enable_lora = False if self.enable_lora is None else self.enable_lora
-        check.settings(self)
         self._check_sources()
-        if not isinstance(self.quantization, str | None):
-            check.refuse("quantization", "the name of a scheme", self.quantization)
-        if self.kv_cache_dtype == "fp8" and self.attention_backend != "native":
-            raise ConfigError(f"{option('kv_cache_dtype', 'fp8')} needs {option('attention_backend', 'native')}.")
-        if self.batch_invariant and self.attention_backend != "native":
-            raise ConfigError(
-                f"The {self.attention_backend} backend cannot keep {option('batch_invariant')}. "
-                f"Use {option('attention_backend', 'native')}."
-            )
+        check.settings(self)
+        if self.attention_backend != "native" and (self.batch_invariant or self.kv_cache_dtype == "fp8"):
+            asked = option("batch_invariant") if self.batch_invariant else option("kv_cache_dtype", "fp8")
+            cure = f"Use {option('attention_backend', 'native')}."
+            raise ConfigError(f"The {self.attention_backend} backend cannot keep {asked}. {cure}")
         if self.swa_bounded_replay and not self.trim_prefill:
             raise ConfigError(
                 f"{option('swa_bounded_replay')} is a form of the trim, so leave {option('trim_prefill')} on."
@@ -88,8 +83,6 @@ class EngineConfig:
         if self.gpu_memory_utilization and self.num_kv_blocks:
             both = f"{option('gpu_memory_utilization')} and {option('num_kv_blocks')}"
             raise ConfigError(f"{both} both size the KV cache. Give only one.")
-        if not isinstance(self.speculative_config, Mapping | None):
-            check.refuse("speculative_config", "a dictionary", self.speculative_config)
         if self.speculative and self.max_num_batched_tokens == 1:
             raise ConfigError(f"{option('max_num_batched_tokens', 1)} leaves no row for a draft. Raise it.")
 
@@ -117,8 +110,6 @@ class EngineConfig:
             check.refuse("generation_config", "auto, vllm or a folder with a generation_config.json", str(folder))
         if not isinstance(self.hf_token, str | bool | None):
             raise ConfigError("hf_token must be a string, or True for the one that `hf auth login` stored.")
-        if not isinstance(self.hf_overrides, Mapping | None):
-            check.refuse("hf_overrides", "a dictionary of settings for config.json", self.hf_overrides)
 
 
 def _is_compound(name: str) -> bool:

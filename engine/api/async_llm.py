@@ -6,11 +6,10 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any, cast
 
 from engine.api.llm import Loaded
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest
 from engine.common.outputs import RequestOutput
 from engine.common.sampling_params import RequestOutputKind, SamplingParams
 from engine.config import EngineConfig, own_options
@@ -19,7 +18,6 @@ from engine.executor.processes import FORKED
 from engine.executor.torchrun import launched
 from engine.loop.core import Engine
 from engine.loop.intake import Prompt
-from engine.loop.request import Request
 
 
 class AsyncLLM(Loaded):
@@ -58,20 +56,18 @@ class AsyncLLM(Loaded):
             raise RequestError(f"The request {request_id!r} is still running. Use another id.", "request_id")
         aborted = self._aborts[key] = Future()
         try:
-            request = await asyncio.to_thread(self._prepare, prompt, sampling_params, lora_request)
+            request = await asyncio.to_thread(self._request, prompt, sampling_params, lora_request)
             await request.compile_aside()
             request.id, kind = request.id if request_id is None else request_id, request.params.output_kind
             stream = engine.submit([request], live=(live := kind is not RequestOutputKind.FINAL_ONLY))
             aborted.add_done_callback(lambda _: engine.cancel(stream))
-            before = None
             while stream.unfinished:
                 await stream.read()
-                now = stream.result(request)
+                now = stream.result(request, delta=kind is RequestOutputKind.DELTA)
                 if now.error and now.finished:
-                    raise GenerationError(now.error, [now])
+                    raise GenerationError(now.error, [stream.result(request)])
                 if live or now.finished:
-                    yield _since(before, now) if before and kind is RequestOutputKind.DELTA else now
-                    before = now
+                    yield now
         finally:
             self._aborts.pop(key).cancel()
 
@@ -93,12 +89,6 @@ class AsyncLLM(Loaded):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _prepare(self, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None) -> Request:
-        params = self.get_default_sampling_params() if params is None else params
-        request = self._engine.intake.prepare(prompt, params, adapter=self._model.adapters.get(lora))
-        self._model.generation.warn_if_replaced([params])
-        return request
-
 
 def _run(engine: Engine) -> None:
     try:
@@ -113,16 +103,3 @@ def _stop(engine: Engine, thread: threading.Thread) -> None:
     engine.stop()
     if thread is not threading.current_thread():
         thread.join()
-
-
-def _since(before: RequestOutput, now: RequestOutput) -> RequestOutput:
-    gains = [
-        replace(
-            new,
-            text=new.text[len(old.text) :],
-            token_ids=new.token_ids[len(old.token_ids) :],
-            logprobs=new.logprobs and new.logprobs[len(old.token_ids) :],
-        )
-        for old, new in zip(before.outputs, now.outputs, strict=True)
-    ]
-    return replace(now, outputs=gains)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from tqdm.auto import tqdm
 
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest
 from engine.common.outputs import RequestOutput
 from engine.common.sampling_params import SamplingParams, check
 from engine.config import EngineConfig, own_options
@@ -23,8 +23,7 @@ from engine.loop.intake import Prompt
 from engine.loop.request import Request
 from engine.loop.turns import Turns
 from engine.scheduling.scheduler import Counters
-from engine.text.chat import Chat, Conversation
-from engine.text.tokenizer import Messages
+from engine.text.chat import Chat, Conversation, Messages
 from engine.text.tools import Offer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -62,6 +61,12 @@ class Loaded:
     def close(self) -> None:
         """Fail any open calls, stop the ranks and give back their memory."""
         self._close()
+
+    def _request(self, prompt: Any, params: SamplingParams | None, lora: LoRARequest | None, **how: Any) -> Request:
+        params = self.get_default_sampling_params() if params is None else params
+        request = self._engine.intake.prepare(prompt, params, adapter=self._model.adapters.get(lora), **how)
+        self._model.generation.warn_if_replaced(params)
+        return request
 
 
 class LLM(Loaded):
@@ -124,12 +129,8 @@ class LLM(Loaded):
         several = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         chat = Chat(self._model.need_tokenizer(), chat_template)
         offer = Offer.of(tools, tool_choice, parallel=parallel_tool_calls)
-        conversations = [
-            Conversation(
-                cast(Messages, each), offer, chat_template_kwargs, add_generation_prompt, continue_final_message
-            )
-            for each in (messages if several else [messages])
-        ]
+        rest = offer, chat_template_kwargs, add_generation_prompt, continue_final_message
+        conversations = [Conversation(cast(Messages, each), *rest) for each in (messages if several else [messages])]
         return self._run(self._prepare(conversations, sampling_params, lora_request, chat=chat), use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
@@ -159,18 +160,15 @@ class LLM(Loaded):
         self._require_open()
         if not isinstance(prompts, Sequence):
             check.refuse("prompts", "a prompt or a list of prompts", prompts)
-        params = self.get_default_sampling_params() if params is None else params
         each = _one_each(params, len(prompts), "SamplingParams")
         loras = _one_each(adapters, len(prompts), "LoRARequests")
         requests = []
         for index, (prompt, its_params, lora) in enumerate(zip(prompts, each, loras, strict=True)):
             try:
-                adapter = self._model.adapters.get(lora)
-                requests.append(self._engine.intake.prepare(prompt, its_params, adapter=adapter, **how))
+                requests.append(self._request(prompt, its_params, lora, **how))
                 requests[-1].compile()
             except RequestError as error:
                 raise error.about(f"Request {index}") if len(prompts) > 1 else error from None
-        self._model.generation.warn_if_replaced(each)
         return requests
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest
 from engine.errors import writing
 from engine.scheduling.adapters import AdapterRoom
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest
 
 LOWEST_ID, HIGHEST_ID = 100, 10_000
 GREEDY = MappingProxyType({"temperature": 0})

@@ -4,19 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from engine.cli import bench, chat, doctor, generate, run_batch, serve
 from engine.cli.command_line import CommandParser, config_flags, with_dashes
 from engine.errors import EngineError, in_command, writing
 
-_COMMANDS = {
-    "generate": generate,
-    "chat": chat,
-    "serve": serve,
-    "run-batch": run_batch,
-    "bench": bench,
-    "doctor": doctor,
-}
+_NAMES = ("generate", "chat", "serve", "run-batch", "bench", "doctor")
+_COMMANDS = {name: import_module(f"engine.cli.{name.replace('-', '_')}") for name in _NAMES}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,15 +13,7 @@ import psutil
 
 import engine
 from engine.bench.workloads import GREEDY, SCHEMA, WORKLOADS, Rates, Workload
-from engine.cli.flags import (
-    GREEDY_FIRST,
-    add_engine_arguments,
-    add_model_argument,
-    add_sampling_arguments,
-    engine_options,
-    given_flags,
-    has_filter,
-)
+from engine.cli import flags
 from engine.common.sampling_params import SamplingParams
 from engine.config import MAX_LORAS, check
 from engine.errors import ConfigError
@@ -29,7 +21,7 @@ from engine.server.config import KEY_VARIABLES, check_api_key, keys_from_environ
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser, "a hub id or a folder; with --base-url, its served name")
+    flags.add_model_argument(parser, "a hub id or a folder; with --base-url, its served name")
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="may be repeated (default: decode, batch and prefill)"
     )
@@ -38,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dummy-loras", type=int, metavar="N", help="requests take turns among N random adapters of --max-lora-rank"
     )
-    sampling = add_sampling_arguments(parser, f"{GREEDY_FIRST} The model's own defaults do not apply.")
+    sampling = flags.add_sampling_arguments(parser, f"{flags.GREEDY_FIRST} The model's own defaults do not apply.")
     sampling.add_argument("--request-seed", type=int, metavar="N", help="give every request this seed")
     sampling.add_argument("--logprobs", type=int, metavar="N", help="ask for the N likeliest tokens at each step")
     sampling.add_argument("--json-schema", action="store_true", help="hold every output to a schema of records")
@@ -46,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base-url", metavar="URL", help="put the load on this running server (default workload: cpu-batch)")
     add("--max-concurrency", type=int, metavar="N", help="requests open at a time (default: all of the workload's)")
     add("--compare-offline", action="store_true", help="also load MODEL here, and alternate offline and served runs")
-    add_engine_arguments(parser)
+    flags.add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,10 +50,11 @@ def run(args: argparse.Namespace) -> int:
         if args.base_url is not None or not getattr(args, "enable_lora", True):
             raise ConfigError("--dummy-loras needs its own engine, with adapters on. On a server, name one as MODEL.")
         args.enable_lora, args.max_loras = True, getattr(args, "max_loras", args.dummy_loras)
+    given = flags.given_flags(args, SamplingParams)
     extra = {"seed": args.request_seed, "logprobs": args.logprobs}
-    given = given_flags(args, SamplingParams) | {name: value for name, value in extra.items() if value is not None}
+    given |= {name: value for name, value in extra.items() if value is not None}
     asked = SamplingParams(**given)  # A bad value is refused before the model loads.
-    sampling = {"temperature": float(has_filter(asked) or "seed" in given), **given}
+    sampling = {"temperature": float(flags.has_filter(asked) or "seed" in given), **given}
     schema = SCHEMA if args.json_schema else None
     workloads = {name: replace(workload, sampling=sampling, schema=schema) for name, workload in WORKLOADS.items()}
     report = (_offline if args.base_url is None else _served)(args, workloads) | {"sampling": sampling}
@@ -99,13 +92,13 @@ def _rates(row: dict[str, Any]) -> str:
 
 
 def _load(args: argparse.Namespace) -> "engine.LLM":
-    return engine.LLM(**engine_options(args), skip_tokenizer_init=not (args.json_schema or "tokenizer" in args))
+    return engine.LLM(**flags.engine_options(args), skip_tokenizer_init=not (args.json_schema or "tokenizer" in args))
 
 
 def _served(args: argparse.Namespace, workloads: dict[str, Workload]) -> dict[str, Any]:
     from engine.bench import serving
 
-    options, keys = engine_options(args), keys_from_environment()
+    options, keys = flags.engine_options(args), keys_from_environment()
     if args.max_concurrency is not None:
         check.integer("--max-concurrency", args.max_concurrency, 1)
     if len(options) > 1 and not args.compare_offline:

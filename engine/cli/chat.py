@@ -6,18 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from engine.cli.flags import (
-    add_engine_arguments,
-    add_model_argument,
-    add_sampling_arguments,
-    engine_options,
-    given_flags,
-)
+from engine.cli import flags
 from engine.cli.reply_options import read_template
 from engine.common.decoding import as_text
 from engine.common.sampling_params import SamplingParams
 from engine.config import EngineConfig
 from engine.errors import ContextLengthError, GenerationError, RequestError
+from engine.text.chat import Chat, Conversation
 from engine.text.events import Reasoning, Text
 
 if TYPE_CHECKING:
@@ -28,23 +23,22 @@ _HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+    flags.add_model_argument(parser)
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's first message")
     parser.add_argument("--chat-template", metavar="FILE|TEXT", help="a Jinja template to use instead of the model's")
-    sampling = add_sampling_arguments(parser, "What is left out takes the model's own default.")
+    sampling = flags.add_sampling_arguments(parser, "What is left out takes the model's own default.")
     sampling.add_argument("--max-tokens", type=int, metavar="N", help="of one reply (default: the rest of the context)")
-    add_engine_arguments(parser)
+    flags.add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from engine.loop.core import Engine
-    from engine.text.chat import Chat, Conversation
 
-    given = given_flags(args, SamplingParams, "max_tokens")
+    given = flags.given_flags(args, SamplingParams, "max_tokens")
     SamplingParams(**given)  # A bad value is refused before the model loads.
     template = read_template(args.chat_template)
     start = [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
-    with closing(Engine.load(EngineConfig(**engine_options(args)))) as engine:
+    with closing(Engine.load(EngineConfig(**flags.engine_options(args)))) as engine:
         chat = Chat(engine.model.need_tokenizer(), template)
         params = SamplingParams(**{"max_tokens": None, **engine.model.generation.defaults, **given})
         chat.render(Conversation([*start, {"role": "user", "content": "Hi"}]))  # With no template, it stops here.

@@ -39,10 +39,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         repeatable += ", debug build" if build.get("debug") else ""
         yield "wheel", f"{build['version']} ({commit}; {build['toolchain']['kind']} toolchain, {repeatable})"
         cuda = build["cuda"]
-        yield (
-            "kernels",
-            f"CPU, and CUDA {cuda['version']} for {' '.join(cuda['architectures'])}" if cuda else "CPU only",
-        )
+        on_gpus = f", and CUDA {cuda['version']} for {' '.join(cuda['architectures'])}" if cuda else " only"
+        yield "kernels", f"CPU{on_gpus}"
     if build and (torch := report.torch):
         flavour = f"CUDA {torch['cuda']}" if torch["cuda"] else "no CUDA"
         yield "torch", f"{torch['version']} ({flavour}); the wheel needs {build['torch_minimum']} or later"
@@ -52,10 +50,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     if report.cuda_launch:
         yield "launch", f"{report.cuda_launch} route"
     for gpu in report.gpus:
-        yield (
-            "GPU",
-            f"{gpu['name']} ({gpu['architecture']}); the wheel has {'' if gpu['has_code'] else 'no '}code for it",
-        )
+        code = "code" if gpu["has_code"] else "no code"
+        yield "GPU", f"{gpu['name']} ({gpu['architecture']}); the wheel has {code} for it"
     for nccl in report.nccl:
         where = f"{nccl['version']} at {nccl['path']}; " if nccl["version"] else ""
         yield "NCCL", f"{nccl['source']}{' (chosen)' if nccl['chosen'] else ''}: {where}{nccl['reason']}"

@@ -56,6 +56,26 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return own_options("The engine", given_flags(args, EngineConfig, "model", "skip_tokenizer_init", *ENGINE_OPTIONS))
 
 
+class EngineArgs(EngineConfig):
+    """The options of `LLM`, checked, for a script with a command line of its own. `from_engine_args` takes them."""
+
+    def __init__(self, model: str = "", **options: Any) -> None:
+        super().__init__(model, **own_options("EngineArgs", options))
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        parser.add_argument("--model", help="a hub id or a folder")
+        add_engine_arguments(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
+        return cls(**engine_options(args))
+
+
+AsyncEngineArgs = EngineArgs
+
+
 def add_sampling_arguments(parser: argparse.ArgumentParser, description: str) -> argparse._ArgumentGroup:
     add_flags(group := parser.add_argument_group("sampling", description), SamplingParams, with_defaults=False)
     return group

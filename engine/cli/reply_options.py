@@ -9,7 +9,7 @@ from engine.cli.flags import add_flags, given_flags
 from engine.common.decoding import as_text
 from engine.errors import ConfigError
 from engine.server.config import LoraModule, ReplyConfig, ServerConfig
-from engine.text.tokenizer import is_jinja
+from engine.text.chat import is_jinja
 
 
 def add_reply_arguments(group: argparse._ArgumentGroup, owner: type[ReplyConfig]) -> None:
@@ -41,9 +41,8 @@ def read_template(given: str | None) -> str | None:
     if given is None or is_jinja(given):
         return given
     try:
-        text = as_text(Path(given).read_bytes())
-    except (OSError, UnicodeError) as error:
+        if not is_jinja(text := as_text(Path(given).read_bytes())):
+            raise ValueError(f"{given} holds none.")
+    except (OSError, ValueError) as error:
         raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it: {error}") from None
-    if not is_jinja(text):
-        raise ConfigError(f"--chat-template must be Jinja text, or a UTF-8 file of it, and {given} holds none.")
     return text

@@ -7,14 +7,7 @@ from engine.cli.flags import add_engine_arguments, add_model_argument, add_settl
 from engine.cli.reply_options import add_reply_arguments, server_config
 from engine.common.vllm_options import SERVER_OPTIONS, without_settled
 from engine.config import EngineConfig
-from engine.server.config import (
-    DEV_VARIABLES,
-    KEY_VARIABLES,
-    UPDATING_VARIABLES,
-    ServerConfig,
-    keys_from_environment,
-    switched_on,
-)
+from engine.server.config import KEY_VARIABLES, ServerConfig, keys_from_environment, permissions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +24,7 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     without_settled(vars(args), SERVER_OPTIONS)
     engine_config = EngineConfig(**engine_options(args))
-    allowed = {"updates_adapters": switched_on(UPDATING_VARIABLES), "resets_cache": switched_on(DEV_VARIABLES)}
-    config = server_config(args, api_keys=args.api_key or keys_from_environment(), **allowed)
+    config = server_config(args, api_keys=args.api_key or keys_from_environment(), **permissions())
     from engine.server.lifecycle import serve
 
     serve(engine_config, config)

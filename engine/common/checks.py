@@ -3,11 +3,13 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NoReturn, get_args
+from types import NoneType, UnionType
+from typing import Any, NoReturn, get_args, get_origin
 
 SEEDS = (-(2**63), 2**64 - 1)
+_KINDS = {bool: "True or False", str: "a string", numbers.Integral: "an integer", Mapping: "a dictionary"}
 
 
 def setting(default: Any, about: str = "", *, secret: bool = False, **rules: Any) -> Any:
@@ -43,10 +45,13 @@ class Checks:
             self.refuse(name, f"a number {f'above {low}{ceiling}' if above else _span(low, high)}", value)
         return float(real)
 
-    def flag(self, name: str, value: object) -> bool:
-        if not isinstance(value, bool):
-            self.refuse(name, "True or False", value)
+    def instance(self, name: str, value: object, kind: Any) -> Any:
+        if not isinstance(value, kind):
+            self.refuse(name, _KINDS.get(kind, f"a {kind.__name__}"), value)
         return value
+
+    def flag(self, name: str, value: object) -> bool:
+        return bool(self.instance(name, value, bool))
 
     def choice(self, name: str, value: object, choices: Collection[str]) -> str:
         if not isinstance(value, str) or value not in choices:
@@ -54,19 +59,20 @@ class Checks:
         return value
 
     def settings(self, owner: Any) -> None:
-        """Of a dataclass: its switches, and whatever has a `span` or `choices`."""
+        """Of a dataclass. Lists, and fields that take several types, are left to it."""
         for each in fields(owner):
-            name, rules, kinds = each.name, each.metadata, get_args(each.type) or (each.type,)
-            if (value := getattr(owner, name)) is None and type(None) in kinds:
+            name, rules, value = each.name, each.metadata, getattr(owner, each.name)
+            kind, *others = get_args(each.type) if isinstance(each.type, UnionType) else [each.type]
+            if value is None and NoneType in others:
                 continue
-            if kinds[0] is bool:
-                self.flag(name, value)
-            elif "choices" in rules:
+            if "choices" in rules:
                 vars(owner)[name] = self.choice(name, rules.get("aliases", {}).get(str(value), value), rules["choices"])
-            elif "span" in rules and kinds[0] is int:
+            elif "span" in rules and kind is int:
                 vars(owner)[name] = self.integer(name, value, *rules["span"])
             elif "span" in rules:
                 vars(owner)[name] = self.number(name, value, *rules["span"], above="above" in rules)
+            elif others in ([], [NoneType]) and (kind := get_origin(kind) or kind) is not Sequence:
+                self.instance(name, value, numbers.Integral if kind is int else kind)
 
     def names(self, owner: str, given: Iterable[str], known: Collection[str]) -> None:
         for name in given:

@@ -1,6 +1,7 @@
 """How one request is sampled, and when it stops."""
 
 import enum
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -16,6 +17,7 @@ MAX_BAD_WORDS = 1024
 _GREEDY_BELOW = 1e-5
 
 check = Checks(RequestError)
+_check_id = Checks(RequestError, "Each token id in {}".format)
 
 
 class RequestOutputKind(enum.Enum):
@@ -68,18 +70,16 @@ class SamplingParams:
             check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS)
         self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS) or None
-        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = [] if self.stop_token_ids is None else token_ids("stop_token_ids", self.stop_token_ids)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 check.refuse("allowed_token_ids", "at least one token id", self.allowed_token_ids)
         if self.truncate_prompt_tokens not in (None, -1):
             self.truncate_prompt_tokens = check.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
-        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            check.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
-        if not isinstance(self.output_kind, RequestOutputKind):
-            check.refuse("output_kind", "a RequestOutputKind", self.output_kind)
-        self.logit_bias = _logit_bias(self.logit_bias)
+        if self.logit_bias is not None:
+            biases = [check.number("logit_bias", bias, -100, 100) for bias in self.logit_bias.values()]
+            self.logit_bias = dict(zip(token_ids("logit_bias", self.logit_bias), biases, strict=True))
 
     @property
     def greedy(self) -> bool:
@@ -100,17 +100,10 @@ def _strings(name: str, given: object, most: int) -> list[str]:
     return list(strings)
 
 
-def _token_ids(name: str, ids: object) -> list[int]:
-    if ids is None:
-        return []
+def token_ids(name: str, ids: object, highest: float = math.inf) -> list[int]:
     if not isinstance(ids, Iterable):
         check.refuse(name, "a list of token ids", ids)
-    return [check.integer(name, token, 0) for token in ids]
-
-
-def _logit_bias(bias: object) -> dict[int, float] | None:
-    if bias is None:
-        return None
-    if not isinstance(bias, Mapping):
-        check.refuse("logit_bias", "a mapping of token ids to numbers", bias)
-    return {check.integer("logit_bias", k, 0): check.number("logit_bias", v, -100, 100) for k, v in bias.items()}
+    tokens = list(ids)
+    if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0 and max(tokens, default=0) <= highest:
+        return tokens
+    return [_check_id.integer(name, token, 0, highest) for token in tokens]

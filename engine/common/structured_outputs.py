@@ -42,6 +42,7 @@ class StructuredOutputsParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        check.settings(self)
         _ = self.source
 
     @functools.cached_property
@@ -52,17 +53,14 @@ class StructuredOutputsParams:
             check.refuse("structured_outputs", f"exactly one of {', '.join(vars(self))}", list(given))
         ((kind, value),) = given.items()
         if kind == "json_object":
-            check.flag(kind, value)
             kind, value = "json", {"type": "object"}
         if kind == "json":
-            value = schema_text(value)
-        elif kind == "choice":
+            return kind, schema_text(value)
+        if kind == "choice":
             if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
                 check.refuse(kind, "a non-empty list of strings", value)
             value = json.dumps(value)
-        elif not isinstance(value, str):
-            check.refuse(kind, "a string", value)
-        return kind, value if kind == "json" else _within_limit(value)
+        return kind, _within_limit(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +79,8 @@ class Composed(StructuredOutputsParams):
 
 def _within_limit(text: str) -> str:
     if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
-            f"The schema or grammar has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}. "
-            "Send a smaller one.",
-            "structured_outputs",
-        )
+        message = f"The schema or grammar has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}."
+        raise RequestError(f"{message} Send a smaller one.", "structured_outputs")
     return text
 
 

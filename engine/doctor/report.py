@@ -41,7 +41,7 @@ def examine() -> Report:
             {"name": gpu.name, "architecture": gpu.architecture, "has_code": machine.has_code(record, driver, gpu)}
             for gpu in gpus
         ]
-    if problem := machine.processor_problem(record) or machine.torch_problem(record):
+    if problem := machine.wheel_problem(record):
         report.problems.append(problem)
         return report
     try:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def resolve_device(device: str) -> str:
     """Settle "auto", and refuse a wheel that does not fit, with the words of `engine doctor`."""
     record = build_record.read()
-    if problem := machine.processor_problem(record) or machine.torch_problem(record):
+    if problem := machine.wheel_problem(record):
         raise InstallationError(problem)
     if device == "cpu":
         return device

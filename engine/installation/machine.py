@@ -67,10 +67,10 @@ def find_driver() -> NvidiaDriver | None:
         getattr(cuda, function)(ctypes.byref(value), *arguments)
         return value.value
 
-    status, failure = cuda.cuInit(0), ctypes.c_char_p()
+    status, failure = cuda.cuInit(0), None
     if status and status not in _NO_GPU:
-        cuda.cuGetErrorName(status, ctypes.byref(failure))
-        failure.value = failure.value or b"error %d" % status
+        cuda.cuGetErrorName(status, ctypes.byref(words := ctypes.c_char_p()))
+        failure = words.value.decode() if words.value else f"error {status}"
     gpus = []
     for index in range(ask("cuDeviceGetCount") if status == 0 else 0):
         device, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
@@ -78,19 +78,13 @@ def find_driver() -> NvidiaDriver | None:
         major, minor, clock, bus = (ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES)
         gpus.append(Gpu(name.value.decode(), (major, minor), 2 * 1000 * clock * bus // 8))
     version = ask("cuDriverGetVersion")
-    return NvidiaDriver(
-        (version // 1000, version % 1000 // 10), tuple(gpus), failure.value.decode() if failure.value else None
-    )
+    return NvidiaDriver((version // 1000, version % 1000 // 10), tuple(gpus), failure)
 
 
-def processor_problem(record: BuildRecord) -> str | None:
-    if record.processor in (None, here := platform.machine()):
-        return None
-    return f"This wheel was built for {record.processor}, and this machine is {here}. Install the wheel for {here}."
-
-
-def torch_problem(record: BuildRecord) -> str | None:
-    """Judged by torch's metadata, since one that is too old may not even import."""
+def wheel_problem(record: BuildRecord) -> str | None:
+    """Why it cannot load at all. torch is judged by its metadata, since one that is too old may not even import."""
+    if record.processor not in (None, here := platform.machine()):
+        return f"This wheel was built for {record.processor}, and this machine is {here}. Install the wheel for {here}."
     cure = f"Run `pip install 'torch>={record.torch_minimum}'`."
     try:
         version = metadata.version("torch")

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from engine.checkpoints.adapter import read_adapter
 from engine.checkpoints.adapter_config import AdapterConfig
 from engine.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE, ModelFiles
-from engine.common.lora import LoRARequest
+from engine.common.inputs import LoRARequest
 from engine.common.sampling_params import check
 from engine.config import MAX_LORA_RANK, EngineConfig
 from engine.errors import ModelError, RequestError, loading, option
@@ -40,8 +40,7 @@ class AdapterStore:
     def get(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:
             return None
-        if not isinstance(request, LoRARequest):
-            check.refuse("lora_request", "a LoRARequest", request)
+        check.instance("lora_request", request, LoRARequest)
         return self.read(request.lora_name, os.fspath(request.lora_path), "lora_request")
 
     def read(self, name: str, source: str, parameter: str | None = None) -> Adapter:

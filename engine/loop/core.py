@@ -120,8 +120,12 @@ class Engine:
             self.guides.add(request.constraint, [each.sequence for each in request.completions])
         self.scheduler.add(request.completions[0].sequence)
 
-    def abort(self, request: Request) -> None:
-        self._end(request, "abort")
+    def end(self, request: Request, reason: str) -> None:
+        for completion in request.completions:
+            if not completion.finish_reason:
+                completion.finish(reason)
+            if completion.sequence in self._completions:
+                self._retire(completion.sequence)
 
     def step(self) -> list[Request]:
         """Run one step, and return the requests that got a token from it, or an `error`."""
@@ -181,7 +185,7 @@ class Engine:
     def _cancel(self, stream: Stream) -> None:
         self.shares.pop(stream, None)
         for request in (running := [request for request in stream.requests if request in self.streams]):
-            self.abort(request)
+            self.end(request, "abort")
         self._tell(running)
 
     def _tell(self, requests: list[Request]) -> bool:
@@ -206,7 +210,7 @@ class Engine:
             # Before its first token, a grammar that has compiled can fail only for want of a process.
             if request.constraint and any(each.tokens for each in request.completions):
                 request.at_fault = request.constraint.parameter
-            self._end(request, "error")
+            self.end(request, "error")
         return failed
 
     def _draw(self) -> None:
@@ -263,15 +267,8 @@ class Engine:
             self.scheduler.add_first(completion.sequence)
             return False
         request.error = _NOT_FINITE
-        self._end(request, "error")
+        self.end(request, "error")
         return True
-
-    def _end(self, request: Request, reason: str) -> None:
-        for completion in request.completions:
-            if not completion.finish_reason:
-                completion.finish(reason)
-            if completion.sequence in self._completions:
-                self._retire(completion.sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)

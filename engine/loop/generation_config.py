@@ -3,18 +3,18 @@
 import logging
 import os
 import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from engine.checkpoints.files import MEND, check_flags, checks_of, read_json
-from engine.common.checks import Checks
 from engine.common.sampling_params import SamplingParams
 from engine.errors import ModelError, RequestError
 
+_PLAIN = SamplingParams()
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _GREEDY_FIELDS = ("repetition_penalty", "stop")
 _FIELDS = {name: name for name in (*_FILTERS, "repetition_penalty")}
@@ -45,23 +45,19 @@ class GenerationConfig:
     end_tokens: frozenset[int]
     banned: frozenset[int] = frozenset()
     banned_first: frozenset[int] = frozenset()
-    _warned: set[str] = field(default_factory=set, init=False, compare=False)
 
-    def warn_if_replaced(self, given: Iterable[SamplingParams]) -> None:
+    def warn_if_replaced(self, given: SamplingParams) -> None:
         """A SamplingParams brings defaults of its own. Say, once, which of the model's that costs."""
-        plain, model = SamplingParams(), SamplingParams(**self.defaults)
-        differing = [name for name in self.defaults if getattr(model, name) != getattr(plain, name)]
-        lost = {
-            name
-            for params in given
-            for name in differing
-            if name in (_GREEDY_FIELDS if params.greedy else _GREEDY_FIELDS + _FILTERS)
-            and getattr(params, name) == getattr(plain, name)
-        }
-        if new := sorted(lost - self._warned):
-            self._warned.update(new)
-            values = ", ".join(f"{name}={self.defaults[name]!r}" for name in new)
+        used = self._unwarned.intersection(_GREEDY_FIELDS if given.greedy else _GREEDY_FIELDS + _FILTERS)
+        if lost := sorted(name for name in used if getattr(given, name) == getattr(_PLAIN, name)):
+            self._unwarned.difference_update(lost)
+            values = ", ".join(f"{name}={self.defaults[name]!r}" for name in lost)
             logger.warning("The sampling parameters given replace the model's defaults, so it runs without %s.", values)
+
+    @cached_property
+    def _unwarned(self) -> set[str]:
+        model = SamplingParams(**self.defaults)
+        return {name for name in self.defaults if getattr(model, name) != getattr(_PLAIN, name)}
 
 
 def read_generation_config(
@@ -84,7 +80,10 @@ def read_generation_config(
         defaults["temperature"] = 0
 
     def tokens(name: str, value: Any) -> frozenset[int]:
-        return frozenset(token for token in _token_ids(name, value, check) if 0 <= token < config.vocab_size)
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            check.refuse(name, "a token id or a list of them", value)
+        return frozenset(token for token in ids if 0 <= token < config.vocab_size)
 
     own_ends = tokens("eos_token_id", unread.pop("eos_token_id", None))
     ends = own_ends | tokens("eos_token_id", config.eos_token_id) | tokens("eos_token_id", tokenizer_end)
@@ -93,10 +92,11 @@ def read_generation_config(
     if not isinstance(words, list):
         check.refuse("bad_words_ids", "a list of lists of token ids", words)
     for word in words:
-        if len(_token_ids("bad_words_ids", word, check)) > 1:
+        ids = tokens("bad_words_ids", word)
+        if isinstance(word, list) and len(word) > 1:
             unread.setdefault("bad_words_ids", []).append(word)
         else:
-            banned |= tokens("bad_words_ids", word) - own_ends  # As in transformers, these never bar the end.
+            banned |= ids - own_ends  # As in transformers, these never bar the end.
     if len(banned | first) == config.vocab_size:
         raise ModelError(f"{file} suppresses every token. {MEND}")
 
@@ -129,13 +129,6 @@ def _defaults(given: dict[str, Any], file: str) -> dict[str, Any]:
         except RequestError as error:
             raise ModelError(f"In {file}, {name}{str(error).removeprefix(_FIELDS[name])} {MEND}") from None
     return {_FIELDS[name]: value for name, value in given.items()}
-
-
-def _token_ids(name: str, value: Any, check: Checks) -> list[int]:
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int for token in ids):
-        check.refuse(name, "a token id or a list of them", value)
-    return ids
 
 
 def _has_effect(name: str, value: Any) -> bool:

@@ -3,12 +3,12 @@
 import hashlib
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from engine.common.sampling_params import SamplingParams, check
+from engine.common.sampling_params import SamplingParams, check, token_ids
 from engine.common.structured_outputs import Composed
 from engine.config import BLOCK_SIZE
 from engine.errors import ContextLengthError, RequestError, option
@@ -62,8 +62,7 @@ class Intake:
 
         The request shares the prefix cache only with those of its `owner`, whatever salts the others choose.
         """
-        if not isinstance(params, SamplingParams):
-            check.refuse("sampling_params", "a SamplingParams", params)
+        check.instance("sampling_params", params, SamplingParams)
         params, syntax = replace(params, **changes), None  # A checked copy, which the caller cannot reach.
         if isinstance(prompt, Conversation):
             prompt, params, syntax = (chat or Chat(self._model.need_tokenizer())).prompt(prompt, params)
@@ -130,20 +129,16 @@ class Intake:
     def _read(self, fields: Mapping[str, Any], *, special: bool) -> tuple[str | None, list[int]]:
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if ids is None:
-            if not isinstance(text, str):
-                check.refuse("prompt", "a string", text)
+            text = check.instance("prompt", text, str)
             ids = text and self._model.need_tokenizer("A text", "prompt").encode(text, add_special_tokens=special)
-        if not isinstance(ids, Iterable):
-            check.refuse("prompt", "a list of token ids", ids)
-        tokens = self._token_ids("prompt", ids)
+        tokens = token_ids("prompt", ids, self._limits.vocab_size - 1)
         if not tokens:
             raise RequestError("The prompt is empty. It needs at least 1 token.", "prompt")
         return text, tokens
 
     def _check(self, params: SamplingParams) -> None:
-        self._token_ids("stop_token_ids", params.stop_token_ids or ())
-        self._token_ids("allowed_token_ids", params.allowed_token_ids or ())
-        self._token_ids("logit_bias", params.logit_bias or ())
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            token_ids(name, getattr(params, name) or (), self._limits.vocab_size - 1)
         if params.n > self._limits.max_num_seqs:
             check.refuse("n", f"at most max_num_seqs ({self._limits.max_num_seqs})", params.n)
         if params.stop:
@@ -167,15 +162,6 @@ class Intake:
                 "prompt" if prompt > cached else "max_tokens",
             )
         return length
-
-    def _token_ids(self, name: str, ids: Iterable[Any]) -> list[int]:
-        tokens, highest = list(ids), self._limits.vocab_size - 1
-        if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0 and max(tokens, default=0) <= highest:
-            return tokens
-        try:
-            return [check.integer(f"Each token id in {name}", token, 0, highest) for token in tokens]
-        except RequestError as error:
-            raise RequestError(str(error), name) from None
 
 
 def _fields(prompt: Prompt) -> Mapping[str, Any]:

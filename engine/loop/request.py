@@ -10,7 +10,7 @@ from engine.scheduling.adapters import Adapter
 from engine.scheduling.plan import Score
 from engine.scheduling.sequence import Sequence
 from engine.text.detokenizer import Detokenizer
-from engine.text.events import Event, Reasoning
+from engine.text.events import Reasoning
 from engine.text.guides import Constraint
 from engine.text.reply_parsers import ChatParser, ReplyParser, Syntax
 from engine.text.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", cty
 
 
 class Completion:
-    """`tokens`, `logprobs`, `text` and `events` only ever grow, so a stream can follow them by position."""
+    """Its `tokens` and `logprobs`, and its parser's `text` and `events`, only grow: a stream follows them by place."""
 
     def __init__(self, request: "Request", sequence: Sequence) -> None:
         self.request, self.sequence = request, sequence
@@ -36,16 +36,11 @@ class Completion:
         syntax = request.syntax or Syntax(new_message=False)
         before, tags = [] if syntax.new_message else sequence.tokens, syntax.tags
         self._detokenizer = tokenizer and Detokenizer(tokenizer, before, request.params, whole_prompt=whole, tags=tags)
-        self._parser, self._budget = ReplyParser(self._detokenizer or Transcript()), syntax.reasoning_budget
+        self.parser, self._budget = ReplyParser(self._detokenizer or Transcript()), syntax.reasoning_budget
         if self._detokenizer and (syntax.reasoning or syntax.offer.callable):
             # Under torchrun each rank puts the calls' ids into its next prompt, and those must be equal.
             seed = repr((request.id, sequence.index, hash(tuple(request.prompt_token_ids))))
-            self._parser = ChatParser(self._detokenizer, syntax, seed)
-        self.events: list[Event] = self._parser.events
-
-    @property
-    def text(self) -> str:
-        return self._parser.text
+            self.parser = ChatParser(self._detokenizer, syntax, seed)
 
     def add(self, token: int, score: Score | None) -> None:
         """Take the next token, and finish if it is the last."""
@@ -57,16 +52,16 @@ class Completion:
         if score is not None:
             self.logprobs.append(self.request.logprobs(token, score))
         ends = token in sequence.end_tokens
-        known = len(self.events)
+        known = len(self.parser.events)
         if self._detokenizer and (not ends or params.include_stop_str_in_output):
             self._detokenizer.add(token, may_stop=len(self.tokens) >= params.min_tokens)
-            self._parser.read()
-        for event in self.events[known:]:
+            self.parser.read()
+        for event in self.parser.events[known:]:
             _untrack(event)
             if type(event) is Reasoning:
                 self.reasoning_tokens = len(self.tokens)
         if self._budget and (constraint := self.request.constraint):
-            constraint.overdue[sequence.index] = self._parser.is_reasoning and len(self.tokens) >= self._budget
+            constraint.overdue[sequence.index] = self.parser.is_reasoning and len(self.tokens) >= self._budget
         if self._detokenizer and self._detokenizer.stop is not None:
             self.finish("stop", self._detokenizer.stop)
         elif ends:
@@ -77,8 +72,8 @@ class Completion:
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         if self._detokenizer:
             self._detokenizer.finish()
-            self._parser.read(ended_itself=reason == "stop" and stop_reason is None)
-        self.finish_reason, self.stop_reason = self._parser.finish_reason(reason), stop_reason
+            self.parser.read(ended_itself=reason == "stop" and stop_reason is None)
+        self.finish_reason, self.stop_reason = self.parser.finish_reason(reason), stop_reason
 
 
 @dataclass(eq=False)

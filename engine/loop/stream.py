@@ -68,6 +68,7 @@ class Stream:
         self._places = {request: place for place, request in enumerate(requests)}
         self._news: dict[Request, list[_Mark]] = {}
         self._taken = {request: [_START] * request.params.n for request in requests}
+        self._given: dict[Request, list[_Mark]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._awake = asyncio.Event()
 
@@ -89,7 +90,7 @@ class Stream:
                     continue
                 taken[index], each, new = now, request.completions[index], slice(before.tokens, now.tokens)
                 self.unfinished -= now.end is not None
-                gains = each.events[before.events : now.events], each.tokens[new], each.logprobs[new]
+                gains = each.parser.events[before.events : now.events], each.tokens[new], each.logprobs[new]
                 usage = Usage(len(request.prompt_token_ids), _cached(request), now.tokens, now.reasoning)
                 pieces.append(Piece(first + index, request, before is _START, *gains, usage, now.end))
         return pieces
@@ -110,15 +111,17 @@ class Stream:
         prompt, cached = sum(len(each.prompt_token_ids) for each in self.requests), sum(map(_cached, self.requests))
         return Usage(prompt, cached, sum(mark.tokens for mark in marks), sum(mark.reasoning for mark in marks))
 
-    def result(self, request: Request) -> RequestOutput:
-        """All that was taken of this request, collected."""
+    def result(self, request: Request, *, delta: bool = False) -> RequestOutput:
+        """All that was taken of this request, collected. A `delta` leaves out what the last result had."""
+        marks = self._taken[request][:]
+        starts, self._given[request] = (delta and self._given.get(request)) or [_START] * len(marks), marks
         return RequestOutput(
             request_id=request.id,
             prompt=request.prompt,
             prompt_token_ids=request.prompt_token_ids,
             prompt_logprobs=None if request.params.prompt_logprobs is None else request.prompt_logprobs[:],
-            outputs=list(map(_output, request.completions, self._taken[request])),
-            finished=all(mark.end for mark in self._taken[request]),
+            outputs=list(map(_output, request.completions, starts, marks)),
+            finished=all(mark.end for mark in marks),
             num_cached_tokens=_cached(request),
             error=request.error,
             index=self._places[request],
@@ -127,33 +130,31 @@ class Stream:
 
 def _mark(each: Completion) -> _Mark:
     end = End(each.finish_reason, each.stop_reason) if each.finish_reason else None
-    return _Mark(len(each.events), len(each.tokens), each.reasoning_tokens, each.text, end)
+    return _Mark(len(each.parser.events), len(each.tokens), each.reasoning_tokens, each.parser.text, end)
 
 
 def _cached(request: Request) -> int:
     return request.completions[0].sequence.cached_tokens or 0
 
 
-def _output(each: Completion, mark: _Mark) -> CompletionOutput:
-    tokens = each.tokens[: mark.tokens]
-    scores = None if each.request.params.logprobs is None else each.logprobs[: mark.tokens]
-    total = None if scores is None else sum(entry[token].logprob for token, entry in zip(tokens, scores, strict=True))
-    output = CompletionOutput(each.sequence.index, mark.text, tokens, total, scores, *mark.end or (None, None))
+def _output(each: Completion, start: _Mark, mark: _Mark) -> CompletionOutput:
+    tokens, text = each.tokens[start.tokens : mark.tokens], mark.text[len(start.text) :]
+    output = CompletionOutput(each.sequence.index, text, tokens, None, None, *mark.end or (None, None))
+    if each.request.params.logprobs is not None:
+        output.logprobs = each.logprobs[start.tokens : mark.tokens]
+        output.cumulative_logprob = sum(each.logprobs[at][each.tokens[at]].logprob for at in range(mark.tokens))
     if mark.end and each.request.syntax:
-        output.content, reasoning, output.tool_calls = collect(each.events)
+        output.content, reasoning, output.tool_calls = collect(each.parser.events)
         output.reasoning = reasoning or None
     return output
 
 
 def wake(streams: Iterable[Stream]) -> None:
     """From any thread, with one call into each event loop."""
-    flags: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
-    for stream in streams:
-        if stream._loop and (stream._news or stream.failure):
-            flags.setdefault(stream._loop, []).append(stream._awake)
-    for loop, its_flags in flags.items():
+    due = [stream for stream in streams if stream._news or stream.failure]
+    for loop in {stream._loop for stream in due if stream._loop}:
         with suppress(RuntimeError):  # The readers' loop has closed.
-            loop.call_soon_threadsafe(_set_all, its_flags)
+            loop.call_soon_threadsafe(_set_all, [stream._awake for stream in due if stream._loop is loop])
 
 
 def _set_all(flags: list[asyncio.Event]) -> None:

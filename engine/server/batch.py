@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from pydantic_core import from_json
 from tqdm.auto import tqdm
 
 from engine.config import EngineConfig
@@ -16,7 +14,7 @@ from engine.errors import RequestError
 from engine.loop.stream import Piece, Stream
 from engine.server import torchrun
 from engine.server.api.errors import ApiError, as_api_error, raise_failure
-from engine.server.api.fields import parse
+from engine.server.api.fields import parse, read_object
 from engine.server.api.models import Models
 from engine.server.api.replies import Reply
 from engine.server.batch_files import Line, Results, open_results, read_lines
@@ -76,7 +74,8 @@ class _Batch:
         return None
 
     def _start(self, job: _Job) -> None:
-        given = _envelope(job.line.text)
+        if not isinstance((given := read_object(job.line.text, "It")).get("custom_id"), str):
+            raise RequestError("It must have a string as its custom_id.", "custom_id")
         job.custom_id = given["custom_id"]
         if job.custom_id in self._custom_ids:
             raise RequestError("An earlier line has this custom_id. Give each its own.", "custom_id")
@@ -120,13 +119,3 @@ class _Batch:
 
     def _record(self, job: _Job, response: object, error: object) -> None:
         self._results.add(job.line, {"custom_id": job.custom_id, "response": response, "error": error})
-
-
-def _envelope(text: bytes) -> dict[str, Any]:
-    try:
-        given = from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"It is not valid JSON in UTF-8: {error}.") from None
-    if not isinstance(given, dict) or not isinstance(given.get("custom_id"), str):
-        raise RequestError("It must be a JSON object with a string as its custom_id.", "custom_id")
-    return given

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -107,11 +107,9 @@ class Results:
             ordered.unlink(missing_ok=True)
 
     def _ours(self, text: bytes) -> dict[str, Any]:
-        try:
+        with suppress(ValueError, RecursionError):
             if text.startswith(_START) and "error" in (result := json.loads(text)):
                 return dict(result)
-        except (ValueError, RecursionError):
-            pass
         raise self._foreign()
 
     def _foreign(self) -> ConfigError:

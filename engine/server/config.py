@@ -88,7 +88,12 @@ class ServerConfig(ReplyConfig):
             taken.add(module.name)
 
 
-def switched_on(variables: Sequence[str]) -> bool:
+def permissions() -> dict[str, bool]:
+    """The fields of ServerConfig that only the environment can set."""
+    return {"updates_adapters": _switched_on(UPDATING_VARIABLES), "resets_cache": _switched_on(DEV_VARIABLES)}
+
+
+def _switched_on(variables: Sequence[str]) -> bool:
     name = next((name for name in variables if name in os.environ), variables[0])
     value = os.environ.get(name, "").strip().lower() or "0"
     return check.choice(name, value, ("0", "1", "false", "true")) in ("1", "true")

@@ -88,17 +88,8 @@ class Connections:
 
 
 def tracking(app: ASGIApp) -> ASGIApp:
-    """Tells each connection when it is inside a request."""
-
-    async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-        connection: Connection = scope["state"]["pinion.connection"]
-        connection.begin_request()
-        try:
-            await app(scope, receive, send)
-        finally:
-            connection.end_request()
-
-    return tracked
+    """Each request runs through its connection, which thus knows when it is inside one."""
+    return lambda scope, receive, send: scope["state"]["pinion.connection"].serve(app, scope, receive, send)
 
 
 class Connection(asyncio.Protocol):
@@ -124,17 +115,18 @@ class Connection(asyncio.Protocol):
             self._start("silent", self._all.timeout)
         self._http.data_received(data)
 
-    def begin_request(self) -> None:
+    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         self._requests += 1
         self._all.waiting.pop(self, None)
         self._cancel("silent")
         self._cancel("idle")
-
-    def end_request(self) -> None:
-        self._requests -= 1
-        if not self._requests and self in self._all.open:
-            self._all.waiting[self] = None
-            self._start("idle", KEEP_ALIVE_SECONDS)
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._requests -= 1
+            if not self._requests and self in self._all.open:
+                self._all.waiting[self] = None
+                self._start("idle", KEEP_ALIVE_SECONDS)
 
     def pause_writing(self) -> None:
         # Closing would wait for the buffer to drain. The extra second lets an open request end and log why.

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import cast
 
@@ -70,6 +70,7 @@ class _Front:
         settings = uvicorn.Config(
             tracking(create_app(self._service)),
             http=cast(type[asyncio.Protocol], partial(Connection, connections)),
+            interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -88,7 +89,7 @@ class _Front:
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(self._drain))
         host, port = listener.getsockname()[:2]
-        serving = ThreadPoolExecutor(1, "server-http").submit(self._run_http, listener)
+        serving = ThreadPoolExecutor(1, "server-http").submit(self._loop.run_until_complete, self._serve(listener))
         logger.info("Serving %s on http://%s:%d", self._config.names[0], f"[{host}]" if ":" in host else host, port)
         try:
             self._service.engine.run()
@@ -99,13 +100,6 @@ class _Front:
             # The last step is over, and giving back a busy GPU's memory may take longer than a step.
             self._watchdog.cancel()
             serving.result()
-
-    def _run_http(self, listener: socket.socket) -> None:
-        try:
-            self._loop.run_until_complete(self._serve(listener))
-        finally:
-            self._service.engine.stop()
-            self._watchdog.start()
 
     def _drain(self) -> None:
         """A second signal ends the wait."""
@@ -122,15 +116,19 @@ class _Front:
 
     async def _serve(self, listener: socket.socket) -> None:
         admission = self._service.admission
-        serving = asyncio.create_task(self._http.serve([listener]))
-        while not serving.done() and not self._is_over():
-            await asyncio.wait([serving], timeout=0.1)
-            # The engine's own thread may be stuck in the step that failed.
-            if self._executor.failure:
-                self._fail()
-        admission.evict("The server shut down before this request was done. Try again.")
-        self._http.should_exit = True
-        await serving
+        try:
+            serving = asyncio.create_task(self._http.serve([listener]))
+            while not serving.done() and not self._is_over():
+                await asyncio.wait([serving], timeout=0.1)
+                # The engine's own thread may be stuck in the step that failed.
+                if self._executor.failure:
+                    self._fail()
+            admission.evict("The server shut down before this request was done. Try again.")
+            self._http.should_exit = True
+            await serving
+        finally:
+            self._service.engine.stop()
+            self._watchdog.start()
 
     def _is_over(self) -> bool:
         if self._deadline is None:
@@ -145,17 +143,15 @@ class _Front:
         os._exit(1)
 
 
-@contextmanager
-def _bind(config: ServerConfig) -> Iterator[Listener]:
-    with _explaining(config):
+def _bind(config: ServerConfig) -> Listener:
+    with _explaining(config), ExitStack() as on_failure:
         # IPv4 first, because `localhost` often has an IPv6 address that a container cannot bind.
         family, kind, protocol, _, address = min(socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM))
-        listener = Listener(family, kind, protocol)
-    with listener:
-        with _explaining(config):
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        yield listener
+        listener = on_failure.enter_context(Listener(family, kind, protocol))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        on_failure.pop_all()
+    return listener
 
 
 @contextmanager

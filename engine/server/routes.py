@@ -1,7 +1,6 @@
 """The routes."""
 
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from engine.installation.version import installed_version
+from engine.installation import build_record
 from engine.server.admission import authorise
 from engine.server.api.bodies import Posted
 from engine.server.api.chat import ChatBody
@@ -31,16 +30,13 @@ OPENAI: dict[str, type[Posted]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponsesBody,
 }
-_UPDATES: dict[str, type[Posted]] = {
-    "/v1/load_lora_adapter": LoadAdapterBody,
-    "/v1/unload_lora_adapter": UnloadAdapterBody,
-}
 _POSTED: dict[str, type[Posted]] = {
     **OPENAI,
     **{f"/openai{path}": kind for path, kind in OPENAI.items()},
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountBody,
-    **_UPDATES,
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
@@ -48,7 +44,7 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 
 def create_app(service: Service) -> FastAPI:
-    config, version = service.config, installed_version() or "unknown"
+    config, version = service.config, build_record.read().raw["version"]
     # The documentation pages would load their scripts from a third party.
     app = FastAPI(title="Pinion", version=version, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.root_path = config.root_path
@@ -78,25 +74,20 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-class _Handover(Response):
-    """FastAPI sends a response by calling it."""
-
-    def __init__(self, answer: Callable[[], Awaitable[None]]) -> None:
-        super().__init__()
-        self._answer = answer
-
+class _Answered(Response):
     async def __call__(self, *_: Any) -> None:
-        await self._answer()
+        """FastAPI sends a response by calling it, and the exchange has left nothing to send."""
 
 
 def _posting(service: Service, kind: type[Posted]) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         key = authorise(request.headers, service.config.api_keys)
-        threads: Executor | None = service.adapter_updates if kind in _UPDATES.values() else None
+        threads = service.adapter_updates if kind in (LoadAdapterBody, UnloadAdapterBody) else None
         if threads and not service.config.updates_adapters:
             cure = f"Start it with {UPDATING_VARIABLES[0]}=1, or name them in --lora-modules."
             raise ApiError(404, f"This server does not load or unload adapters while it runs. {cure}")
-        return _Handover(partial(request.scope["pinion.exchange"].post, kind, key, threads))
+        await request.scope["pinion.exchange"].post(kind, key, threads)
+        return _Answered()
 
     return post
 

@@ -1,5 +1,6 @@
 """From a conversation and its tools to a prompt, and to how its reply is read."""
 
+import inspect
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,17 +8,22 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+from engine.common.decoding import as_text
 from engine.common.sampling_params import SamplingParams, check
 from engine.common.structured_outputs import Composed, rewriting
 from engine.errors import ContextLengthError, RequestError
 from engine.text import response_forms as forms
 from engine.text import tools
+from engine.text.limits import bounded_templates
 from engine.text.reply_grammars import ReplyGrammar
 from engine.text.reply_parsers import Syntax
-from engine.text.tokenizer import Messages, Tokenizer, text_of
+from engine.text.tokenizer import Tokenizer
 from engine.text.tools import Message, Offer
 
+Messages = Sequence[Mapping[str, Any]]
+
 _MESSAGE_BODIES = {"content", "tool_calls"}
+_SWITCHES = ("add_generation_prompt", "continue_final_message")
 _INSTRUCTING = {"system", "developer"}
 _REQUIRE = 'Use the tool_choice "required" or a name, or start the server with --tool-call-parser.'
 
@@ -50,7 +56,11 @@ class Chat:
         call_form: str | None = None,
         reasoning_form: str | None = None,
     ) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        if template is not None and not is_jinja(template):
+            check.refuse("chat_template", "the text of a Jinja template", template)
+        self._tokenizer, self._template = tokenizer, template and as_text(template)
+        # transformers takes its own options and the template's variables in one set of keywords.
+        self._reserved = {"messages", *inspect.signature(tokenizer.wrapped.apply_chat_template).parameters}
         source = str(template or tokenizer.wrapped.chat_template)
         self._words = set(re.findall(r"\w+", source))
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", source))
@@ -72,7 +82,10 @@ class Chat:
             self._calls, self._reasoning = forms.CALL_FORMS["openai"], forms.HARMONY
 
     def render(self, given: Conversation, params: SamplingParams | None = None) -> str:
-        messages, offer = given.messages, given.offer
+        messages, offer, wrapped = given.messages, given.offer, self._tokenizer.wrapped
+        if self._template is None and wrapped.chat_template is None:
+            cure = "Use plain completion, or put a chat_template.jinja in its folder."
+            raise RequestError(f"This model has no chat template. {cure}", "messages")
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise RequestError('messages must be a non-empty list of {"role": ..., "content": ...}.', "messages")
         size = sum(len(str(value)) for message in messages for key, value in message.items() if key != "role")
@@ -84,14 +97,15 @@ class Chat:
         # Some templates show past calls and their results, and know nothing of an offer.
         if not self._knows_tools and (offer.callable or not {"tool_calls", "tool"} & self._words):
             history = tools.in_plain_text(history, offer, as_list=_lists_calls(offer, params))
-        variables = self._variables(given)
-        options = {name: getattr(given, name) for name in ("add_generation_prompt", "continue_final_message")}
+        options = self._variables(given) | {name: check.flag(name, getattr(given, name)) for name in _SWITCHES}
+        options |= {"chat_template": self._template, "tokenize": False}
         for (shown, offered), _ in groupby(_attempts(history, list(offer.tools) if self._knows_tools else [])):
             try:
-                return self._tokenizer.render_chat(shown, self._template, variables, tools=offered, **options)
-            except RequestError as error:
+                with bounded_templates():
+                    return str(wrapped.apply_chat_template(shown, **options | ({"tools": offered} if offered else {})))
+            except Exception as error:  # A template is a program, and can fail in any way.
                 refusal = error
-        raise refusal
+        raise RequestError(f"The chat template refused these messages: {refusal}", "messages") from refusal
 
     def prompt(self, given: Conversation, params: SamplingParams) -> tuple[str, SamplingParams, Syntax]:
         """Its text, the parameters with any grammar for the whole reply, and how to read that."""
@@ -122,8 +136,10 @@ class Chat:
 
     def _variables(self, given: Conversation) -> dict[str, Any]:
         effort, variables = given.effort, {} if given.variables is None else given.variables
-        if not isinstance(variables, Mapping):
-            check.refuse("chat_template_kwargs", "a dictionary", variables)
+        check.instance("chat_template_kwargs", variables, Mapping)
+        free = {"documents"} if self._knows_tools and given.offer.tools else {"documents", "tools"}
+        if taken := sorted(variables.keys() & self._reserved - free):
+            raise RequestError(f"chat_template_kwargs may not set {', '.join(taken)}.", "chat_template_kwargs")
         if effort and "reasoning_effort" not in (words := self._words):
             # A mere switch is off, or on at OpenAI's default. With none, a model always thinks or never does.
             possible = ["none", "medium"] if "enable_thinking" in words else [] if "think" in words else ["none"]
@@ -140,7 +156,7 @@ class Chat:
 
     def _syntax(self, given: Conversation, prompt: str, *, held: bool) -> Syntax:
         offer, goes_on = given.offer, given.continue_final_message
-        begun = text_of(given.messages[-1].get("content")) if goes_on else ""
+        begun = _text_of(given.messages[-1].get("content")) if goes_on else ""
         reasoning, calls, opened = self._reasoning, self._calls if offer.callable and not held else None, False
         if reasoning == forms.HARMONY:
             reasoning, calls = None if begun else reasoning, self._calls
@@ -163,15 +179,32 @@ class Chat:
 
     def _as_the_template_has_it(self, message: Message) -> Message:
         """Clients and templates differ in what they call instructions and reasoning."""
+        message["content"] = _text_of(message.get("content"))
         if message["role"] == "developer" and "developer" not in self._words:
             message["role"] = "system"
         names = ["reasoning", "reasoning_content", "thinking"]
         if reasoning := next(filter(None, map(message.get, names)), None):
             message |= dict.fromkeys(names, reasoning)
-        if self._reasoning == forms.HARMONY and message.get("content") and "tool_calls" in message:
+        if self._reasoning == forms.HARMONY and message["content"] and "tool_calls" in message:
             # Its template shows either as the analysis, and refuses both.
-            message["content"] = "\n".join(filter(None, [message.pop("thinking", None), text_of(message["content"])]))
+            message["content"] = "\n".join(filter(None, [message.pop("thinking", None), message["content"]]))
         return message
+
+
+def is_jinja(template: object) -> bool:
+    """Jinja would take any other text too, such as a file's name, and make that the whole prompt."""
+    return isinstance(template, str) and ("{{" in template or "{%" in template)
+
+
+def _text_of(content: object) -> str:
+    """A template would print a list of parts as Python does."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, Sequence) and all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise RequestError('Only text is supported: a string, or a list of {"type": "text", "text": ...}.', "messages")
 
 
 def _lists_calls(offer: Offer, params: SamplingParams | None) -> bool:
@@ -212,7 +245,7 @@ def _instructions_first(history: list[Message]) -> list[Message]:
         if role in _INSTRUCTING:
             role = "user" if moved and moved[-1]["role"] != "system" else "system"
         if moved and moved[-1]["role"] == role and {previous["role"], message["role"]} & _INSTRUCTING:
-            moved[-1]["content"] = "\n\n".join(text_of(each.get("content")) for each in (moved[-1], message))
+            moved[-1]["content"] = f"{moved[-1]['content']}\n\n{message['content']}"
         else:
             moved.append(message | {"role": role})
     return moved

@@ -34,7 +34,7 @@ class Detokenizer(Transcript):
         """
         hide = params.skip_special_tokens
         super().__init__(list(params.stop or ()), keep_stop=params.include_stop_str_in_output, hide_special=hide)
-        self._tokenizer, self._params, self._tags = tokenizer, params, tags or {}
+        self._decode, self._tags = functools.partial(tokenizer.decode, skip_special_tokens=hide), tags or {}
         # Start on a whole character, of which UTF-8 has at most three more bytes.
         last = list(islice(filterfalse(functools.cache(self._is_blank), reversed(prompt)), _CONTEXT_TOKENS + 3))[::-1]
         for size in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
@@ -44,11 +44,9 @@ class Detokenizer(Transcript):
         self._context = len(self._window)
         self._seen = len(self._decoded if whole_prompt else self._decoded.rstrip(_INCOMPLETE))
 
-    def add(self, token: int, *, may_stop: bool = True) -> str | None:
-        """Returns the stop string that this token completes, if any, and then cuts the text there."""
+    def add(self, token: int, *, may_stop: bool = True) -> None:
         piece, tag = self._piece(token), self._tags.get(token, "")
         self.append(piece if piece.endswith(tag) else piece + tag, tag, may_stop=may_stop)
-        return self.stop
 
     def finish(self) -> None:
         if not self.finished:
@@ -83,6 +81,3 @@ class Detokenizer(Transcript):
     def _is_blank(self, token: int) -> bool:
         """A skipped special token, or an id that the tokenizer lacks. It goes in twice, as a first space may vanish."""
         return not self._decode([token, token])
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=self._params.skip_special_tokens)

@@ -1,8 +1,9 @@
 """What a reply consists of, in the order that the model wrote it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from engine.common.outputs import ToolCall
 
@@ -44,16 +45,16 @@ class CallEnd:
 Event = Reasoning | Text | Call | Arguments | CallEnd
 
 
+def text_of(events: Iterable[Event], kind: type[Reasoning | Text | Arguments]) -> str:
+    return "".join([event.text for event in events if isinstance(event, kind)])
+
+
 def merged(events: Iterable[Event]) -> list[Event]:
     """With each run of pieces in one piece."""
     result: list[Event] = []
     for kind, run in groupby(events, type):
-        first, *_ = pieces = list(run)
-        text = "".join(getattr(piece, "text", "") for piece in pieces)
-        if isinstance(first, Arguments):
-            result.append(Arguments(first.index, text))
-        else:
-            result += [kind(text)] if text else pieces
+        pieces: list[Any] = list(run)
+        result += pieces if kind in (Call, CallEnd) else [replace(pieces[0], text=text_of(pieces, type(pieces[0])))]
     return result
 
 
@@ -74,8 +75,5 @@ def collect(events: Iterable[Event]) -> tuple[str, str, list[ToolCall]]:
     """A whole reply's content, reasoning and calls."""
     whole = settled(events)
     arguments = {event.index: event.text for event in whole if isinstance(event, Arguments)}
-    return (
-        "".join(event.text for event in whole if isinstance(event, Text)),
-        "".join(event.text for event in whole if isinstance(event, Reasoning)),
-        [ToolCall(event.id, event.name, arguments[event.index]) for event in whole if isinstance(event, Call)],
-    )
+    calls = [ToolCall(event.id, event.name, arguments[event.index]) for event in whole if isinstance(event, Call)]
+    return text_of(whole, Text), text_of(whole, Reasoning), calls

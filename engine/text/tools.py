@@ -11,7 +11,6 @@ from engine.common.sampling_params import check
 from engine.common.schemas import Shape
 from engine.common.structured_outputs import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
-from engine.text.tokenizer import text_of
 
 MAX_TOOLS = 128
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -60,10 +59,10 @@ class Offer:
 
 
 def _name_of(given: object) -> str:
-    is_function = isinstance(given, Mapping) and given.get("type") == "function"
-    function = given.get("function") if isinstance(given, Mapping) and is_function else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    return name if isinstance(name, str) and _NAME.fullmatch(name) else ""
+    match given:
+        case {"type": "function", "function": {"name": str(name)}} if _NAME.fullmatch(name):
+            return name
+    return ""
 
 
 def _by_name(tools: object) -> dict[str, Tool]:
@@ -157,7 +156,7 @@ def in_plain_text(messages: Sequence[Message], offer: Offer, *, as_list: bool) -
     """For a template that knows no tools: the offer, the calls and their results, in the Hermes form."""
     plain: list[Message] = []
     for previous, message in zip([{}, *messages], messages, strict=False):
-        text = text_of(message.get("content"))
+        text = message["content"]
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
         if message["role"] == "tool":
             # Templates that want the roles to alternate take a run of results as one message.
@@ -168,11 +167,8 @@ def in_plain_text(messages: Sequence[Message], offer: Offer, *, as_list: bool) -
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             plain.append(rest | {"content": "\n".join(filter(None, parts))})
     if offer.callable:
-        listing = "\n".join(
-            json.dumps(tool["function"], ensure_ascii=False)
-            for tool in offer.tools
-            if tool["function"]["name"] in offer.callable
-        )
+        functions = (tool["function"] for tool in offer.tools if tool["function"]["name"] in offer.callable)
+        listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
         call = '{"name": NAME, "arguments": {...}}'
         form = f"[{call}]" if as_list else f"<tool_call>\n{call}\n</tool_call>"
         # Not a system message of its own, which some templates refuse.

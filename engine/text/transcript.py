@@ -20,6 +20,7 @@ class Transcript:
         self.stops_from: int | None = 0
         """Where stop strings begin to count, once that is known."""
         self.stop: str | None = None
+        """The stop string at which the text was cut."""
         self.finished = False
         self.special: dict[int, str] = {}
         """For each character that came from a special token, that token's text."""

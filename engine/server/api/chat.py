@@ -15,7 +15,7 @@ from engine.server.api.fields import Entries, Few, Items, Object, refusal
 from engine.server.api.models import Models
 from engine.server.config import MAX_MESSAGES
 from engine.text.chat import Conversation
-from engine.text.events import Arguments, Call, Reasoning, Text, settled
+from engine.text.events import Arguments, Call, Reasoning, Text, settled, text_of
 from engine.text.tools import MAX_TOOLS, Offer
 
 
@@ -127,14 +127,11 @@ class ChatReply(ChoicesReply):
         return {"prompt_token_ids": self.requests[0].prompt_token_ids} if self._with_ids else {}
 
     def _content(self, piece: Piece) -> dict[str, Any]:
-        content, reasoning = "", ""
+        events = piece.events if self.streamed else settled(piece.events)
+        content, reasoning = text_of(events, Text), text_of(events, Reasoning)
         calls: dict[int, dict[str, Any]] = {}
-        for each in piece.events if self.streamed else settled(piece.events):
-            if isinstance(each, Text):
-                content += each.text
-            elif isinstance(each, Reasoning):
-                reasoning += each.text
-            elif isinstance(each, Call):
+        for each in events:
+            if isinstance(each, Call):
                 function = {"name": each.name, "arguments": ""}
                 calls[each.index] = {"id": each.id, "type": "function", "function": function}
             elif isinstance(each, Arguments):

@@ -16,12 +16,12 @@ from engine.loop.stream import Piece, Usage
 from engine.server.api import limits, logprobs
 from engine.server.api.bodies import Body
 from engine.server.api.errors import ApiError
-from engine.server.api.fields import Entries, Items, Object
+from engine.server.api.fields import Choices, Entries, Items, Object
 from engine.server.api.logprobs import Offsets
 from engine.server.api.models import Models
 from engine.server.api.replies import Reply, encode, event
-from engine.server.config import MAX_CHOICES, MAX_N, MAX_TOP_LOGPROBS
-from engine.text.events import Text
+from engine.server.config import MAX_N, MAX_TOP_LOGPROBS
+from engine.text.events import Text, text_of
 from engine.text.tokenizer import Tokenizer
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -73,12 +73,7 @@ class ChoicesBody(Body):
 
 class CompletionBody(ChoicesBody):
     usual_length: ClassVar = 16
-    prompt: (
-        str
-        | Items[int]
-        | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
-        | Annotated[Items[Items[int]], Field(max_length=MAX_CHOICES)]
-    )
+    prompt: str | Items[int] | Choices[str] | Choices[Items[int]]
     echo: bool = False
     logprobs: TopCount | None = None
 
@@ -172,7 +167,7 @@ class CompletionReply(ChoicesReply):
     def _content(self, piece: Piece) -> dict[str, Any]:
         request = piece.request
         echo = self._echoes.get(request) if piece.is_first else None
-        text = (echo or "") + "".join([each.text for each in piece.events if isinstance(each, Text)])
+        text = (echo or "") + text_of(piece.events, Text)
         ids = {"prompt_token_ids": request.prompt_token_ids} if self._with_ids and piece.is_first else {}
         return {"text": text, "logprobs": None if self._top is None else self._scores(piece, echo, self._top), **ids}
 
@@ -182,7 +177,7 @@ class CompletionReply(ChoicesReply):
             skipping = request.params.skip_special_tokens
             self._offsets[piece.choice] = Offsets(self._tokenizer, skip_special_tokens=skipping)
         prompt, scores = ([], []) if echo is None else (request.prompt_token_ids, request.prompt_logprobs)
-        offsets = [] if echo is None else self._offsets[piece.choice].of_prompt(prompt, echo)
+        offsets = [] if echo is None else list(self._offsets[piece.choice].of_prompt(prompt, echo))
         offsets += self._offsets[piece.choice].of_output(piece.tokens)
         tokens, entries = [*prompt, *piece.tokens], [*scores, *piece.logprobs]
         return logprobs.for_completion(self._tokenizer, tokens, entries, offsets, top)

@@ -18,6 +18,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 # Otherwise a long list of wrong items costs an error each.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Few = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ENTRIES)]
+Choices = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_CHOICES)]
 Entries = Annotated[dict[str, Any], Field(max_length=MAX_ENTRIES)]
 Lacking = dict[str, tuple[object, ...]]
 
@@ -99,17 +100,21 @@ def _slips(name: str) -> frozenset[str]:
     return frozenset(forms)
 
 
-def parse(kind: type[Parsed], raw: bytes) -> Parsed:
+def read_object(raw: bytes, subject: str = "The body") -> dict[str, Any]:
     try:
         # Unlike the standard library's, this parser bounds nesting and refuses half a surrogate pair.
         document = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+        raise RequestError(f"{subject} is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(document, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError(f"{subject} must be a JSON object.")
+    return document
+
+
+def parse(kind: type[Parsed], raw: bytes) -> Parsed:
     ignored: set[tuple[type, str]] = set()
     try:
-        body = kind.model_validate(document, context=ignored)
+        body = kind.model_validate(read_object(raw), context=ignored)
     except ValidationError as error:
         raise _explain(error) from None
     for name in sorted({name[:100] for _, name in ignored} - _logged)[: max(0, 4 * MAX_IGNORED - len(_logged))]:

@@ -59,18 +59,15 @@ def bound_scores(requests: Sequence[Request], *, streamed: bool, asked: bool) ->
         0 if top is None else params.n * (top + 1) for top in (params.prompt_logprobs, params.logprobs)
     )
     scores = of_prompt * sum(len(request.prompt_token_ids) for request in requests)
-    if scores <= limit:
-        sequences = [request.completions[0].sequence for request in requests]
-        later = of_output * sum(each.max_length - each.prompt_length for each in sequences)
-        if scores + later <= limit:
-            return
-        if not asked and (fitting := (limit - scores) // (of_output * len(requests))) >= max(1, params.min_tokens):
-            for request in requests:
-                request.shorten(fitting)
-            return
-        scores += later
-    raise RequestError(
-        f"The reply could hold {scores} log-probabilities, and the limit is {limit}. "
-        "Lower n, max_tokens or the number of alternatives, or send fewer prompts.",
-        "logprobs" if params.prompt_logprobs is None else "prompt_logprobs",
-    )
+    sequences = [request.completions[0].sequence for request in requests]
+    if (most := scores + of_output * sum(each.max_length - each.prompt_length for each in sequences)) <= limit:
+        return
+    fitting = of_output and (limit - scores) // (of_output * len(requests))
+    if asked or fitting < max(1, params.min_tokens):
+        raise RequestError(
+            f"The reply could hold {most} log-probabilities, and the limit is {limit}. "
+            "Lower n, max_tokens or the number of alternatives, or send fewer prompts.",
+            "logprobs" if params.prompt_logprobs is None else "prompt_logprobs",
+        )
+    for request in requests:
+        request.shorten(fitting)

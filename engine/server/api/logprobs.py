@@ -3,7 +3,7 @@
 import codecs
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from engine.common.outputs import Logprob, Logprobs
@@ -46,10 +46,9 @@ class Offsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._position = 0
 
-    def of_prompt(self, tokens: Iterable[int], text: str) -> list[int]:
-        offsets = []
+    def of_prompt(self, tokens: Iterable[int], text: str) -> Iterator[int]:
         for token in tokens:
-            offsets.append(min(self._position, len(text)))
+            yield min(self._position, len(text))
             spelling = _spelling(self._tokenizer, token)
             piece = self._decoder.decode(spelling.data)
             if not text.startswith(piece, self._position):
@@ -57,16 +56,13 @@ class Offsets:
                 piece = "" if spelling.special else piece.removeprefix(" ")
             self._position += len(piece)
         self._position = len(text)
-        return offsets
 
-    def of_output(self, tokens: Iterable[int]) -> list[int]:
-        offsets = []
+    def of_output(self, tokens: Iterable[int]) -> Iterator[int]:
         for token in tokens:
-            offsets.append(self._position)
+            yield self._position
             spelling = _spelling(self._tokenizer, token)
             if not (spelling.special and self._skip_special_tokens):
                 self._position += len(self._decoder.decode(spelling.data))
-        return offsets
 
 
 def for_completion(

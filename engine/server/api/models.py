@@ -11,7 +11,7 @@ from engine.loop.core import Engine
 from engine.scheduling.adapters import Adapter
 from engine.server.api.errors import ApiError
 from engine.server.config import MAX_CHOICES, LoraModule, ReplyConfig
-from engine.text.chat import Chat
+from engine.text.chat import Chat, Conversation
 
 
 class Models:
@@ -22,9 +22,9 @@ class Models:
         self.tokenizer = engine.model.need_tokenizer()
         self.chat = Chat(self.tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser)
         try:  # It is free to refuse this conversation, but it must compile.
-            self.tokenizer.render_chat([{"role": "user", "content": "Hello"}], config.chat_template, {})
+            self.chat.render(Conversation([{"role": "user", "content": "Hello"}]))
         except RequestError as error:
-            if config.chat_template and isinstance(cause := error.__context__, TemplateSyntaxError):
+            if config.chat_template and isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise ConfigError(f"--chat-template is not valid Jinja, on line {cause.lineno}: {cause}") from None
         self._card = {"object": "model", "created": int(time.time()), "owned_by": "pinion"}
         self._card["max_model_len"] = engine.intake.longest_cached

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from engine.common.sampling_params import check
+from engine.common.sampling_params import token_ids
 from engine.errors import RequestError
 from engine.server.api import limits
 from engine.server.api.bodies import Posted
@@ -48,8 +48,7 @@ class DetokenizeBody(Posted):
 
     def answer(self, models: Models, _: str = "") -> Json:
         models.require(self.model)
-        for token in (min(self.tokens, default=0), max(self.tokens, default=0)):
-            check.integer("tokens", token, 0, models.engine.limits.vocab_size - 1)
+        token_ids("tokens", self.tokens, models.engine.limits.vocab_size - 1)
         if len(self.tokens) > (most := models.tokenizer.limit.tokens):
             raise RequestError(f"There are {len(self.tokens)} tokens, and the limit is {most}. Send fewer.", "tokens")
         limits.check_spelling(models.tokenizer, Counter(self.tokens), "tokens")

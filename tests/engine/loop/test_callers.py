@@ -124,13 +124,16 @@ def run_async(tiny_model, device, main):
 def test_async_results_grow_or_add_up_to_the_same_text(tiny_model, device):
     async def main(llm):
         async def collect(kind):
-            return [result.outputs[0] async for result in llm.generate("Hi", greedy(200, output_kind=kind))]
+            params = greedy(200, output_kind=kind, logprobs=0)
+            return [result.outputs[0] async for result in llm.generate("Hi", params)]
 
         growing, pieces, (final,) = await asyncio.gather(*map(collect, RequestOutputKind))
         assert growing[-1] == final
         assert all(final.text.startswith(output.text) for output in growing)
         assert "".join(piece.text for piece in pieces) == final.text
         assert [token for piece in pieces for token in piece.token_ids] == final.token_ids
+        assert [entry for piece in pieces for entry in piece.logprobs] == final.logprobs
+        assert pieces[-1].cumulative_logprob == final.cumulative_logprob
 
     run_async(tiny_model, device, main)
 

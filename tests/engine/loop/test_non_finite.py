@@ -116,7 +116,7 @@ def test_the_prefix_of_a_request_that_left_before_it_failed_does_no_harm(checkpo
     request = llm._engine.intake.prepare([*sound(40), POISON, *sound(100)], SamplingParams())
     llm._engine.add(request)
     llm._engine.step()
-    llm._engine.abort(request)
+    llm._engine.end(request, "abort")
     assert_right(checkpoint("llama")[1], llm.generate([sound(40)], SamplingParams(**CAREFUL)))
     assert llm.get_counters().cached_prompt_tokens == 32
 

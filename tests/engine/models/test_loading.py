@@ -165,6 +165,8 @@ def test_dummy_weights_need_only_a_config_and_repeat(edited):
         ({"gpu_memory_utilization": 1e-9}, "no memory for a KV cache"),
         ({"gpu_memory_utilization": 0.5, "num_kv_blocks": 8}, "only one"),
         ({"quantization": "awq"}, "quantization cannot be 'awq'"),
+        ({"revision": 3}, "revision must be a string, not 3"),
+        ({"hf_overrides": "{}"}, "hf_overrides must be a dictionary"),
         ({"colour": "red"}, "no option colour. Its options are model, tensor_parallel_size"),
     ],
     ids=str,

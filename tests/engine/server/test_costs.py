@@ -10,6 +10,7 @@ from engine import RequestError
 from engine.server.admission import Admission
 from engine.server.api.errors import ApiError
 from engine.text import limits
+from engine.text.chat import Chat, Conversation
 from engine.text.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "a" * 4096}] * 1024
@@ -45,7 +46,7 @@ def test_a_template_that_costs_too_much_is_stopped(tiny_model, monkeypatch, loop
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.2)
     template = f"{{% for a in messages %}}{loop}{{% endfor %}}"
     with pytest.raises(RequestError, match=words):
-        Tokenizer(tiny_model).render_chat(MESSAGES, template, {"big": "a" * 2**22})
+        Chat(Tokenizer(tiny_model), template).render(Conversation(MESSAGES, variables={"big": "a" * 2**22}))
 
 
 @pytest.mark.parametrize(

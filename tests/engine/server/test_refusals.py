@@ -167,8 +167,8 @@ def test_what_is_too_long_has_the_code_that_makes_clients_shorten_it(tiny):
 
 
 def test_a_reply_of_too_many_prompt_scores_is_refused(tiny):
-    with pytest.raises(openai.BadRequestError, match="5040000 log-probabilities") as caught:
-        tiny.complete([[5] * 30_000] * 2, n=4, echo=True, logprobs=20)
+    with pytest.raises(openai.BadRequestError, match="5040672 log-probabilities") as caught:
+        tiny.complete([[5] * 30_000] * 2, n=4, echo=True, logprobs=20, max_tokens=4)
     assert caught.value.param == "logprobs"
 
 

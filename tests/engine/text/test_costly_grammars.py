@@ -63,7 +63,7 @@ def run(engine, until):
 
 
 def texts(request):
-    return [completion.text for completion in request.completions]
+    return [completion.parser.text for completion in request.completions]
 
 
 def program(engine):
@@ -149,7 +149,7 @@ def test_an_aborted_request_and_a_closed_engine_leave_no_process(start):
     request, worker = begin_and_stop(engine)
     engine.step()
     engine.step()
-    engine.abort(request)
+    engine.end(request, "abort")
     wait_until(lambda: not worker.is_running())
     add(engine, "x")
     processes = [program(engine), *program(engine).children()]

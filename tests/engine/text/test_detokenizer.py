@@ -42,16 +42,16 @@ def tokenizer(request, smollm2, tmp_path_factory):
 
 def stream(tokenizer, prompt, tokens, **fields):
     """Returns the pieces joined and the stop string, having checked that no piece is ever taken back."""
-    detokenizer, seen, stop = Detokenizer(tokenizer, prompt, SamplingParams(**fields)), "", None
+    detokenizer, seen = Detokenizer(tokenizer, prompt, SamplingParams(**fields)), ""
     for token in tokens:
-        stop = detokenizer.add(token)
+        detokenizer.add(token)
         assert detokenizer.text.startswith(seen)
         seen = detokenizer.text
-        if stop:
+        if detokenizer.stop:
             break
     detokenizer.finish()
     assert detokenizer.text.startswith(seen)
-    return detokenizer.text, stop
+    return detokenizer.text, detokenizer.stop
 
 
 @quick

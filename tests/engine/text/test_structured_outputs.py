@@ -97,7 +97,8 @@ def test_the_next_step_is_under_way_while_masks_are_made(start):
     engine.add(request)
     for count in range(1, 4):
         engine.step()
-        assert (request.completions[0].text, len(engine._in_flight)) == ("a" * count, engine.limits.steps_in_flight - 1)
+        assert request.completions[0].parser.text == "a" * count
+        assert len(engine._in_flight) == engine.limits.steps_in_flight - 1
 
 
 def test_a_bad_word_is_barred_only_at_its_last_token(start):

@@ -158,8 +158,8 @@ def test_a_filled_cache_installs_nox_and_builds_in_an_empty_network_namespace(pr
     options = ("--nccl", "full", "--cuda-archs", "9.0")
     filled = Path(project.run("cache", "fill", *options).stdout.strip())
     carried = tmp_path / "carried"
-    for kind in ("downloads", "wheelhouses"):
-        shutil.copytree(filled / kind, carried / kind)
+    for kind in ("downloads", "wheelhouses"):  # Links, as a developer's cache may hold several torches.
+        shutil.copytree(filled / kind, carried / kind, copy_function=os.symlink)
     variables = os.environ | {"ENGINE_BUILD_CACHE": str(carried), "ENGINE_COMPILE_CACHE": "", "HOME": str(tmp_path)}
     variables["PATH"] = f"{sys.base_prefix}/bin:{os.defpath}"
     command = [*cut_off, ".ci/nox", "-s", "build_wheel", "--", "--offline", *options]

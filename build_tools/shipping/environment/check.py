@@ -78,7 +78,7 @@ class Checker:
         if needs.is_tied and needs.home and not needs.fits(channel):
             built_for = " ".join(filter(None, [str(needs.home.torch), needs.home.build and f"({needs.home.build})"]))
             report.error("torch", f"It was built for torch {built_for}, and this is {torch.version}.")
-        elif not needs.is_tied and not needs.releases.contains(channel.torch, prereleases=True):
+        elif not needs.releases.contains(channel.torch, prereleases=True):
             report.error("torch", f"It requires torch{needs.releases}, and this is {torch.version}.")
 
     def _for_this_python(self, paths: dict[str, Path], report: Report) -> dict[str, Path]:

@@ -137,6 +137,8 @@ class MessagesBody(Body):
         edits = self.context_management.get("edits") or []
         if not isinstance(edits, list) or not all(isinstance(e, dict) and e.get("keep") == "all" for e in edits):
             raise refusal("context_management", "is not supported. Leave it out, and shorten the messages yourself")
+        if self.truncate_prompt_tokens:  # Its -1 leaves room for max_tokens, which here is only a bound.
+            raise refusal("truncate_prompt_tokens", "is not supported here. Leave it out, and shorten the messages")
         if self.output_format and self.output_config.format:
             raise refusal("output_format", "and output_config.format say the same. Send only one")
         return self

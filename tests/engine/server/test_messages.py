@@ -92,6 +92,7 @@ def test_a_schema_and_a_named_tool_hold(tiny):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "tools[0].type"),
         ({"thinking": {"type": "enabled", "budget_tokens": 0}}, 400, "invalid_request_error", "thinking.budget_tokens"),
+        ({"truncate_prompt_tokens": -1}, 400, "invalid_request_error", "shorten the messages"),
         ({"model": "other"}, 404, "not_found_error", "does not exist"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,12 +1,14 @@
 """A pruned file means what it did. The library here is a small one, of all that could go wrong with a large one."""
 
+import re
 import subprocess
 
 import pytest
+from doubts import DOUBTS, UNPRUNABLE
 from sample_wheels import pinned_compiler
 
 from build_tools.making.extension.shim.files import MARK
-from build_tools.making.extension.shim.pruning.declarations import UnreadableError
+from build_tools.making.extension.shim.pruning.declarations import UnprunableError
 from build_tools.making.extension.shim.pruning.unit import Origin, pruned
 
 SYSTEM = """\
@@ -16,7 +18,19 @@ template <class T> struct pair {};
 template <class T> int hashed() { return hash<T>::value; }
 template <class T> int swapped(T digit) { return swap(digit); }
 struct Buffer { virtual int flush() { return 0; } int sync() { return flush(); } };
+struct Device { virtual __attribute__((cold)) int open() { return 0; } int start() { return open(); } };
+template <class T> int described(T thing) { return describe(thing); }
+template <class T> struct Box { int fill() { return 0; } int filled() { return fill(); } };
+template <class T> int boxed() { Box<T> box; return box.filled(); }
+template <class T> constexpr bool borrows = false;
+template <class T> int borrowed() { return borrows<T>; }
 }
+namespace sys::ranges {
+template <class T> struct view {};
+template <class T> int viewed(T) { return sizeof(view<T>); }
+struct Range {};
+}
+using Range = sys::ranges::Range;
 """
 LIBRARY = """\
 #include "system.h"
@@ -99,11 +113,18 @@ extern "C" {{ int PyThing{version}(); }}
 ORIGINS = {"system.h": Origin.SYSTEM, "library.h": Origin.LIBRARY, "Python.h": Origin.PYTHON}
 
 
-def prune(folder, source, library=LIBRARY, python=""):
+def preprocessed(folder, source, library, python="", flags=()):
     for name, text in {"system.h": SYSTEM, "library.h": library, "Python.h": python, "own.cpp": source}.items():
         (folder / name).write_text(text)
-    text = subprocess.check_output([pinned_compiler(), "-E", "-nostdinc", "own.cpp"], cwd=folder, text=True)
-    return pruned(text, lambda path: ORIGINS.get(path, Origin.OWN))
+    return subprocess.check_output([pinned_compiler(), "-E", "-nostdinc", *flags, "own.cpp"], cwd=folder, text=True)
+
+
+def origin_of(path):
+    return ORIGINS.get(path, Origin.OWN)
+
+
+def prune(folder, source, library=LIBRARY, python=""):
+    return pruned([preprocessed(folder, source, library, python)], origin_of)[0]
 
 
 def compiled(folder, text, *flags):
@@ -121,6 +142,27 @@ def test_what_was_true_of_a_library_stays_true_and_the_rest_goes(tmp_path, truth
     assert subprocess.call([compiled(tmp_path, text)]) == 0
 
 
+@pytest.mark.parametrize("name", DOUBTS)
+def test_what_compiles_without_a_declaration_but_means_something_else_keeps_it(tmp_path, name):
+    text = prune(tmp_path, *DOUBTS[name].files)
+    assert "unused" not in text
+    assert subprocess.call([compiled(tmp_path, text, "-std=c++20", "-w", "-fno-rtti", "-nodefaultlibs", "-lc")]) == 0
+
+
+def test_an_assertion_stays_with_the_class_that_it_guards(tmp_path):
+    library = "struct Used {}; static_assert(sizeof(Used) == 1); struct Unused {}; static_assert(sizeof(Unused) == 1);"
+    text = prune(tmp_path, '#include "library.h"\nUsed one;\n', library)
+    assert re.findall(r"sizeof\((\w+)", text) == ["Used"]
+
+
+def test_the_gpus_pass_keeps_a_launch_that_only_the_hosts_comes_to(tmp_path):
+    library = "namespace core { template <class T> void kernel(); inline void launch() { kernel<int>(); } }"
+    source = '#include "library.h"\n#ifndef __CUDA_ARCH__\nvoid f() { core::launch(); }\n#endif\n'
+    host, gpu = (preprocessed(tmp_path, source, library, flags=flags) for flags in ((), ["-D__CUDA_ARCH__=900"]))
+    assert "kernel<int>" not in pruned([gpu], origin_of)[0]
+    assert "kernel<int>" in pruned([host, gpu], origin_of)[1]
+
+
 def test_a_body_that_was_needed_after_all_shows_in_the_object(tmp_path):
     library = "namespace core { struct A { A(int) {} };\ninline int one(const A&) { return 1; } }"
     for call, is_needed in (("core::one(2)", True), ("sizeof(core::one(2))", False), ("core::one(core::A(2))", False)):
@@ -128,7 +170,9 @@ def test_a_body_that_was_needed_after_all_shows_in_the_object(tmp_path):
         assert (MARK.encode() in compiled(tmp_path, text, "-c", "-O2").read_bytes()) == is_needed
 
 
-@pytest.mark.parametrize(("use", "is_shared"), [("nullptr", True), ("one->ob_refcnt ? one : nullptr", False)])
+@pytest.mark.parametrize(
+    ("use", "is_shared"), [("nullptr", True), ("one->ob_refcnt ? one : nullptr", False), ("new PyObject", False)]
+)
 def test_a_file_is_the_same_for_every_python_unless_it_looks_inside_an_object(tmp_path, use, is_shared):
     source = f'#include "system.h"\n#include "Python.h"\nPyObject* f(PyObject* one) {{ return {use}; }}\n'
     old, new = (prune(tmp_path, source, python=PYTHON.format(fields=f, version=len(f))) for f in ("", "int flags;\n"))
@@ -136,7 +180,7 @@ def test_a_file_is_the_same_for_every_python_unless_it_looks_inside_an_object(tm
     compiled(tmp_path, new, "-c", "-Wno-unused")
 
 
-@pytest.mark.parametrize("library", ["namespace open {", 'struct Whole {\n#include "system.h"\n};'])
-def test_a_library_that_cannot_be_cut_up_is_refused(tmp_path, library):
-    with pytest.raises(UnreadableError):
-        prune(tmp_path, '#include "library.h"\n', library)
+@pytest.mark.parametrize("name", UNPRUNABLE)
+def test_a_file_whose_needs_are_not_certain_is_refused(tmp_path, name):
+    with pytest.raises(UnprunableError):
+        prune(tmp_path, *UNPRUNABLE[name].files)

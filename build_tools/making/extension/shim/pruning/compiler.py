@@ -10,10 +10,11 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from build_tools.making.extension.shim.files import PRUNING_HOST, WAS_PRUNED, Order
-from build_tools.making.extension.shim.pruning.declarations import UnreadableError
+from build_tools.making.extension.shim.pruning.declarations import UnprunableError
 from build_tools.making.extension.shim.pruning.unit import Origin, pruned
 from build_tools.making.extension.shim.words import sources
 
@@ -52,30 +53,33 @@ def main(*asked: str) -> int:
 def _prepare(order: Order, folder: Path, key: Path) -> int:
     """Prune what each pass of the preprocessor gives. `key` gets all that, and the names of the project's headers."""
 
+    @cache
     def origin_of(path: str) -> Origin:
         inside = os.path.relpath(path, order.root)
         return next((origin for pattern, origin in _ORIGINS.items() if re.match(pattern, inside)), Origin.OWN)
 
-    texts, warnings = list[str](), dict[bytes, None]()
+    texts, warnings = dict[Path, str](), dict[bytes, None]()
     for ending, command in _passes(order).items():
         ended = subprocess.run([*command, file := folder / f"unit{ending}"], stderr=subprocess.PIPE)
         if ended.returncode:
             sys.stderr.buffer.write(ended.stderr)
             return ended.returncode if ended.returncode > 0 else 128 - ended.returncode
-        text, warnings[ended.stderr] = file.read_bytes().decode(_ENCODING), None
-        origins = {path: origin_of(path) for path in dict.fromkeys(_INCLUDED.findall(text))}
-        if sum(origin in (Origin.LIBRARY, Origin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:
-            with suppress(UnreadableError):
-                file.write_bytes((text := pruned(text, origin_of)).encode(_ENCODING))
-                warnings[WAS_PRUNED.encode()] = None
-        texts += [text, *(f'# 1 "{path}"\n' for path, origin in origins.items() if origin is Origin.OWN)]
+        texts[file], warnings[ended.stderr] = file.read_bytes().decode(_ENCODING), None
+    origins = {path: origin_of(path) for text in texts.values() for path in dict.fromkeys(_INCLUDED.findall(text))}
+    if sum(origin in (Origin.LIBRARY, Origin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:
+        with suppress(UnprunableError):
+            texts = dict(zip(texts, pruned(list(texts.values()), origin_of, order.is_nvcc), strict=True))
+            for file, text in texts.items():
+                file.write_bytes(text.encode(_ENCODING))
+            warnings[WAS_PRUNED.encode()] = None
     (folder / "warnings").write_bytes(b"".join(warnings))
-    key.write_bytes("".join(texts).encode(_ENCODING))
+    headers = (f'# 1 "{path}"\n' for path, origin in origins.items() if origin is Origin.OWN)
+    key.write_bytes("".join([*texts.values(), *headers]).encode(_ENCODING))
     return 0 if texts else 1
 
 
 def _passes(order: Order) -> dict[str, list[str]]:
-    """By how the name of its result ends. Each lacks only that name."""
+    """By how the name of its result ends, with the host's first. Each lacks only that name."""
     place = order.words.index("-o")
     if not order.is_nvcc:
         # The compiler, given a preprocessed file, would write no dependencies.
@@ -87,7 +91,8 @@ def _passes(order: Order) -> dict[str, list[str]]:
         return {".ii": [order.compiler, *order.words[:place], *order.words[place + 2 :], *lacking, "-E", "-o"]}
     words = [word for word in order.words if not word.startswith("--threads=")]
     plan = subprocess.run([order.compiler, *words, "--dryrun"], capture_output=True).stderr
-    return {ending[2:]: shlex.split(command) for command, ending in _PASS.findall(os.fsdecode(plan))}
+    passes = sorted(_PASS.findall(os.fsdecode(plan)), key=lambda each: not each[1].endswith(".cpp4.ii"))
+    return {ending[2:]: shlex.split(command) for command, ending in passes}
 
 
 def _compile_cxx(order: Order, folder: Path) -> int:

@@ -8,11 +8,12 @@ from build_tools.making.extension.shim.pruning import shapes
 from build_tools.making.extension.shim.pruning.shapes import Kind, Shape
 
 _BRACE, _STOP = re.compile(r"[{}]"), re.compile(r"[;{]")
+_SEMICOLON = re.compile(r"\s*;")
 _START = re.compile(r"\s*((?:public|protected|private)\s*:)?")
 
 
-class UnreadableError(Exception):
-    pass
+class UnprunableError(Exception):
+    """It is not certain what the file needs, so it must be compiled whole."""
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +22,7 @@ class Declaration:
     start: int
     end: int
     shape: Shape
-    namespaces: tuple[str, ...]  # around it, but for those that need no naming
+    namespaces: tuple[str, ...]  # around it
     owners: tuple[str, ...]  # what qualifies its name, and those of the classes around it
     body: tuple[int, int] | None = None  # of a namespace, class or function, with its braces
     members: list["Declaration"] | None = None
@@ -42,9 +43,9 @@ class Reader:
             elif opened:
                 self._closing[opened.pop()] = match.end()
             else:
-                raise UnreadableError
+                raise UnprunableError
         if opened:
-            raise UnreadableError
+            raise UnprunableError
         self.outermost = list(self._declarations(0, len(code), (), None))
 
     def members(self, outer: Declaration) -> list[Declaration]:
@@ -78,14 +79,18 @@ class Reader:
             if stop[0] == ";":
                 if not first:
                     return place + 1, shapes.ended_by_semicolon(code[start:place], "", "", is_member), None
-                head = code[start : first[0]]
-                body = code[slice(*first)] if "enum" in head else "{}"
-                shape = shapes.ended_by_semicolon(head, body, code[first[1] : place], is_member)
+                head, body, tail = code[start : first[0]], code[slice(*first)], code[first[1] : place]
+                shape = shapes.ended_by_semicolon(head, body, tail, is_member)
                 return place + 1, shape, first if shape.kind is Kind.CLASS else None
             head, braces = code[start:place], (place, self._closing[place])
             place = braces[1]
             if head.count("(") == head.count(")"):
                 if opened := shapes.opened_by(head, is_member):
-                    return place, opened, None if opened is shapes.MUST_STAY else braces
+                    # After other braces than a constructor's, the head may hold several declarations.
+                    is_clear = not first or shapes.is_before_an_initialiser(code[start : first[0]])
+                    if is_clear and opened is not shapes.MUST_STAY:
+                        return place, opened, braces
+                    semicolon = _SEMICOLON.match(code, place, end)
+                    return semicolon.end() if semicolon else place, shapes.MUST_STAY, None
                 first = first or braces
-        raise UnreadableError
+        raise UnprunableError

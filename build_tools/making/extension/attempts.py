@@ -124,7 +124,7 @@ def _switch(attempt: Attempt) -> list[str]:
     recipe = attempt.recipe
     needs_cuda = bool(recipe.cuda and kernel_files(attempt.source / recipe.origin.subdirectory))
     compiled = read_journal(attempt.workspace.root)
-    failed = any(each.status and each.source.startswith(f"{SOURCE}/") for each in compiled)
+    failed = any(each.status and each.is_the_projects for each in compiled)
     if failed or switches.has_begun(compiled, needs_cuda):
         return []
     return switches.find_switch(attempt.workspace, attempt.source, recipe.choices, needs_cuda)

@@ -14,7 +14,7 @@ from pathlib import Path
 from build import BuildBackendException, BuildException, BuildSystemTableValidationError, ProjectBuilder
 
 from build_tools.making.extension import offline
-from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Compilation, read_journal
+from build_tools.making.extension.shim.files import JOURNAL, TRIAL, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
 from build_tools.support.console import log
 from build_tools.support.errors import UsageError
@@ -22,7 +22,7 @@ from build_tools.support.files import parse_toml, read_text
 from build_tools.support.isolation import Job
 from build_tools.support.isolation.runner import supervised
 
-_POLL_S = 0.2
+_POLL_S, _TRIAL_S = 0.2, 600
 _SETUPTOOLS_SETTINGS = ("--build-option", "--global-option")
 
 
@@ -104,6 +104,18 @@ class Backend:
             raise subprocess.CalledProcessError(status or 1, cmd)
 
 
+def run_trial(workspace: Workspace, config_settings: Mapping[str, Sequence[str]]) -> bool:
+    """Run the whole build on empty objects, and say whether it came to its end. One that loads them cannot."""
+    (workspace.root / TRIAL).touch()
+    try:
+        Backend(workspace, config_settings, workspace.root / "trial.log", _TRIAL_S).build()
+    except BackendError:
+        return False
+    finally:
+        (workspace.root / TRIAL).unlink()
+    return True
+
+
 def _show_progress(process: "subprocess.Popen[str]", root: Path) -> None:
     start, size, ended = time.monotonic(), 0, False
     shown = len(_worth_showing(root))
@@ -113,16 +125,10 @@ def _show_progress(process: "subprocess.Popen[str]", root: Path) -> None:
         if size != (size := (root / JOURNAL).stat().st_size):
             for each in _worth_showing(root)[shown:]:
                 shown += 1
-                name = each.source.removeprefix(f"{SOURCE}/")
-                log.info(
-                    "[%d, %.0f s] %s: %s",
-                    shown,
-                    time.monotonic() - start,
-                    name,
-                    "failed" if each.status else each.route,
-                )
+                route = "failed" if each.status else each.route
+                log.info("[%d, %.0f s] %s: %s", shown, time.monotonic() - start, each.name, route)
 
 
 def _worth_showing(root: Path) -> list[Compilation]:
     """Not the little programs with which a project tries the compiler, and which may well fail."""
-    return [each for each in read_journal(root) if each.source.startswith(f"{SOURCE}/") or each.source.endswith(".cu")]
+    return [each for each in read_journal(root) if each.is_the_projects or each.source.endswith(".cu")]

@@ -39,7 +39,7 @@ def carried_as_text(kernels: Iterable[Path], members: Iterable[bytes]) -> set[Pa
 def require_gpu_code(
     report: Report, choices: Choices, needs_nvcc: bool, compiled: Sequence[Compilation], amendments: Amendments
 ) -> None:
-    made = {gpu for each in compiled if each.source and each.status == 0 for gpu in each.gpus}
+    made = {gpu for each in compiled if each.is_compiled for gpu in each.gpus}
     held = report.embedded_architectures
     if not made and not held and not needs_nvcc:
         return
@@ -67,7 +67,7 @@ def require_gpu_code(
 def left_out(kernels: Iterable[Path], source: Path, root: Path, compiled: Sequence[Compilation]) -> list[str]:
     """A note on those in `source` that reached no compiler: not as they are, as a copy, or by an #include."""
     texts = native_texts(source)
-    done = [each for each in compiled if each.source and each.status == 0]
+    done = [each for each in compiled if each.is_compiled]
     digests, own = {each.sha256 for each in done}, {f"{SOURCE}/{path}": path for path in texts}
     generated = [root / each.source for each in done if each.source not in own]
     used = {own[each.source] for each in done if each.source in own}

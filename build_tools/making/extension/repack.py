@@ -24,7 +24,7 @@ from build_tools.making.extension.diagnosis import WITH_PKG_RESOURCES
 from build_tools.making.extension.loading import Loading
 from build_tools.making.extension.old_runtime import OLDEST_GLIBC
 from build_tools.making.extension.outcomes import Amendments, StoppedShortError, TorchLimitError
-from build_tools.making.extension.shim.files import SOURCE, Compilation, read_journal
+from build_tools.making.extension.shim.files import Compilation, read_journal
 from build_tools.making.extension.source import EPOCH
 from build_tools.making.extension.tags import honoured_tags
 from build_tools.making.extension.workspace import Workspace, installed
@@ -135,9 +135,8 @@ def _changes(compiled: Iterable[Compilation]) -> list[str]:
     """A file that the project only tried, or made in a folder of a random name, must not reach the record by name."""
     files: dict[str, set[str]] = {}
     for each in (each for each in compiled if each.status == 0):
-        names = {each.source.removeprefix(f"{SOURCE}/")} if each.source.startswith(f"{SOURCE}/") else set()
         for change in each.changes:
-            files.setdefault(change, set()).update(names)
+            files.setdefault(change, set()).update([each.name] * each.is_the_projects)
     return [f"{change} ({some(sorted(names))})" if names else change for change, names in files.items()]
 
 
@@ -193,7 +192,7 @@ def _torch_requirement(report: Report, torch: Version, compiled: Sequence[Compil
     """torch promises nothing of its C++ symbols, and keeps the stable ABI from the release that a library targets."""
     if report.unstable_torch_symbols:
         return f"torch=={torch.public}"
-    targets = (_TARGET_VERSION.search(" ".join(each.words)) for each in compiled if each.source and each.status == 0)
+    targets = (_TARGET_VERSION.search(" ".join(each.words)) for each in compiled if each.is_compiled)
     releases = [
         (int(match[1], 16) >> 56, int(match[1], 16) >> 48 & 255) if match else torch.release[:2] for match in targets
     ]

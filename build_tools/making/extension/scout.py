@@ -14,22 +14,22 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import build_tools
 from build_tools.fetch.store import Store
-from build_tools.making.extension.backend import Backend, BackendError
+from build_tools.making.extension.backend import run_trial
 from build_tools.making.extension.native_text import UNITS
 from build_tools.making.extension.repack import Attempt
 from build_tools.making.extension.shim import turns
-from build_tools.making.extension.shim.files import SOURCE, TRIAL, Request, Settings
+from build_tools.making.extension.shim.files import SOURCE, Request, Settings
 from build_tools.making.extension.workspace import prepare
 from build_tools.support.files import walk
 from build_tools.support.isolation import Job
 from build_tools.support.isolation.runner import supervised
 
-_POLL_S, _PATIENCE_S, _TRIAL_S = 0.1, 1.0, 600
+_POLL_S, _PATIENCE_S = 0.1, 1.0
 
 
 @contextmanager
@@ -56,10 +56,7 @@ def _scout(order: Path) -> None:
     workspace = prepare(recipe, Store(cache, offline=True), root, amendments, jobs)
     (root / turns.TURNS).rmdir()
     (root / turns.TURNS).symlink_to(build / turns.TURNS)
-    (root / TRIAL).touch()
-    with suppress(BackendError):  # as one that loads what it has built must. What it asked for until then still counts.
-        Backend(workspace, recipe.choices.config_settings, root / "trial.log", _TRIAL_S).build()
-    (root / TRIAL).unlink()
+    run_trial(workspace, recipe.choices.config_settings)  # If it fails, what it asked for until then still counts.
     with ThreadPoolExecutor(jobs) as pool:
         pool.map(_compile, sorted(Request.read_all(root), key=lambda each: (each.is_cuda, each.size), reverse=True))
 

@@ -5,19 +5,18 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from build_tools.descriptions.extension import Choices
 from build_tools.making.extension import startup
-from build_tools.making.extension.backend import Backend, BackendError
-from build_tools.making.extension.shim.files import JOURNAL, SOURCE, TRIAL, Compilation, read_journal
+from build_tools.making.extension.backend import run_trial
+from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
 from build_tools.support.console import log
 from build_tools.support.files import walk
 
-_TRIALS, _TRIAL_SECONDS = 10, 600
+_TRIALS = 10
 _BUILD_OPTION = "--build-option"
 # The likeliest first.
 _RANKS = (
@@ -44,14 +43,13 @@ class _Switch:
 
 def has_begun(compiled: Sequence[Compilation], needs_cuda: bool) -> bool:
     """Whether the project came to compile its own code."""
-    return any(each.source.startswith(f"{SOURCE}/") and (each.program == "nvcc" or not needs_cuda) for each in compiled)
+    return any(each.is_the_projects and (each.program == "nvcc" or not needs_cuda) for each in compiled)
 
 
 def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda: bool) -> list[str]:
     """The options that set it, or none. It starts the workspace afresh from `source` for each trial.
 
-    A trial runs the whole build on empty objects. A build that loads what it has built cannot end so, and then the
-    first switch that made it compile will do.
+    If no trial comes to its end, the first switch that made it compile will do.
     """
     root, second_best = workspace.root, list[str]()
     found = dict.fromkeys([*_from_reads(workspace, choices), *_from_text(source, choices)])
@@ -61,7 +59,6 @@ def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda
             not re.search(rank, f"{each.name}{each.value * (each.value[0] == '-')}".upper()) for rank in _RANKS
         ],
     )
-    (root / TRIAL).touch()
     for switch in ranked[:_TRIALS]:
         log.info("Trying whether %s makes it compile", " ".join(switch.options))
         shutil.rmtree(root / SOURCE)
@@ -72,12 +69,11 @@ def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda
             settings[switch.name] = [*settings.get(switch.name, []), switch.value]
         else:
             variables[switch.name] = switch.value
-        with suppress(BackendError):
-            Backend(replace(workspace, variables=variables), settings, root / "trial.log", _TRIAL_SECONDS).build()
-            if has_begun(read_journal(root), needs_cuda):
+        has_ended = run_trial(replace(workspace, variables=variables), settings)
+        if has_begun(read_journal(root), needs_cuda):
+            if has_ended:
                 return switch.options
-        if not second_best and has_begun(read_journal(root), needs_cuda):
-            second_best = switch.options
+            second_best = second_best or switch.options
     return second_best
 
 

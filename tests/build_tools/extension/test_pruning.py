@@ -40,6 +40,8 @@ namespace bind {
 struct pair {};
 template <class T> struct caster { static constexpr int value = 0; };
 inline int unused_binding() { return 0; }
+template <class T> inline int unused_forward(T);
+template <class T> auto unused_adaptor(int (T::*method)()) -> int (T::*)() { return method; }
 }
 namespace core {
 struct Tensor;

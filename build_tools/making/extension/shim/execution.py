@@ -13,7 +13,7 @@ from pathlib import Path
 
 from build_tools.making.extension.shim import turns
 from build_tools.making.extension.shim.call import NVCC_VARIABLES, UNDER_NVCC, Call
-from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, WAS_PRUNED, Order
+from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, WAS_PRUNED, Order, shell_status
 
 _WORKING_FOLDER = "/proc/self/cwd"
 _CACHED = ", from the cache"
@@ -115,5 +115,5 @@ def _run(call: Call, command: Sequence[str], variables: Mapping[str, str], route
     ended = subprocess.run([*ccache, *command], env=variables, stderr=subprocess.PIPE)
     if ccache and 0 < ended.returncode < 128 and not ended.stderr:  # On a full disk, ccache loses what was said.
         ended = subprocess.run(command, env=variables, stderr=subprocess.PIPE)
-    result = Result(ended.returncode if ended.returncode >= 0 else 128 - ended.returncode, os.fsdecode(ended.stderr))
+    result = Result(shell_status(ended.returncode), os.fsdecode(ended.stderr))
     return replace(result, route=route + _CACHED * (b"_cache_hit" in statistics.read_bytes()))

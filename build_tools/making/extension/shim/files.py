@@ -113,9 +113,26 @@ class Compilation:
     errors: str
     route: str = ""  # how it was compiled, for people. Unlike `changes`, it may depend on the cache.
 
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.source) and self.status == 0
+
+    @property
+    def is_the_projects(self) -> bool:
+        return self.source.startswith(f"{SOURCE}/")
+
+    @property
+    def name(self) -> str:
+        return self.source.removeprefix(f"{SOURCE}/")
+
     def note(self, workspace: Path) -> None:
         with (workspace / JOURNAL).open("ab", buffering=0) as journal:
             journal.write(json.dumps(asdict(self)).encode() + b"\n")
+
+
+def shell_status(code: int) -> int:
+    """subprocess gives a signal as a negative number."""
+    return code if code >= 0 else 128 - code
 
 
 def read_journal(workspace: Path) -> list[Compilation]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from build_tools.making.extension.shim.files import PRUNING_HOST, WAS_PRUNED, Order
+from build_tools.making.extension.shim.files import PRUNING_HOST, WAS_PRUNED, Order, shell_status
 from build_tools.making.extension.shim.pruning.declarations import UnprunableError
 from build_tools.making.extension.shim.pruning.unit import Origin, pruned
 from build_tools.making.extension.shim.words import sources
@@ -46,8 +46,7 @@ def main(*asked: str) -> int:
         return 0
     sys.stderr.buffer.write((folder / "warnings").read_bytes())
     sys.stderr.flush()
-    status = _compile_cuda(order, folder, key) if order.is_nvcc else _compile_cxx(order, folder)
-    return status if status >= 0 else 128 - status
+    return shell_status(_compile_cuda(order, folder, key) if order.is_nvcc else _compile_cxx(order, folder))
 
 
 def _prepare(order: Order, folder: Path, key: Path) -> int:
@@ -63,7 +62,7 @@ def _prepare(order: Order, folder: Path, key: Path) -> int:
         ended = subprocess.run([*command, file := folder / f"unit{ending}"], stderr=subprocess.PIPE)
         if ended.returncode:
             sys.stderr.buffer.write(ended.stderr)
-            return ended.returncode if ended.returncode > 0 else 128 - ended.returncode
+            return shell_status(ended.returncode)
         texts[file], warnings[ended.stderr] = file.read_bytes().decode(_ENCODING), None
     origins = {path: origin_of(path) for text in texts.values() for path in dict.fromkeys(_INCLUDED.findall(text))}
     if sum(origin in (Origin.LIBRARY, Origin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:

@@ -86,8 +86,8 @@ class Needs:
             raise UnprunableError
 
         called, kept = (earlier._called.mentions, earlier._kept.mentions) if earlier else (set[str](), set[str]())
-        self._called = _Closure(seeds | called, self._if_called)
-        self._kept = _Closure(seeds | kept | mentions.members_used(system), self._if_kept)
+        self._called: _Closure = _Closure(seeds | called, self._if_called)
+        self._kept: _Closure = _Closure(seeds | kept | mentions.members_used(system), self._if_kept)
         for each in self.declarations:
             kind, names, _, has_effect = each.shape
             # Without `static` to tell by, this may be a variable with arguments.

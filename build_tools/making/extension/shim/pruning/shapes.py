@@ -50,7 +50,7 @@ _FRIEND = re.compile(rf"{_TEMPLATE}friend\s+(?:class|struct)\s+(?:::)?{_OWNERS}(
 _USING = re.compile(r"using\s+(?!namespace|enum)[\w\s:]*::\s*(?!operator)(\w+)")
 _NO_NAME = r"(?!_*(?:decltype|noexcept|explicit|requires|sizeof|alignof|typeof|__underlying_type|throw|asm)_*\b)"
 _FUNCTION = re.compile(rf"(?<!\w){_OWNERS}(?:~\s*)?{_NO_NAME}(\w+)\s*@?\s*\(\)")
-_UNCLEAR, _INSIDE_A_DECLARATOR = re.compile(r"[<>]|\btry\b|\(\)\s*[(\[]"), re.compile(r"\[|(?<!:):(?!:)")
+_UNCLEAR, _INSIDE_A_DECLARATOR = re.compile(r"[<>]|\btry\b"), re.compile(r"\[|(?<!:):(?!:)|\(\)\s*\(")
 _VARIABLE = re.compile(rf'[\w\s:@*&()"]*?[\s@*&]{_OWNERS}(\w+)\s*@?\s*(?:\[[^]]*\]\s*)*')
 _DECLARATOR = re.compile(r"(\w+)\s*(?:\[[^]]*\]\s*|\(\)\s*)*(?:,|$)")
 _ENUMERATOR = re.compile(r"[{,]\s*(\w+)")
@@ -180,14 +180,14 @@ def ended_by_semicolon(head: str, body: str, tail: str, is_member: bool) -> Shap
     if re.match(r"template\b\s*[^@\s]|\Z", outline):  # an explicit instantiation, or assembler
         return MUST_STAY
     declared, equals, value = outline.partition("=")
-    if (
-        declared.startswith("extern")
-        and not (equals or body)
-        and (pointer := _POINTER.match(_ATTRIBUTE.sub(" ", head)))
-    ):
+    only_declares = declared.startswith("extern") and not (equals or body)
+    if only_declares and (pointer := _POINTER.match(_ATTRIBUTE.sub(" ", head))):
         return Shape(Kind.OTHER, (pointer[1],))
     if not body and value.strip() in ("", "0", "default", "delete") and _FUNCTION.search(declared):
         return _declared_function(head, is_member)
+    if only_declares and not (_ON_THE_GPU.search(head) or _is_always_emitted(head)):
+        names = tuple(_DECLARATOR.findall(declared.replace("@", "")))
+        return MUST_STAY if "()" in declared else Shape(Kind.OTHER, names)
     return _variable(head, body, tail, is_member)
 
 
@@ -196,6 +196,8 @@ def _function(head: str) -> Shape:
     match = _FUNCTION.search(outline)
     # Brackets stand in much else: `char text[size()]`, `int bits : width()`, `int (*rows)[3]`.
     if not match or _UNCLEAR.search(outline) or _INSIDE_A_DECLARATOR.search(outline, 0, match.start()):
+        return MUST_STAY
+    if outline[match.end() :].lstrip().startswith(("(", "[")):
         return MUST_STAY
     names = () if match[2] == "operator" else (match[2],)
     return Shape(Kind.FUNCTION, names, tuple(NAME.findall(match[1])), _is_always_emitted(head))
@@ -211,17 +213,16 @@ def _declared_function(head: str, is_member: bool) -> Shape:
         return MUST_STAY if is_member else _OBJECT
     # Only a variable is defined outside its class without a body.
     may_be_variable = _IS_LOCAL.search(outline) or (shape.owners and is_template(head))
-    return _OBJECT if may_be_variable and not is_member and not _PARAMETERS.match(brackets[0]) else shape
+    if is_member or not may_be_variable or _PARAMETERS.match(brackets[0]) or re.search(r"\bvoid\s+\w", outline):
+        return shape
+    first = re.split(r"[,.)]", brackets[0][1:])[0].strip()
+    return shape if re.search(rf"\b(?:typename|class)[\s.]+{re.escape(first)}\s*[,>=]", head) else _OBJECT
 
 
 def _variable(head: str, body: str, tail: str, is_member: bool) -> Shape:
     declared, equals, value = outline_of(head).partition("=")
     if is_member and not {"static", "inline"}.issubset(declared.split()):
         return MUST_STAY
-    if declared.startswith("extern") and not (equals or body or _ON_THE_GPU.search(head) or _is_always_emitted(head)):
-        return (
-            MUST_STAY if "()" in declared else Shape(Kind.OTHER, tuple(_DECLARATOR.findall(declared.replace("@", ""))))
-        )
     if not (match := _VARIABLE.fullmatch(declared)):
         return _OBJECT if is_member else MUST_STAY
     is_constant = _IS_CONSTANT.search(declared)
@@ -237,7 +238,7 @@ def _variable(head: str, body: str, tail: str, is_member: bool) -> Shape:
 
 
 def is_template(head: str) -> bool:
-    return bool(re.match(r"template\s*<(?!\s*>)", head))
+    return bool(re.match(r"(?:template\s*<\s*>\s*)*template\s*<(?!\s*>)", head))
 
 
 def _is_always_emitted(head: str) -> bool:

@@ -1,6 +1,6 @@
 """The ranks that run one model."""
 
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 import torch.distributed as dist
@@ -139,12 +139,16 @@ def with_ordered_sums(group: Group) -> Group:
     return group if group.size <= 2 or isinstance(group, SharedMemoryGroup) else OrderedSums(group)
 
 
+# A communicator is never freed, so the engines that one process loads in turn must share it.
+_nccl_group = cache(NcclGroup)
+
+
 def join(device: torch.device, ranks_here: int = 1) -> Group:
     """The group of this process, once torch's default process group has been set up with gloo.
 
     `ranks_here` is how many of the ranks are on this machine.
     """
     if device.type == "cuda":
-        return NcclGroup(device, ranks_here)
+        return _nccl_group(device, ranks_here)
     mailboxes = open_mailboxes() if ranks_here == dist.get_world_size() else None
     return GlooGroup() if mailboxes is None else SharedMemoryGroup(mailboxes)

@@ -112,6 +112,10 @@ class Heartbeat:
             os._exit(1)
 
     def _leave(self, thread: threading.Thread) -> None:
+        # A kernel may wait for an interrupted rank. CUDA would wait for it at exit, with no heartbeat to end that.
+        if torch.cuda.is_initialized():
+            with suppress(RuntimeError):
+                torch.cuda.synchronize()
         self._leaving.set()
         thread.join()
         _destroy(self._group)

@@ -6,6 +6,7 @@ from nccl_releases import LEAKY, nccl_release
 from oracle import OPTIONS, assert_greedy_match, mixed_batch
 from process_checks import all_gone, descendants
 from tiny_models import FAMILIES, save_checkpoint
+from torchrun_job import torchrun
 
 from engine import LLM
 from engine.cli import main
@@ -14,6 +15,33 @@ from engine.doctor.graph_memory import LIMIT_MIB
 from engine.errors import RankError
 
 pytestmark = pytest.mark.gpu
+
+IN_TURN = """\
+import sys
+from pathlib import Path
+from engine import LLM
+threads = []
+for _ in range(4):
+    with LLM(sys.argv[1], tensor_parallel_size=2, num_kv_blocks=64, skip_tokenizer_init=True) as llm:
+        llm.generate([[5, 6, 7]], use_tqdm=False)
+    threads.append(sum(path.read_text().startswith("NCCL") for path in Path("/proc/self/task").glob("*/comm")))
+assert 0 < threads[0] == threads[-1], threads
+"""
+INTERRUPTED = """\
+import contextlib, os, torch
+from engine.executor.heartbeat import connect
+from engine.executor.parallel import gpu_sharing_variables, place
+rank = int(os.environ["RANK"])
+os.environ.update(gpu_sharing_variables(rank, 2, allowed=True))
+heartbeat, where = connect(), place("cuda", rank, 2)
+group, ones = where.join(where.device), torch.ones(8, device="cuda")
+group.all_reduce(ones).cpu()
+torch.distributed.barrier()
+with contextlib.suppress(KeyboardInterrupt), heartbeat.together():
+    if rank == 1:
+        group.all_reduce(ones)
+    raise KeyboardInterrupt
+"""
 
 
 @pytest.mark.parametrize(
@@ -62,3 +90,16 @@ def test_a_rank_that_waits_in_nccl_for_a_stopped_one_meets_the_step_timeout(tmp_
             llm.generate([[5, 6, 7]])
     assert all_gone(ranks)
     assert caplog.text.count(" in _serve\n") == 2
+
+
+def test_engines_that_a_rank_loads_in_turn_leave_no_communicators_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SET_THREAD_NAME", "1")
+    save_checkpoint(FAMILIES["llama"], tmp_path)
+    (tmp_path / "job.py").write_text(IN_TURN)
+    job = torchrun(tmp_path / "job.py", tmp_path)
+    assert job.returncode == 0, job.stderr
+
+
+def test_a_rank_whose_kernel_waits_for_an_interrupted_one_still_ends(tmp_path):
+    (tmp_path / "job.py").write_text(INTERRUPTED)
+    assert "A rank's program ended while the others still needed it" in torchrun(tmp_path / "job.py").stderr

@@ -112,10 +112,10 @@ def test_a_stream_that_is_first_read_after_closing_says_so(llm):
         next(results)
 
 
-def run_async(tiny_model, device, main):
+def run_async(tiny_model, device, main, **more):
     async def around():
         options = OPTIONS | {"skip_tokenizer_init": False, "num_kv_blocks": 2048}
-        async with AsyncLLM(tiny_model, device=device, **options) as llm:
+        async with AsyncLLM(tiny_model, device=device, **options, **more) as llm:
             await main(llm)
 
     asyncio.run(around())
@@ -135,7 +135,7 @@ def test_async_results_grow_or_add_up_to_the_same_text(tiny_model, device):
         assert [entry for piece in pieces for entry in piece.logprobs] == final.logprobs
         assert pieces[-1].cumulative_logprob == final.cumulative_logprob
 
-    run_async(tiny_model, device, main)
+    run_async(tiny_model, device, main, batch_invariant=True)  # The three may join in different steps.
 
 
 def test_an_async_engine_empties_its_prefix_cache(tiny_model, device):

@@ -21,11 +21,12 @@ NAME, COMMIT = "example/tiny", "1" * 40
 
 
 @pytest.fixture
-def snapshot(checkpoint, tmp_path, monkeypatch):
+def snapshot(checkpoint, tmp_path_factory, monkeypatch):
     """The repository also has a merges.txt, which was never downloaded."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cache = tmp_path_factory.mktemp("hub")  # The client remembers listings by path, and a tmp_path is used again.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "models--example--tiny"
+    repository = cache / "models--example--tiny"
     folder = shutil.copytree(checkpoint("llama")[0], repository / "snapshots" / COMMIT)
     vocabulary = {"<|endoftext|>": 0, "a": 1, "b": 2, "c": 3, "ab": 4}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[("a", "b")]).save_pretrained(folder)
@@ -98,8 +99,8 @@ def test_a_refusal_names_the_hub_id_and_not_the_caches_folder(snapshot, load, ab
     assert str(snapshot) not in str(refusal.value)
 
 
-def test_an_adapter_and_its_base_both_come_from_the_hub(snapshot, checkpoint, load, tmp_path):
-    repository = tmp_path / "models--example--tuned"
+def test_an_adapter_and_its_base_both_come_from_the_hub(snapshot, checkpoint, load):
+    repository = snapshot.parents[2] / "models--example--tuned"
     _, oracle = save_adapter(checkpoint("llama")[1], folder := repository / "snapshots" / COMMIT)
     settings = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": NAME}
     (folder / "adapter_config.json").write_text(json.dumps(settings))

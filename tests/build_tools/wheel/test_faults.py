@@ -156,10 +156,13 @@ def test_offline_lists_everything_that_is_missing(project, tmp_path, monkeypatch
 def test_a_filled_cache_installs_nox_and_builds_in_an_empty_network_namespace(project, tmp_path):
     cut_off = in_namespace("--net")
     options = ("--nccl", "full", "--cuda-archs", "9.0")
+    (carried := tmp_path / "carried").mkdir()
+    start = carried.stat().st_mtime
     filled = Path(project.run("cache", "fill", *options).stdout.strip())
-    carried = tmp_path / "carried"
-    for kind in ("downloads", "wheelhouses"):  # Links, as a developer's cache may hold several torches.
-        shutil.copytree(filled / kind, carried / kind, copy_function=os.symlink)
+    for kind in ("downloads", "wheelhouses"):
+        for listing in filled.glob(f"{kind}/*/{MANIFEST}"):
+            if listing.stat().st_mtime >= start:  # What was just used, as the cache may also hold several torches.
+                shutil.copytree(listing.parent, carried / kind / listing.parent.name)
     variables = os.environ | {"ENGINE_BUILD_CACHE": str(carried), "ENGINE_COMPILE_CACHE": "", "HOME": str(tmp_path)}
     variables["PATH"] = f"{sys.base_prefix}/bin:{os.defpath}"
     command = [*cut_off, ".ci/nox", "-s", "build_wheel", "--", "--offline", *options]

@@ -53,7 +53,7 @@ def places_of(site, name):
         ("1", ["torch~=2.14.0"], "new cpu torch2.14.0"),
         ("1+torch2.14.1.cu13", ["torch==2.14.1", "torch==2.14.*"], "new"),
         ("1", ["torch~=2.14.0,>=2.14.1"], "new cpu torch2.14.1"),
-        ("1", ["torch==2.14.*,!=2.14.0"], "new cpu"),
+        ("1", ["torch==2.14.*,!=2.14.0"], "new cpu torch2.14.1"),
         ("1+cu130torch2.14", ["torch>=2"], "new torch2.14.0.cu13"),
         ("1+pt213cu128", [], "old"),
         ("1+cu126", [], "simple old"),

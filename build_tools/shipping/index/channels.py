@@ -73,10 +73,11 @@ def _needs(labels: tuple[str, ...], is_ours: bool, requirement: str) -> Needs:
     build = _BUILD.search(f"{label} {requirement}")  # as in torch==2.13.0+cu130
     named = _TORCH.search(label)
     release = named and (named[1] or f"{named[2]}.{named[3]}")
-    if pinned := re.search(r"==|~=\d+\.\d+\.", requirement):
-        # A project's own clause may stand beside ours, as in ==2.14.*,==2.14.1.
-        possible = [each for each in re.findall(_RELEASE, str(allowed)) if allowed.contains(each, prereleases=True)]
-        release = min(possible, key=Version, default=None)
+    if pinned := re.search(rf"(?:===?|~=(?=\d+\.\d+\.))({_RELEASE})", requirement):
+        # Other clauses may exclude that release, as in ==2.14.*,==2.14.1 or ==2.14.*,!=2.14.0.
+        series = ".".join(pinned[1].split(".")[:2])
+        candidates = [pinned[1], *re.findall(_RELEASE, requirement), *(f"{series}.{patch}" for patch in range(10))]
+        release = next((each for each in candidates if allowed.contains(each, prereleases=True)), pinned[1])
     # Only our own wheels keep to the stable ABI where they ask for a range.
     is_tied = bool(pinned or (named and not (is_ours and allowed)))
     if is_tied and not pinned:

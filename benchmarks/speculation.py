@@ -2,6 +2,7 @@
 
 import argparse
 import colorsys
+import gc
 import inspect
 import statistics
 import textwrap
@@ -136,6 +137,7 @@ def main() -> None:
     config = {"model": args.draft or "ngram", "num_speculative_tokens": args.tokens}
     with LLM(args.model, speculative_config=config, **args.options) as llm:
         llm.generate({"prompt_token_ids": [1, 2] * 8}, SamplingParams(max_tokens=8), use_tqdm=False)
+        gc.collect()  # The full pass that is due after loading would fall to one side.
         for part in args.parts:
             how = speculation(llm.config, llm._engine.executor)
             if part == "step":

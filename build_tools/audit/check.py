@@ -17,11 +17,8 @@ from build_tools.audit.manifest import check_manifest
 from build_tools.audit.report import MEGABYTE, GpuCode, MemberSize, Report, megabytes, several, some
 from build_tools.audit.scan import PATH, Memo, Scan, scan
 from build_tools.descriptions.host import Host
-from build_tools.descriptions.record import NcclRecord, Record
+from build_tools.descriptions.record import SIZE_LIMIT, Bundled, Record
 from build_tools.support.errors import UsageError
-
-SIZE_LIMIT = 100 * MEGABYTE  # the public index's
-SIZE_LIMIT_WITH_FULL_NCCL = 300 * MEGABYTE
 
 _BUILD_PATH = re.compile(r"/(home|root|Users)/.*|/(?!usr/(include|lib)/).*\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inl|f|f90|rs)")
 
@@ -42,9 +39,7 @@ def check_wheel(
             raise UsageError(f"{error}. A wheel's name states its tags, so give the file its original name.") from None
         stored = declared.record_text(archive)
         record = Record.parse(stored[1], stored[0]) if stored else None
-        # The bundled NCCL lies beside the record.
-        nccl = f"{posixpath.dirname(stored[0])}/{record.nccl.file}" if stored and record and record.nccl else None
-        usual_limit = SIZE_LIMIT_WITH_FULL_NCCL if record and record.nccl_mode == "full" else SIZE_LIMIT
+        usual_limit = (record.size_limit if record else SIZE_LIMIT) * MEGABYTE
         largest = sorted(archive.members, key=lambda member: -member.compress_size)[:5]
         report = Report(
             wheel=path.name,
@@ -71,9 +66,10 @@ def check_wheel(
         add("size", f"{sizes} Its largest members are {', '.join(names[:3])}.", names)
     check_linking(binaries, report)
     _check_build_paths(scans, private_paths, report)
-    _check_gpu_code(binaries, nccl, report)
-    if nccl and record and record.nccl:
-        _check_nccl(nccl, scans.get(nccl), record.nccl, report)
+    folder, bundled = (posixpath.dirname(stored[0]), record.bundled) if stored and record else ("", {})
+    _check_gpu_code(binaries, {f"{folder}/{library.file}" for library in bundled.values()}, report)
+    for check, library in bundled.items():
+        _check_bundled(check, f"{folder}/{library.file}", scans, library, report)
     return report
 
 
@@ -92,7 +88,7 @@ def _check_build_paths(scans: Mapping[str, Scan], private_paths: Sequence[Path],
                 report.warn("build-path", message, [name], "a binary names paths of the machine that built it")
 
 
-def _check_gpu_code(binaries: Mapping[str, Binary], nccl: str | None, report: Report) -> None:
+def _check_gpu_code(binaries: Mapping[str, Binary], bundled: set[str], report: Report) -> None:
     for name, binary in binaries.items():
         if binary.cuda_major:
             report.cuda_major[name] = binary.cuda_major
@@ -100,7 +96,7 @@ def _check_gpu_code(binaries: Mapping[str, Binary], nccl: str | None, report: Re
             report.embedded_architectures[name] = GpuCode([*map(str, binary.machine_code)], [*map(str, binary.ptx)])
     if (claimed := report.declared_architectures) is None:
         return
-    kernels = {name: code for name, code in report.embedded_architectures.items() if name != nccl}
+    kernels = {name: code for name, code in report.embedded_architectures.items() if name not in bundled}
     holders = list(kernels or binaries)
     for kind, claims, held in (
         ("machine code", claimed.machine_code, [name for code in kernels.values() for name in code.machine_code]),
@@ -113,13 +109,13 @@ def _check_gpu_code(binaries: Mapping[str, Binary], nccl: str | None, report: Re
             report.warn("architectures", f"It holds {kind} for {' '.join(extra)}, which it does not declare.", holders)
 
 
-def _check_nccl(name: str, found: Scan | None, recorded: NcclRecord, report: Report) -> None:
-    if found is None or found.binary is None or found.sha256 != recorded.sha256:
-        report.error("nccl", f"{name} is missing, or is not the library that the build record describes.", [name])
+def _check_bundled(check: str, name: str, scans: Mapping[str, Scan], recorded: Bundled, report: Report) -> None:
+    if (found := scans.get(name)) is None or found.binary is None or found.sha256 != recorded.sha256:
+        report.error(check, f"{name} is missing, or is not the library that the build record describes.", [name])
         return
     claims, held = recorded.architectures, [*map(str, found.binary.machine_code)]
     if _without(claims, held) or _without(held, claims):
-        report.error("nccl", f"{name} is recorded as holding {' '.join(claims)}, and holds {' '.join(held)}.", [name])
+        report.error(check, f"{name} is recorded as holding {' '.join(claims)}, and holds {' '.join(held)}.", [name])
 
 
 def _without(architectures: Iterable[str], others: Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
 
+from build_tools.automation.bisecting import OwnClone
 from build_tools.automation.installed import installed
 from build_tools.automation.slowdown import MOST_BLOCKS, Ratio, compare
 from build_tools.descriptions.locks import Locks
@@ -59,7 +60,8 @@ def bench_against(project: Project, options: BuildOptions, revision: str, report
     commit = commit_of(repository_of(project.root), revision)
     script = project.root / "benchmarks" / "worker.py"
     reports.mkdir(parents=True, exist_ok=True)
-    with Cache.from_environment().scratch() as scratch, private_clone(project.root) as clone, ExitStack() as stack:
+    cache = Cache.from_environment()
+    with cache.scratch() as scratch, private_clone(project.root, OwnClone) as clone, ExitStack() as stack:
         log.info("Building %s", commit[:10])
         clone.switch(commit)
         old, new = clone.build_wheel(options.variables()), build_wheel(start_build(project, options), scratch / "dist")

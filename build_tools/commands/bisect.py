@@ -17,14 +17,14 @@ from build_tools.arguments.checkout import IN_PROJECT, ROOT, checkout, reports_o
 from build_tools.arguments.content import Content
 from build_tools.arguments.parser import argument, flag, option
 from build_tools.arguments.values import existing_file, interpreter, reader, timeout_option, version
-from build_tools.automation.bisecting import Locked
+from build_tools.automation.bisecting import CommitsLock, Locked, OwnClone
 from build_tools.fetch.index import list_releases
 from build_tools.making.wheel.options import BuildOptions
 from build_tools.making.wheel.release import has_own_tools
 from build_tools.shipping.bisection.commits import Commits, commits_between
 from build_tools.shipping.bisection.releases import Releases, candidates
 from build_tools.shipping.bisection.surroundings import Surroundings
-from build_tools.shipping.history import private_clone, repository_of
+from build_tools.shipping.history import Clone, private_clone, repository_of
 from build_tools.support.errors import IN_CHECKOUT, UsageError
 from build_tools.support.isolation import DEFAULT_TIMEOUT
 
@@ -71,10 +71,12 @@ def run(
     repository = repository_of(Path.cwd())
     history, own = commits_between(repository, good, bad), _own(python, requirements, None)
     variables = content.options(defaults=BuildOptions.for_this_machine(checkout())).variables() if IN_PROJECT else {}
-    with private_clone(Path.cwd() if IN_PROJECT and Path.cwd() == ROOT else repository) as clone:
+    project = ROOT if IN_PROJECT and Path.cwd() == ROOT else repository
+    with private_clone(project, OwnClone if has_own_tools(project) else Clone) as clone:
         if not (IN_PROJECT and clone.declares_libraries(history[-1])):
             content.refuse(f"{bad} has no [tool.pinion] here, and so is built by its own backend")
-        experiment = Commits(words, timeout, reports / "_commits", history, clone, own, variables)
+        surroundings = own or CommitsLock.at(clone)
+        experiment = Commits(words, timeout, reports / "_commits", history, clone, surroundings, variables)
         print(experiment.bisect(restart=restart))
 
 

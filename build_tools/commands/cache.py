@@ -38,8 +38,8 @@ def fill(
     project, store = checkout(), Store()
     BuildInputs(project, content.options()).fill_cache()
     wheelhouse(store, project.locks.tool, "build", project.pins["python"])  # for --container
-    if "tools" in project.pins.lock_groups:  # in which nox runs the verbs
-        wheelhouse(store, project.locks, "tools", python)
+    for lock in project.pins.settings.offline_locks:
+        wheelhouse(store, project.locks, lock, python)
     log.info("Copy downloads/ and wheelhouses/ of this folder into ENGINE_BUILD_CACHE on the other machine.")
     print(store.cache.root)
 

@@ -28,7 +28,7 @@ def run(
         "PYTHON", "also check it against the packages, libraries and GPUs of this Python or environment", interpreter
     ),
     json: bool = flag("print the whole report as JSON; a list, for several"),
-    max_size: int | None = option("MB", "the size limit (default: 300 with the full NCCL, otherwise 100)", _size),
+    max_size: int | None = option("MB", "the size limit (default: its project's size-limit, or 100)", _size),
 ) -> int:
     """Print each report. A file that is no wheel does not stop the others."""
     host = describe_host(against) if against else None

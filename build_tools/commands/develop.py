@@ -39,7 +39,7 @@ def run(
         variable=PREBUILT_VARIABLE,
     ),
     python: Path | None = option(
-        None, "install into its environment (default: .nox/develop over a test lock, or else .venv)", _program
+        None, "install into its environment (default: .nox/develop over a develop-lock, or else .venv)", _program
     ),
 ) -> None:
     if prebuilt:

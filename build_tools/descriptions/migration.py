@@ -1,4 +1,4 @@
-"""Opening a pyproject.toml of the first two releases, which left unsaid what their tools took for granted."""
+"""Opening the files of the first two releases, which left unsaid what their tools took for granted."""
 
 from typing import Any
 
@@ -8,6 +8,9 @@ _UNSAID = """
 nccl = "full"
 oldest-cuda-architecture = "8.0"
 pip-toolchain = "system"
+size-limit-with-full-nccl = 300
+develop-lock = "test"
+offline-locks = ["tools"]
 
 [locks]
 bootstrap = ["bootstrap"]
@@ -58,7 +61,14 @@ flags = ["--expt-relaxed-constexpr"]
 """
 
 
-def migrated(document: dict[str, Any]) -> dict[str, Any]:
+def migrated_record(document: dict[str, Any]) -> dict[str, Any]:
+    match document:
+        case {"nccl": {"mode": "full"}}:
+            return {"size_limit": 300} | document
+    return document
+
+
+def migrated_pyproject(document: dict[str, Any]) -> dict[str, Any]:
     """The document as it would be written today."""
     match document:
         case {

@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from build_tools.descriptions.locks import KINDS, Kind, Locks
-from build_tools.descriptions.migration import migrated
+from build_tools.descriptions.migration import migrated_pyproject
 from build_tools.descriptions.pyproject import Pyproject, Settings
 from build_tools.descriptions.target import ARM, X86, parse_architectures
 from build_tools.support.errors import UsageError, how_to
@@ -160,7 +160,7 @@ def pinned_version(pin: Requirement) -> str | None:
 
 def parse_pins(text: str, root: Path, tool: Pins | None) -> Pins:
     path = root / "pyproject.toml"
-    document = migrated(load_toml(text, path, _CURE))
+    document = migrated_pyproject(load_toml(text, path, _CURE))
     if not (isinstance(tools := document.get("tool"), dict) and "pinion" in tools):
         raise UsageError(
             f"{path} has no [tool.pinion]. Declare a library, as in [tool.pinion.libraries.NAME] with sources = "
@@ -191,6 +191,10 @@ def _check(pins: Pins) -> None:
         specs = (spec for kind in KINDS for specs in pins.unpacked(kind, processor).values() for spec in specs)
         if loose := [spec for spec in specs if not pinned_version(requirement(spec))]:
             raise ValueError(f"{loose[0]!r} must be a pin, in the form NAME==VERSION.")
+    locks = list(pins.lock_groups)
+    for name in (settings.develop_lock, *settings.offline_locks):
+        if name and name not in locks and not (name == settings.develop_lock and f"{name}-cuda" in locks):
+            raise ValueError(f"tool.pinion.locks lacks {name!r}, which another key names. {suggestion(name, locks)}")
     if settings.nccl and "nccl" not in settings.wheels:
         raise ValueError('tool.pinion.nccl needs a pin, as in nccl = ["nvidia-nccl-cu12==2.18.3"] of its wheels.')
     where = "pyproject.toml's cuda-architectures"

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from build_tools.descriptions.libraries import LibraryTable, Name
+from build_tools.descriptions.record import SIZE_LIMIT, Megabytes
 from build_tools.descriptions.target import OLDEST
 from build_tools.support.typed import Table
 
@@ -44,10 +45,13 @@ class Settings(Unpacked, frozen=True):
     nccl: Literal["full", "pruned", "none"] | None = None
     pip_toolchain: Literal["pinned", "system"] = "pinned"
     python: _Python | None = None
-    size_limit: Annotated[int, Meta(gt=0, description="a whole number of megabytes")] | None = None
+    size_limit: Megabytes = SIZE_LIMIT
+    size_limit_with_full_nccl: Megabytes | None = None
     aarch64: Unpacked | None = None
     locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
     separate_locks: dict[Name, tuple[str, ...]] = field(default_factory=dict)
+    develop_lock: Name | None = None
+    offline_locks: tuple[Name, ...] = ()
     locks_stop_at_python: _Python = "3.15"
     locks_without_dependencies: tuple[str, ...] = ()
     versions_json: dict[Name, str] = field(default_factory=dict)

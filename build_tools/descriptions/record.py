@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from build_tools.descriptions.extension import Extension
+from build_tools.descriptions.migration import migrated_record
 from build_tools.descriptions.target import X86, Architecture, Target
 from build_tools.support.files import to_json
 from build_tools.support.typed import convert, parse_json
@@ -18,7 +19,9 @@ FILE_NAME = "build_record.json"  # beside the declared libraries
 EXTENSION_FILE_NAME = "extension_record.json"  # in .dist-info, since the rest of that wheel is its backend's
 RECORD_SUFFIX = ".record.json"  # of the copy that an index serves beside a wheel
 FORMAT_VERSIONS = {FILE_NAME: 1, EXTENSION_FILE_NAME: 3}
+SIZE_LIMIT = 100  # the public index's
 
+Megabytes = Annotated[int, Meta(gt=0, description="a whole number of megabytes")]
 _Commit = Annotated[str, Meta(pattern=r"^[0-9a-f]{40,64}\Z", description="a commit's hash")]
 
 
@@ -49,7 +52,9 @@ class Cuda:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NcclRecord:
+class Bundled:
+    """Someone else's library, which lies beside the record."""
+
     mode: Literal["full", "pruned"]
     version: str = ""
     file: str
@@ -72,7 +77,8 @@ class Record:
     pins: dict[str, str] = field(default_factory=dict)
     torch_minimum: str = ""
     torch_headers_sha256: str = ""
-    nccl: NcclRecord | None = None
+    nccl: Bundled | None = None
+    size_limit: Megabytes = SIZE_LIMIT  # that the project allows the wheel
     compiled_against: dict[str, str] = field(default_factory=dict)  # the release of each wheel that a library names
     native_inputs: dict[str, str] = field(default_factory=dict)  # a hash of each thing that the libraries are made from
     sources: dict[str, list[str]] = field(default_factory=dict)  # that each library was linked from
@@ -107,7 +113,7 @@ class Record:
         newest = FORMAT_VERSIONS[EXTENSION_FILE_NAME if is_extension else FILE_NAME]
         document = parse_json(text, dict[str, Any], where, cure, newest)
         if not is_extension:
-            return convert(document, cls, where, cure)
+            return convert(migrated_record(document), cls, where, cure)
         stated = convert(document | {"cuda": None}, cls, where, cure)  # Here "cuda" is the extension's own key.
         extension = convert(document, Extension, where, cure)
         return cls.of_extension(extension, stated.version, stated.source_date_epoch, stated.tool)
@@ -135,6 +141,10 @@ class Record:
         return Target(self.processor, cuda.version, tuple(map(Architecture.parse, cuda.architectures)))
 
     @property
+    def bundled(self) -> dict[str, Bundled]:
+        return {"nccl": self.nccl} if self.nccl else {}
+
+    @property
     def nccl_mode(self) -> str:
         return self.nccl.mode if self.nccl else "none"
 
@@ -152,8 +162,7 @@ class Record:
         """What went into the wheel: for each name, its digests by their kind."""
         found = {"source": {"gitCommit": self.commit or ""}, "torch's headers": {"sha256": self.torch_headers_sha256}}
         found |= {name: {"pinionFingerprint": value} for name, value in self.native_inputs.items()}
-        if self.nccl:
-            found[self.nccl.file] = {"sha256": self.nccl.sha256}
+        found |= {library.file: {"sha256": library.sha256} for library in self.bundled.values()}
         if extension := self.extension:
             origin = extension.origin
             found[origin.sdist or "source files"] = {"sha256" if origin.sdist else "pinionFingerprint": origin.digest}

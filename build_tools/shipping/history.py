@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools.descriptions.locks import Locks
-from build_tools.fetch.environments import locked_environment
-from build_tools.making.wheel.release import has_own_tools, module_command
+from build_tools.making.wheel.release import module_command
 from build_tools.support.cache import Cache
 from build_tools.support.errors import UsageError
 from build_tools.support.files import write_text
@@ -67,24 +65,22 @@ class Clone:
         return "[tool.pinion" in self.git("show", f"{commit}:{self.subfolder}pyproject.toml", success=(0, 128))
 
     def build_wheel(self, variables: Mapping[str, str]) -> Path:
-        """With the commit's own pins, its own build tools if it has them, and the cache that all checkouts share."""
-        if has_own_tools(self.project):
-            tools = locked_environment(Locks(self.project), "tools")
-            command, variables = [str(tools.python), "-m", "build_tools"], {**tools.variables(), **variables}
-        else:
-            command, variables = module_command("build_tools"), {**os.environ, **variables}
-            if not (self.project / "locks").is_dir():  # as in a commit from before its project was pinned
-                run([*command, "pins"], cwd=self.project, env=variables)
-        return self.project / run([*command, "build_wheel"], cwd=self.project, env=variables).splitlines()[-1]
+        """With the commit's own pins, and the cache that all checkouts share."""
+        if not (self.project / "locks").is_dir():  # as in a commit from before its project was pinned
+            self.run_verb("pins", variables)
+        return self.project / self.run_verb("build_wheel", variables).splitlines()[-1]
+
+    def run_verb(self, verb: str, variables: Mapping[str, str]) -> str:
+        return run([*module_command("build_tools"), verb], cwd=self.project, env={**os.environ, **variables})
 
 
 @contextmanager
-def private_clone(project: Path) -> Iterator[Clone]:
+def private_clone(project: Path, kind: type[Clone] = Clone) -> Iterator[Clone]:
     """It borrows the objects of the project's repository, so it has every commit and takes no time."""
     repository, subfolder = repository_of(project), git(project, "rev-parse", "--show-prefix").removesuffix("\n")
     with Cache.from_environment().scratch() as scratch:
         git(scratch, "clone", "--quiet", "--shared", "--no-checkout", "--template=", repository, "tree")
-        yield Clone(scratch / "tree", subfolder)
+        yield kind(scratch / "tree", subfolder)
 
 
 def export(repository: Path, commit: str, tree: Path, scratch: Path) -> None:

@@ -109,8 +109,6 @@ def cached_build(recipe: Extension, specs: Sequence[str] | None, source: Path, s
 
 def rebuild_extension(recipe: Extension, spec: str | None, out: Path, log_file: Path) -> Path:
     """Build from a recipe, with nothing that was compiled before."""
-    if recipe.processor != machine.processor():
-        raise UsageError(f"the wheel was built on {recipe.processor}. Reproduce it on such a machine.")
     require_pinned_writers(read_pins(Locks.own().root))
     shared = Cache.from_environment()
     with scratch_folder() as folder:

@@ -39,14 +39,14 @@ def develop(project: Project, source: BuildOptions | Path, python: Path | None) 
         prefix = run([python, "-c", "import sys; print(sys.prefix)"], cure="Give --python an environment's Python.")
         install_editable(project, Environment(Path(prefix.strip()), project.locks))
         return python
-    is_locked = any(lock in project.pins.lock_groups for lock in ("test", "test-cpu", "test-cuda"))
-    environment, options = _over_the_lock(project) if is_locked else _plain(project)
+    lock = project.pins.settings.develop_lock
+    environment, options = _over_the_lock(project, lock) if lock else _plain(project)
     install_editable(project, environment, *options)
     return environment.python
 
 
-def _over_the_lock(project: Project) -> tuple[Environment, list[str]]:
-    base = environments.locked_environment(project.locks, "test")
+def _over_the_lock(project: Project, lock: str) -> tuple[Environment, list[str]]:
+    base = environments.locked_environment(project.locks, lock)
     kept = Environment(project.root / _OVER_THE_LOCK, project.locks, base)
     # What the developer installed there stays, until the locks change.
     links = kept.path.glob("lib/*/site-packages/base.pth")

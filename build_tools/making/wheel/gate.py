@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from build_tools.audit.report import MEGABYTE, Finding, megabytes
+from build_tools.audit.report import Finding, megabytes
 from build_tools.making.wheel.assemble import assemble_wheel
 from build_tools.making.wheel.expectation import Expectation
 from build_tools.making.wheel.inputs import BuildInputs
@@ -44,9 +44,9 @@ def _audit(wheel: Path, inputs: BuildInputs) -> None:
     from build_tools.audit.check import check_wheel
 
     log.info("Auditing %s", wheel.name)
-    cache, limit = inputs.store.cache, inputs.project.pins.settings.size_limit
+    cache = inputs.store.cache
     private = [inputs.project.root, cache.root, cache.outputs]
-    report = check_wheel(wheel, size_limit=limit and limit * MEGABYTE, private_paths=private, memo=cache.memo)
+    report = check_wheel(wheel, private_paths=private, memo=cache.memo)
     findings = [each for each in report.findings if not _is_expected(each, inputs)]
     if failures := [each for each in findings if inputs.plan.toolchain.is_pinned or each.severity == "error"]:
         details = "".join(f"\n  {each}" for each in failures)

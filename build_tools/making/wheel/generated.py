@@ -9,7 +9,7 @@ from typing import Literal
 from build_tools.audit import fatbin
 from build_tools.descriptions.locks import LockedInputs
 from build_tools.descriptions.project import Project
-from build_tools.descriptions.record import FILE_NAME, Cuda, NcclRecord, Record
+from build_tools.descriptions.record import FILE_NAME, Bundled, Cuda, Record
 from build_tools.fetch.store import Store
 from build_tools.fetch.unpacked import unpack_nccl
 from build_tools.making.wheel.inputs import BuildInputs
@@ -29,7 +29,7 @@ class Nccl:
 
     locate: Callable[[], Path]  # Checking the library takes a moment, and a wheel mostly has it packed already.
     licence: Path
-    record: NcclRecord
+    record: Bundled
 
 
 def generate(inputs: BuildInputs) -> tuple[Record, list[Path], Nccl | None]:
@@ -38,7 +38,7 @@ def generate(inputs: BuildInputs) -> tuple[Record, list[Path], Nccl | None]:
     log.info("Building version %s%s", source.version, "".join(f"\n  Note: {caveat}." for caveat in source.caveats))
     if not (toolchain := plan.toolchain).is_pinned:
         log.info("  Note: this machine's own compiler is used, so the result is marked as not reproducible.")
-    nccl = None
+    nccl, settings = None, pins.settings
     if inputs.options.nccl != "none":
         with inputs.timings.phase("nccl"):
             nccl = bundled_nccl(inputs.options, inputs.locked, inputs.store)
@@ -55,6 +55,7 @@ def generate(inputs: BuildInputs) -> tuple[Record, list[Path], Nccl | None]:
         torch_minimum=pins.torch_minimum,
         torch_headers_sha256=plan.torch.headers_sha256,
         nccl=nccl.record if nccl else None,
+        size_limit=(inputs.options.nccl == "full" and settings.size_limit_with_full_nccl) or settings.size_limit,
         compiled_against={file.name: file.version for group in groups for file in inputs.locked.wheels(group)},
         native_inputs=inputs.native,
         sources={library.file: sources for library, sources in plan.libraries.items()},
@@ -87,7 +88,7 @@ def bundled_nccl(options: BuildOptions, locked: LockedInputs, store: Store) -> N
     entry = store.cache.entry("libraries", f"nccl-facts-{key}", describe)
     sha256, held = json.loads((entry / "facts.json").read_bytes())
     mode: Literal["pruned", "full"] = "pruned" if is_pruned else "full"
-    record = NcclRecord(mode=mode, version=wheel.version, file=name, sha256=sha256, architectures=held)
+    record = Bundled(mode=mode, version=wheel.version, file=name, sha256=sha256, architectures=held)
     return Nccl(locate, entry / "license", record)
 
 

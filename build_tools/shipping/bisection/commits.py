@@ -1,12 +1,11 @@
 """Bisecting commits: `git bisect` chooses each one in a private clone, and its wheel is built and installed."""
 
-import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools.descriptions.locks import Locks
-from build_tools.fetch.environments import Environment, locked_environment, overlay, run_uv
+from build_tools.fetch.environments import Environment, run_uv
 from build_tools.shipping.bisection.experiment import Experiment, NotInstalledError, Verdict
 from build_tools.shipping.bisection.surroundings import Surroundings, install_wheel
 from build_tools.shipping.history import Clone, commit_of
@@ -35,7 +34,7 @@ class Commits(Experiment):
     noun = "commit"
 
     clone: Clone
-    own: Surroundings | None  # Left out, each commit runs on its own test lock.
+    surroundings: Surroundings
     build_variables: Mapping[str, str]
 
     def label(self, candidate: str) -> str:
@@ -54,15 +53,13 @@ class Commits(Experiment):
         return suspects
 
     def conditions(self) -> dict[str, object]:
-        others = self.own.conditions() if self.own else {"Python": platform.python_version(), "environment": "locked"}
-        return super().conditions() | others | {"build": dict(self.build_variables)}
+        return super().conditions() | self.surroundings.conditions() | {"build": dict(self.build_variables)}
 
     def install(self, candidate: str, folder: Path) -> dict[str, str]:
         self.clone.switch(candidate)
-        environment = self.own.create(folder) if self.own else None
+        environment = self.surroundings.create(folder)
         try:
-            environment = environment or overlay(locked_environment(Locks(self.clone.project), "test"), folder)
-            install_wheel(environment, self._wheel(environment), *([] if self.own else ["--no-deps"]))
+            install_wheel(environment, self._wheel(environment), *self.surroundings.wheel_options)
         except ToolError as error:
             raise NotInstalledError(error) from None
         return environment.variables()

@@ -6,6 +6,7 @@ Each returns the hashes that both builds have, by file name. Files that differ g
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from build_tools.audit.declared import record_of
@@ -44,28 +45,30 @@ def build_twice(project: Project, options: BuildOptions, evidence: Path) -> dict
 
 
 def rebuild_wheel(wheel: Path, project: Callable[[], Project], source: str | None, evidence: Path) -> dict[str, str]:
-    """Build what the wheel's record names, with nothing compiled before.
-
-    Declared libraries come from the project's repository. An extension comes from where it did, or from `source`.
-    """
+    """Build what the wheel's record names, with nothing compiled before."""
     record = record_of(wheel)
     if not record.reproducible:
         raise UsageError(f"{wheel} was built with its machine's own compiler. Only ENGINE_TOOLCHAIN=pinned reproduces.")
     if (host := record.toolchain.get("host", X86)) != machine.processor():
         raise UsageError(f"{wheel} was built on {host}, whose compilers do not run here. Reproduce it on {host}.")
-    if source is not None and not record.extension:
-        raise UsageError("only a wheel of build_extension takes its source from elsewhere. Leave out --source.")
-    with _workspace() as (first, tree):
-        if not record.extension:
-            _check_out(project(), record.source, first, tree)
+    with _workspace() as (_, tree):
+        make = _maker(record, wheel, project, source, tree, evidence)
         advice = "" if has_own_tools(tree) else _another_release(record)
         if advice:
             log.warning("%s", advice)
-        if record.extension:
-            second = rebuild_extension(record.extension, source, tree, evidence / LOG_FILE)
-        else:
-            second = rebuild(tree, wheel)[0]
-        return _require_same([(wheel, second)], evidence, advice)
+        return _require_same([(wheel, make())], evidence, advice)
+
+
+def _maker(
+    record: Record, wheel: Path, project: Callable[[], Project], source: str | None, tree: Path, evidence: Path
+) -> Callable[[], Path]:
+    """An extension comes from where it did, or from `source`. Declared libraries come from the project's history."""
+    if record.extension:
+        return partial(rebuild_extension, record.extension, source, tree, evidence / LOG_FILE)
+    if source is not None:
+        raise UsageError("only a wheel of build_extension takes its source from elsewhere. Leave out --source.")
+    _check_out(project(), record.source, tree.with_name("sdist"), tree)
+    return lambda: rebuild(tree, wheel)[0]
 
 
 def _check_out(project: Project, source: Source, scratch: Path, tree: Path) -> None:

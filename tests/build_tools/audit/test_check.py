@@ -169,7 +169,8 @@ def test_bundled_nccl_must_be_what_the_record_says_and_does_not_count_as_our_ker
         report = check_wheel(make_wheel(tmp_path, {"engine/lib/libnccl.so": content} | with_record(**changes)))
         return {check for severity, check in findings(report) if severity == "error"}, report.size_limit
 
-    assert audit(nccl=nccl) == (set(), 300_000_000)
+    assert audit(nccl=nccl) == (set(), 300_000_000)  # A record of the first two releases names no limit.
+    assert audit(nccl=nccl, size_limit=7) == (set(), 7_000_000)
     assert audit(nccl=nccl | {"mode": "pruned", "architectures": ["9.0"]}) == ({"nccl"}, 100_000_000)
     assert audit(nccl=nccl | {"sha256": "0" * 64})[0] == {"nccl"}
     assert audit(nccl=nccl, cuda={"architectures": ["9.0"], "ptx": "9.0"})[0] == {"architectures"}

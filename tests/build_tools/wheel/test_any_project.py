@@ -15,6 +15,7 @@ from release_index import ReleaseIndex
 from tiny_project import member, names
 
 from build_tools import backend
+from build_tools.audit.check import check_wheel
 from build_tools.fetch.environments import create_environment
 from build_tools.making.wheel.develop import develop
 from build_tools.making.wheel.editable import editable_wheel
@@ -234,6 +235,15 @@ def test_the_size_limit_is_the_projects(plain):
     plain.write("my_ops/table.bin", random.Random(0).randbytes(1 << 20))
     with pytest.raises(ToolError, match=r"(?s)limit is 1\b.*raise size-limit"):
         plain.build()
+    plain.edit("pyproject.toml", "size-limit = 1", "size-limit = 250\nsize-limit-with-full-nccl = 1")
+    assert check_wheel(plain.build()).size_limit == 250_000_000
+
+
+@pytest.mark.parametrize("setting", ['develop-lock = "test"', 'offline-locks = ["test"]'])
+def test_a_lock_that_a_setting_names_must_exist(plain, setting):
+    plain.edit("pyproject.toml", "[tool.pinion.", f"[tool.pinion]\n{setting}\nlocks.tests = ['project']\n[tool.pinion.")
+    with pytest.raises(UsageError, match=r"locks lacks 'test'.*'tests'"):
+        plain.load()
 
 
 def test_a_cuda_library_takes_any_gpu_and_no_nccl_unless_the_project_says_so(plain):

@@ -18,11 +18,13 @@ from build_tools.making.extension.shim.pruning.declarations import UnprunableErr
 from build_tools.making.extension.shim.pruning.unit import Origin, pruned
 from build_tools.making.extension.shim.words import sources
 
+# gcc spends a fifth of its time on collecting garbage, which never changes an object. With this it starts at 2 GiB.
+_COLLECT_LATE = "--param=ggc-min-heapsize=1048576"
 # nvcc runs its own passes of the preprocessor, and each finds its result waiting.
-HOST_SCRIPT = """\
+HOST_SCRIPT = f"""\
 for last; do :; done
 [ -f "$last.pruned" ] && exec mv "$last.pruned" "$last"
-exec "$PINION_HOST" "$@\""""
+exec "$PINION_HOST" {_COLLECT_LATE} "$@\""""
 
 _ORIGINS = {
     r"torch/torch/include/|environment/.*/pybind11/include/|toolchain/.*intrin\.h$": Origin.LIBRARY,
@@ -98,7 +100,7 @@ def _compile_cxx(order: Order, folder: Path) -> int:
     words = list(order.words)
     place = words.index(sources(words)[0])
     words[place : place + 1] = ["-x", "c++-cpp-output", str(folder / "unit.ii")]
-    return subprocess.call([order.compiler, *words])
+    return subprocess.call([order.compiler, _COLLECT_LATE, *words])
 
 
 def _compile_cuda(order: Order, folder: Path, key: Path) -> int:

@@ -18,6 +18,7 @@ from engine.models.from_transformers.skeleton import refuse
 
 # Where each step ends: two chunks, the second across a block's edge, and two decodes.
 _STEP_ENDS = (11, 18, 19, 20)
+_COMPARED_AT_ONCE = 1 << 16  # values, since float64 copies of all the logits would raise the peak of memory
 
 
 @dataclass
@@ -50,8 +51,10 @@ class Proof:
         point = next(points, None)
         if point is None or point.name != name or point.expected[rows].shape != values.shape:
             refuse(self._config, "its steps differ from one input to another")
-        ours, theirs = (each.flatten(1).double() for each in (values, point.expected[rows]))
-        point.errors.append((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-3))
+        at_once = max(1, _COMPARED_AT_ONCE // values[0].numel())
+        for pair in zip(values.split(at_once), point.expected[rows].split(at_once), strict=True):
+            ours, theirs = (each.flatten(1).double() for each in pair)
+            point.errors.append((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-3))
         return point.expected[rows].clone()
 
     def witness_layer(self, _module: Any, _inputs: Any, output: Any) -> None:

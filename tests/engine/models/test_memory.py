@@ -50,8 +50,7 @@ def test_the_peak_stays_near_the_checkpoints_size_beside_a_huge_cache(checkpoint
         pytest.skip("this kernel cannot reset the peak")
     before = status("VmRSS")
     run(tmp_path)
-    # It is 1.06, or 1.19 through transformers, and the allocator adds up to 0.06. A second head would add 0.33.
-    assert size * 0.9 < status("VmHWM") - before < size * (1.3 if route == "transformers" else 1.2)
+    assert size * 0.9 < status("VmHWM") - before < size * 1.2
 
 
 @pytest.mark.parametrize(("family", "form"), [("gpt2", "safetensors"), ("qwen2", "bin")])

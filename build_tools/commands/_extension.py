@@ -13,7 +13,7 @@ from build_tools.arguments.values import reader
 from build_tools.descriptions.extension import Choices, machine_code_and_ptx
 from build_tools.descriptions.locks import Locks
 from build_tools.descriptions.pins import read_pins
-from build_tools.making.extension.outcomes import CurableError
+from build_tools.making.extension.outcomes import CurableError, Option
 from build_tools.making.extension.patches import read_patch
 from build_tools.making.extension.variables import from_pairs
 
@@ -69,7 +69,7 @@ def printing_the_cure(argv: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except CurableError as error:
-        error.args = (f"{error}\nRun this next:\n  {_command_with(argv, error.options)}",)
+        error.args = (f"{error}\nRun this next:\n  {_command_with(argv, error.cure)}",)
         raise
 
 
@@ -78,12 +78,11 @@ def program() -> list[str]:
     return [sys.executable, "-m", "build_tools"] if Path(sys.argv[0]).name == "__main__.py" else ["pinion-build"]
 
 
-def _command_with(argv: Sequence[str], options: Sequence[str]) -> str:
-    """The command that was run, with `options` in place of any that they would contradict."""
-    name = options[0]
-    start = {"--cuda-archs": "", "--env": f"{options[-1].partition('=')[0]}="}.get(name)
+def _command_with(argv: Sequence[str], cure: Option) -> str:
+    """The command that was run, with `cure` in place of any option that it would contradict."""
+    name, start = f"--{cure.key}", {"cuda-archs": "", "env": f"{cure.name}="}.get(cure.key)
     words = [part for word in argv for part in (word.split("=", 1) if word.startswith(f"{name}=") else [word])]
     if start is not None:
         old = [place for place, word in enumerate(words[:-1]) if word == name and words[place + 1].startswith(start)]
         words = [word for place, word in enumerate(words) if place not in old and place - 1 not in old]
-    return shlex.join([*program(), *words, *options])
+    return shlex.join([*program(), *words, *cure.words()])

@@ -56,8 +56,10 @@ run, ACTIONS = show, (show, fill, prune)
 
 
 def _print(items: list[Item], summary: str) -> None:
-    for item in items:
+    for item in (item for item in items if item.kind != "logs"):
         # A download's folder is named by its hash, and the file in it says more.
         name = next(item.path.glob("*-*-*.*"), item.path).name if item.kind == "downloads" else item.path.name
         print(f"{item.size / 1e6:9.1f} MB  {(time.time() - item.last_used) / _DAY_S:4.0f} days  {item.kind:12}  {name}")
+    if logs := [item.size for item in items if item.kind == "logs"]:
+        print(f"{sum(logs) / 1e6:9.1f} MB  {'':9}  {'logs':12}  {len(logs)} in all")
     print(f"{sum(item.size for item in items) / 1e6:9.1f} MB  {summary}")

@@ -81,7 +81,10 @@ def test_the_verb_shows_entries_and_prunes_the_unused(cache):
         os.utime(path, (1e9, 1e9), follow_symlinks=False)
     cache.find("tools", recent.name)
     assert unused.name in verb("prune", "--days", "7")
+    for number in range(3):
+        (cache.folder("logs") / f"{number}.log").touch()
     assert recent.name in verb("show")
+    assert [line.split()[-3:] for line in verb("show").splitlines() if " logs " in line] == [["3", "in", "all"]]
     assert (unused.exists(), recent.exists(), not_ours.exists()) == (False, True, True)
 
 

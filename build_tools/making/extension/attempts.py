@@ -15,7 +15,7 @@ from build_tools.fetch.store import Store
 from build_tools.making.extension import diagnosis, packages, switches
 from build_tools.making.extension.backend import Backend, BackendError
 from build_tools.making.extension.gpu_code import kernel_files
-from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, StoppedShortError
+from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, Option, StoppedShortError
 from build_tools.making.extension.repack import Attempt, repack
 from build_tools.making.extension.scout import scouting
 from build_tools.making.extension.shim.files import SOURCE, read_journal
@@ -99,12 +99,12 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
     message += f"\nThe full log is {log_file}"
     if package == diagnosis.WITH_PKG_RESOURCES and may_ask and package not in asked:
         raise BuildAgainError(Amendments((package,), changes=(f"Built with {package}, which has pkg_resources",)))
-    if may_ask and (options := _supply(module, package, attempt) if module else _switch(attempt)):
-        raise CurableError(message, options)
+    if may_ask and (cure := _supply(module, package, attempt) if module else _switch(attempt)):
+        raise CurableError(message, cure)
     raise ToolError(message)
 
 
-def _supply(module: str, package: str, attempt: Attempt) -> list[str]:
+def _supply(module: str, package: str, attempt: Attempt) -> Option | None:
     """A module of the project's own must never lead to a stranger's package of that name."""
     recipe = attempt.recipe
     project = attempt.source / recipe.origin.subdirectory
@@ -112,21 +112,21 @@ def _supply(module: str, package: str, attempt: Attempt) -> list[str]:
         has_it = (folder / f"{module}.py").exists() or (folder / module / "__init__.py").exists()
         if has_it and (folder == project or not (folder / "__init__.py").exists()):
             given = "PYTHONPATH" in recipe.choices.variables
-            return [] if given else ["--env", f"PYTHONPATH={folder.relative_to(project)}"]
+            return None if given else Option("env", str(folder.relative_to(project)), "PYTHONPATH")
     try:
         files = packages.choose_requirements([package], recipe.torch, recipe.choices.python, attempt.store)
     except ToolError:
-        return []
-    return [] if all(file in recipe.requirements for file in files) else ["--requires", package]
+        return None
+    return None if all(file in recipe.requirements for file in files) else Option("requires", package)
 
 
-def _switch(attempt: Attempt) -> list[str]:
+def _switch(attempt: Attempt) -> Option | None:
     recipe = attempt.recipe
     needs_cuda = bool(recipe.cuda and kernel_files(attempt.source / recipe.origin.subdirectory))
     compiled = read_journal(attempt.workspace.root)
     failed = any(each.status and each.is_the_projects for each in compiled)
     if failed or switches.has_begun(compiled, needs_cuda):
-        return []
+        return None
     return switches.find_switch(attempt.workspace, attempt.source, recipe.choices, needs_cuda)
 
 

@@ -10,7 +10,7 @@ from build_tools.audit.report import Report, some
 from build_tools.descriptions.extension import Choices
 from build_tools.descriptions.target import Architecture
 from build_tools.making.extension.native_text import included_names, native_texts
-from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, StoppedShortError
+from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, Option, StoppedShortError
 from build_tools.making.extension.shim.files import SOURCE, Compilation
 from build_tools.support.errors import ToolError
 from build_tools.support.files import walk
@@ -61,7 +61,7 @@ def require_gpu_code(
             f"the wheel has no code for {' '.join(dict.fromkeys(lacking))}, for which the project does not compile."
         )
         possible = [gpu + "+PTX" * (gpu in choices.ptx) for gpu in choices.architectures if gpu not in lacking]
-        raise CurableError(message, ["--cuda-archs", " ".join(possible or sorted(made))])
+        raise CurableError(message, Option("cuda-archs", " ".join(possible or sorted(made))))
 
 
 def left_out(kernels: Iterable[Path], source: Path, root: Path, compiled: Sequence[Compilation]) -> list[str]:

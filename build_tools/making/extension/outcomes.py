@@ -1,7 +1,8 @@
 """The two ways in which a build that went wrong can go on: by itself, or with an option from the user."""
 
-from collections.abc import Sequence
+import json
 from dataclasses import dataclass
+from typing import Literal
 
 from build_tools.support.errors import ToolError, UsageError
 
@@ -36,12 +37,27 @@ class BuildAgainError(Exception):
         self.amendments = amendments
 
 
-class CurableError(ToolError):
-    """`options` of `build_extension` cure it."""
+@dataclass(frozen=True)
+class Option:
+    """One of `build_extension`, which is also a key of a package in wheels.toml."""
 
-    def __init__(self, message: str, options: Sequence[str]) -> None:
+    key: Literal["env", "config-settings", "requires", "cuda-archs", "ignore-torch-limit"]
+    value: str = ""
+    name: str = ""  # of the variable or the setting
+
+    def words(self) -> list[str]:
+        given = f"{self.name}={self.value}" if self.name else self.value
+        return [f"-C{given}"] if self.key == "config-settings" else [f"--{self.key}", *[given] * bool(given)]
+
+    def toml(self) -> str:
+        value = json.dumps([self.value] if self.key == "requires" else self.value or True, ensure_ascii=False)
+        return f"{self.key} = {{ {json.dumps(self.name)} = {value} }}" if self.name else f"{self.key} = {value}"
+
+
+class CurableError(ToolError):
+    def __init__(self, message: str, cure: Option) -> None:
         super().__init__(message)
-        self.options = options
+        self.cure = cure
 
 
 class TorchLimitError(CurableError, UsageError):
@@ -49,7 +65,7 @@ class TorchLimitError(CurableError, UsageError):
         super().__init__(
             f"the project {verb} only with {limit}, and this is {version}. Such a limit is often only stale, and "
             "--ignore-torch-limit overrides it. Otherwise choose another --torch.",
-            ["--ignore-torch-limit"],
+            Option("ignore-torch-limit"),
         )
 
 

@@ -5,19 +5,19 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from build_tools.descriptions.extension import Choices
 from build_tools.making.extension import startup
 from build_tools.making.extension.backend import run_trial
+from build_tools.making.extension.outcomes import Option
 from build_tools.making.extension.shim.files import JOURNAL, SOURCE, Compilation, read_journal
 from build_tools.making.extension.workspace import Workspace
 from build_tools.support.console import log
 from build_tools.support.files import walk
 
 _TRIALS = 10
-_BUILD_OPTION = "--build-option"
 # The likeliest first.
 _RANKS = (
     "FORCE_BUILD|SOURCE|PREBUILT|PRECOMPILED|WHEEL|DOWNLOAD",
@@ -31,27 +31,17 @@ _TURNS_OFF = re.compile(r"(^|_)(NO|SKIP|DISABLE|WITHOUT|CPU|USE_PRE[A-Z]+)(_|$)"
 _OFF = ("", "0", "false", "no", "off", "n", "none", "cpu")
 
 
-@dataclass(frozen=True)
-class _Switch:
-    name: str  # a variable, or the setting for an option of setup.py
-    value: str
-
-    @property
-    def options(self) -> list[str]:
-        return [f"-C{self.name}={self.value}"] if self.name == _BUILD_OPTION else ["--env", f"{self.name}={self.value}"]
-
-
 def has_begun(compiled: Sequence[Compilation], needs_cuda: bool) -> bool:
     """Whether the project came to compile its own code."""
     return any(each.is_the_projects and (each.program == "nvcc" or not needs_cuda) for each in compiled)
 
 
-def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda: bool) -> list[str]:
-    """The options that set it, or none. It starts the workspace afresh from `source` for each trial.
+def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda: bool) -> Option | None:
+    """It starts the workspace afresh from `source` for each trial.
 
     If no trial comes to its end, the first switch that made it compile will do.
     """
-    root, second_best = workspace.root, list[str]()
+    root, second_best = workspace.root, None
     found = dict.fromkeys([*_from_reads(workspace, choices), *_from_text(source, choices)])
     ranked = sorted(
         found,
@@ -60,24 +50,24 @@ def find_switch(workspace: Workspace, source: Path, choices: Choices, needs_cuda
         ],
     )
     for switch in ranked[:_TRIALS]:
-        log.info("Trying whether %s makes it compile", " ".join(switch.options))
+        log.info("Trying whether %s makes it compile", " ".join(switch.words()))
         shutil.rmtree(root / SOURCE)
         shutil.copytree(source, root / SOURCE, symlinks=True)
         (root / JOURNAL).write_bytes(b"")
         settings, variables = dict(choices.config_settings), dict(workspace.variables)
-        if switch.name == _BUILD_OPTION:
+        if switch.key == "config-settings":
             settings[switch.name] = [*settings.get(switch.name, []), switch.value]
         else:
             variables[switch.name] = switch.value
         has_ended = run_trial(replace(workspace, variables=variables), settings)
         if has_begun(read_journal(root), needs_cuda):
             if has_ended:
-                return switch.options
-            second_best = second_best or switch.options
+                return switch
+            second_best = second_best or switch
     return second_best
 
 
-def _from_reads(workspace: Workspace, choices: Choices) -> Iterator[_Switch]:
+def _from_reads(workspace: Workspace, choices: Choices) -> Iterator[Option]:
     """The variables that its Python code read, with the values that it compares them with."""
     reads = workspace.root / (SOURCE + startup.READS)
     for name, places in map(json.loads, reads.read_bytes().splitlines() if reads.exists() else ()):
@@ -88,7 +78,7 @@ def _from_reads(workspace: Workspace, choices: Choices) -> Iterator[_Switch]:
         wanted.sort(key=lambda value: not re.search(r"(?i)cuda|gpu|nvidia", value))
         for value in wanted[:1] or ["0" if _TURNS_OFF.search(name) else "1"]:
             if choices.variables.get(name) != value:
-                yield _Switch(name, value)
+                yield Option("env", value, name)
 
 
 def _compared_values(file: Path, line: int) -> Iterator[str]:
@@ -110,14 +100,14 @@ def _compared_values(file: Path, line: int) -> Iterator[str]:
             )
 
 
-def _from_text(source: Path, choices: Choices) -> Iterator[_Switch]:
+def _from_text(source: Path, choices: Choices) -> Iterator[Option]:
     """CMake's variables and options, and the options that setup.py looks for."""
     for path in walk(source):
         if (path.name in ("CMakeLists.txt", "setup.py") or path.suffix == ".cmake") and path.is_file():
             text = path.read_text(errors="replace")
             for name, value in re.findall(r"""ENV\{(\w*(?:CUDA|GPU|BUILD)\w*)\}"?(?:\s+STREQUAL\s+"?(\w+))?""", text):
-                yield from [] if _NO_SWITCH.search(name) else [_Switch(name, value or "1")]
+                yield from [] if _NO_SWITCH.search(name) else [Option("env", value or "1", name)]
             for name in re.findall(r"""(?i)option\s*\(\s*(\w*(?:CUDA|GPU)\w*)\s+"[^"]*"\s*(?:OFF\s*)?\)""", text):
-                yield _Switch("CMAKE_ARGS", f"{choices.variables.get('CMAKE_ARGS', '')} -D{name}=ON".strip())
+                yield Option("env", f"{choices.variables.get('CMAKE_ARGS', '')} -D{name}=ON".strip(), "CMAKE_ARGS")
             for option in re.findall(r"""["'](--[\w-]*(?:cuda|gpu)[\w-]*)["']\s+in\s+sys\.argv""", text):
-                yield _Switch(_BUILD_OPTION, option)
+                yield Option("config-settings", option, "--build-option")

@@ -45,14 +45,14 @@ def check_variables(variables: Mapping[str, str], has_cuda: bool) -> None:
         if name in _FLAGS and name.startswith(("CUDA", "NVCC")) and not has_cuda:
             reasons.append("a build with --cuda-archs none has no nvcc")
         if reasons and (name, value) not in (("CC", "gcc"), ("CXX", "g++")):
-            raise UsageError(f"--env {name} cannot be used: {reasons[0]}.")
+            raise UsageError(f"the variable {name} cannot be used: {reasons[0]}.")
     user_flags(variables)
 
 
 def check_abi(variables: Mapping[str, str], abi: int) -> None:
     for name, value in variables.items():
         if (match := ABI.search(value)) and int(match[1]) != abi:
-            raise UsageError(f"--env {name} has {match[0]}, and this torch was built with {abi}. Leave it out.")
+            raise UsageError(f"the variable {name} has {match[0]}, and this torch was built with {abi}. Leave it out.")
 
 
 def user_flags(variables: Mapping[str, str]) -> dict[str, list[str]]:
@@ -61,7 +61,7 @@ def user_flags(variables: Mapping[str, str]) -> dict[str, list[str]]:
         try:
             flags[name] = shlex.split(variables[name])
         except ValueError as error:
-            raise UsageError(f"--env {name} cannot be split into flags: {error}. Quote it as a shell would.") from None
+            raise UsageError(f"{name} cannot be split into flags: {error}. Quote it as a shell would.") from None
     return flags
 
 

@@ -92,13 +92,7 @@ def read_cells(path: Path) -> list[Cell]:
 def refuse(path: Path, faults: Sequence[str]) -> None:
     if faults:
         listed = "".join(f"\n  {fault}" for fault in dict.fromkeys(faults))
-        raise UsageError(f"nothing was built from {path}:{in_keys(listed)}")
-
-
-def in_keys(message: str) -> str:
-    """A message of `build_extension`, for someone who has keys in place of its options."""
-    message = message.replace("--cuda-archs none", 'cuda-archs = "none"').replace("--patch", "`patches`")
-    return re.sub(r"--(torch|python|cuda-archs|env|requires|ignore-torch-limit)\b", r"`\1`", message)
+        raise UsageError(f"nothing was built from {path}:{listed}")
 
 
 def _cells(package: Package, file: _File, folder: Path, room: int) -> Iterator[Cell]:

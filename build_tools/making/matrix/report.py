@@ -28,6 +28,8 @@ def print_outcomes(outcomes: Sequence[Outcome]) -> None:
     for each in (each for each in outcomes if each.error):
         lines = [f"FAILED: {each.cell.name}", *(f"  {line}" for line in each.error.splitlines()), f"  Log: {each.log}"]
         print("", *map(printable, lines), sep="\n")
+    if any(" --" in each.error for each in outcomes):
+        print("\nAn option of build_extension is a key of the [[package]] here, as `patches` is for --patch.")
     print(f"\n{sum(not each.error for each in outcomes)} of {len(outcomes)} cells passed.")
 
 

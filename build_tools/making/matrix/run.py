@@ -1,7 +1,6 @@
 """Building and trying the cells, one torch at a time. A failure stops no other cell, and nothing is done twice."""
 
 import re
-import shlex
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ from build_tools.making.extension import attempts, packages
 from build_tools.making.extension.build import cached_build
 from build_tools.making.extension.outcomes import CurableError
 from build_tools.making.matrix import space
-from build_tools.making.matrix.cells import Cell, in_keys
+from build_tools.making.matrix.cells import Cell
 from build_tools.making.matrix.planning import Plan
 from build_tools.making.matrix.trial import UncheckedError, requirements_of, try_wheel
 from build_tools.making.wheel.build import deliver
@@ -127,9 +126,9 @@ class Run:
                 write_text(log_file, "")
                 yield log_file
         except ToolError as error:
-            outcome.error, outcome.log = in_keys(str(error).partition("\nThe full log is")[0]), log_file
+            outcome.error, outcome.log = str(error).partition("\nThe full log is")[0], log_file
             if isinstance(error, CurableError):
-                outcome.error += f"\nGive the package {in_keys(shlex.join(error.options))}"
+                outcome.error += f"\nAdd this to its [[package]]: {error.cure.toml()}"
             elif self._plan.locked and "does not declare" in outcome.error:
                 outcome.error += "\nA build without --locked may find that out, and add it to the lock."
             log.warning("error: %s", outcome.error)

@@ -142,6 +142,17 @@ def test_a_failure_stops_no_other_cell_and_the_next_run_does_only_what_is_missin
     assert "it is of pinion-build 0.0.1" in team.verb("build_matrix", "--locked", status=2).stderr
 
 
+def test_the_cure_of_a_failed_cell_is_a_line_for_the_file(team):
+    team.project("asking", STABLE)
+    steady_wheel(team.links, "pinion-tests-helper", "1", {"pinion_tests_helper.py": ""})
+    setup = team.folder / "asking/setup.py"
+    setup.write_text(f"import pinion_tests_helper\n{setup.read_text()}")
+    team.write(team.torches[:1], asking="")
+    (failed,) = team.cells(status=1)
+    team.write(team.torches[:1], asking=failed["error"].partition("Add this to its [[package]]: ")[2])
+    assert team.cells()[0]["passed"]
+
+
 def test_what_a_backend_asks_for_is_locked_too(team, tmp_path):
     team.project("asking", STABLE)
     steady_wheel(team.links, "pinion-tests-helper", "1", {"pinion_tests_helper.py": ""})

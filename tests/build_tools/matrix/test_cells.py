@@ -8,6 +8,7 @@ from checkout import ROOT, cache_at
 
 from build_tools.__main__ import main
 from build_tools.descriptions.locks import LockedFile
+from build_tools.making.extension.outcomes import Option
 from build_tools.making.matrix import space
 from build_tools.making.matrix.cells import read_cells, shard
 
@@ -32,6 +33,21 @@ def test_a_package_narrows_the_axes_and_the_machine_changes_nothing(tmp_path, mo
     assert (cells[-1].choices.architectures, cells[-1].choices.ptx) == (["9.0"], ["9.0"])
 
 
+@pytest.mark.parametrize(
+    ("option", "field", "value"),
+    [
+        (Option("env", '-DNAME="é" -DON=1', "CMAKE_ARGS"), "env", {"CMAKE_ARGS": '-DNAME="é" -DON=1'}),
+        (Option("config-settings", "--cuda", "--build-option"), "config_settings", {"--build-option": "--cuda"}),
+        (Option("requires", "numpy>=2"), "requires", ["numpy>=2"]),
+        (Option("cuda-archs", "8.0 9.0"), "cuda_archs", "8.0 9.0"),
+        (Option("ignore-torch-limit"), "ignore_torch_limit", True),
+    ],
+)
+def test_a_cure_can_be_pasted_into_the_file(option, field, value, tmp_path):
+    (tmp_path / "wheels.toml").write_text(ONE + option.toml(), encoding="utf-8")
+    assert getattr(read_cells(tmp_path / "wheels.toml")[0].package, field) == value
+
+
 def test_the_example_is_a_whole_file():
     assert len(read_cells(ROOT / "examples/matrix/wheels.toml")) == 8
 
@@ -45,7 +61,7 @@ def test_the_example_is_a_whole_file():
         (ONE + 'python = ["3.13"]', ["can only narrow"]),
         (ONE + "torch = []", ["would build nothing"]),
         (ONE + 'cuda-archs = "Hoper"', ["not a GPU architecture"]),
-        (ONE + 'env = { HF_TOKEN = "a" }', ["`env` HF_TOKEN cannot be used"]),
+        (ONE + 'env = { HF_TOKEN = "a" }', ["the variable HF_TOKEN cannot be used"]),
         (ONE + '[[package]]\nsource = "one==1"', ["is there twice"]),
         (ONE + 'patches = ["a.patch"]\n[[package]]\nsource = "./absent"', ["package 1: the patch", "2: there is no"]),
         (AXES + '[[package]]\nsource = "."', ["every run would change it"]),

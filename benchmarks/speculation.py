@@ -19,7 +19,7 @@ from engine.bench.workloads import WORKLOADS
 from engine.cli.command_line import json_value
 from engine.loop.drafts import speculation
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.speculation import Source, Speculation
+from engine.scheduling.speculation import DraftSource, Speculation
 
 EDITS: dict[Callable[..., Any], str] = {
     colorsys.rgb_to_hsv: "Rename maxc to highest and minc to lowest.",
@@ -83,10 +83,10 @@ def workload(llm: LLM, name: str, seed: int, temperature: float) -> None:
     run_once(llm, replace(WORKLOADS[name], sampling={"temperature": temperature, "seed": seed}), seed)
 
 
-class Known(Source):
+class Known(DraftSource):
     """Does the work of a real source, and then drafts the given tokens."""
 
-    def __init__(self, real: Source, tokens: list[int]) -> None:
+    def __init__(self, real: DraftSource, tokens: list[int]) -> None:
         self._real, self._tokens = real, tokens
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:

@@ -47,7 +47,7 @@ class LockedTorch:
 
 
 @dataclass(frozen=True)
-class Section:
+class ProcessorLocks:
     """What is locked for one processor."""
 
     wheels: dict[str, LockedList]
@@ -59,14 +59,14 @@ class Section:
 
 
 @dataclass(frozen=True)
-class InputsFile(Section):
+class InputsFile(ProcessorLocks):
     """locks/inputs.json, which is itself the section of x86-64."""
 
-    aarch64: Section | None = None
+    aarch64: ProcessorLocks | None = None
     torch: LockedTorch | None = None
 
-    def section(self, processor: str) -> Section:
-        return (self if processor == X86 else self.aarch64) or Section({}, {})
+    def section(self, processor: str) -> ProcessorLocks:
+        return (self if processor == X86 else self.aarch64) or ProcessorLocks({}, {})
 
     def to_json(self) -> str:
         # A wheel's subdir is the only null that the format has.

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from build_tools.descriptions.derived import python_tag
-from build_tools.descriptions.locks import KINDS, InputsFile, LockedFile, LockedTorch, Section
+from build_tools.descriptions.locks import KINDS, InputsFile, LockedFile, LockedTorch, ProcessorLocks
 from build_tools.descriptions.pins import Pins
 from build_tools.descriptions.target import ARM, PROCESSORS, X86
 from build_tools.fetch import torch_headers
@@ -65,8 +65,8 @@ def _resolve_torch(pins: Pins, store: Store, old: LockedTorch | None, bumped: st
     return torch
 
 
-def _resolve_section(pins: Pins, processor: str, store: Store, old: Section) -> Section:
-    section = Section({}, {})
+def _resolve_section(pins: Pins, processor: str, store: Store, old: ProcessorLocks) -> ProcessorLocks:
+    section = ProcessorLocks({}, {})
     for kind in KINDS:
         for name, specs in pins.unpacked(kind, processor).items():
             if not (locked := old.lists(kind).get(name)) or locked["from"] != specs:

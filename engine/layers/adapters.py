@@ -25,7 +25,7 @@ def target_name(path: str) -> str:
     return _WRAPPERS.sub("", path).removesuffix(".")
 
 
-class Share(NamedTuple):
+class TargetShare(NamedTuple):
     """The outputs of a target that this rank computes."""
 
     name: str
@@ -64,13 +64,13 @@ class Adapters:
     def skip(self, path: str) -> None:
         self._idle.add(target_name(path))
 
-    def around(self, base: Matrix, shares: Sequence[Share], inputs: range) -> Matrix:
+    def around(self, base: Matrix, shares: Sequence[TargetShare], inputs: range) -> Matrix:
         """`base` holds these inputs of each share in turn. A sum over ranks then covers the term too."""
         down = self._zeros(len(shares), self._max_rank, len(inputs))
         self._downs += [(share.name, inputs, part) for share, part in zip(shares, down.unbind(1), strict=True)]
         return AdaptedMatrix(base, self._term(down, shares))
 
-    def for_table(self, share: Share) -> "TableTerm":
+    def for_table(self, share: TargetShare) -> "TableTerm":
         entries = share.target.inputs
         if share.name not in self._tables:
             table = self._tables[share.name] = self._zeros(entries, self._max_rank)
@@ -90,7 +90,7 @@ class Adapters:
         place[: len(part)].copy_(part if place.is_cpu else part.contiguous().pin_memory(), non_blocking=True)
         return len(part)
 
-    def _term(self, down: Tensor, shares: Sequence[Share]) -> "Term":
+    def _term(self, down: Tensor, shares: Sequence[TargetShare]) -> "Term":
         sizes = [len(share.outputs) for share in shares]
         up, ranks = self._zeros(self._max_rank, sum(sizes)), self._zeros(len(shares), dtype=torch.int32)
         for share, *places in zip(shares, up.split_with_sizes(sizes, 2), ranks.unbind(1), strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.layers.adapters import Adapters, Share, target_name
+from engine.layers.adapters import Adapters, TargetShare, target_name
 from engine.layers.checkpoint import Checkpoint
 from engine.layers.runtime import Runtime
 from engine.scheduling.adapters import Kind, Target
@@ -42,11 +42,15 @@ class Weights:
         if self.adapters:
             self.adapters.skip(self.prefix)
 
-    def target(self, kind: Kind, inputs: int, outputs: int, ours: range, stored: "Weights | None" = None) -> Share:
+    def target(
+        self, kind: Kind, inputs: int, outputs: int, ours: range, stored: "Weights | None" = None
+    ) -> TargetShare:
         """This place as an adapter names it. A tied matrix is `stored` in another."""
         index, parts = self.part
         whole = Target(inputs, parts * outputs, kind, self.checkpoint.stored_name((stored or self).prefix + "weight"))
-        return Share(target_name(self.prefix), whole, range(index * outputs + ours.start, index * outputs + ours.stop))
+        return TargetShare(
+            target_name(self.prefix), whole, range(index * outputs + ours.start, index * outputs + ours.stop)
+        )
 
     def split(self, parts: int) -> list["Weights"]:
         return [replace(self, part=(index, parts)) for index in range(parts)]

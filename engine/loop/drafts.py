@@ -12,7 +12,7 @@ from engine.executor.base import Executor
 from engine.models.settings import read_settings
 from engine.scheduling.draft_model import DraftModel
 from engine.scheduling.repeats import Repeats
-from engine.scheduling.speculation import Source, Speculation
+from engine.scheduling.speculation import DraftSource, Speculation
 from engine.text.tokenizer import Tokenizer
 
 
@@ -56,7 +56,7 @@ def _plain_tokens(tokenizer: Tokenizer) -> dict[int, str]:
 def speculation(config: EngineConfig, executor: Executor) -> Speculation | None:
     if not (wanted := config.speculative):
         return None
-    source: Source = Repeats(wanted.prompt_lookup_min, wanted.prompt_lookup_max)
+    source: DraftSource = Repeats(wanted.prompt_lookup_min, wanted.prompt_lookup_max)
     if wanted.model:
         source = DraftModel(executor.limits, executor.draft, prefix_caching=config.enable_prefix_caching)
     return Speculation(source, wanted.num_speculative_tokens, executor.limits)

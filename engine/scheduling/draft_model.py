@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from engine.scheduling.block_manager import BlockManager, peak_blocks
 from engine.scheduling.plan import Chunk, Draw, Limits, Plan
 from engine.scheduling.sequence import Sequence, agreeing
-from engine.scheduling.speculation import Source
+from engine.scheduling.speculation import DraftSource
 
 _CHANCE = 0.7
 # After a step that took every draft, the model has yet to see the last of them and the token that followed.
@@ -26,7 +26,7 @@ class _Shadow:
     """The drafts whose KV follows."""
 
 
-class DraftModel(Source):
+class DraftModel(DraftSource):
     """It draws with the request's own seeds, so the two models tend to agree even where they sample."""
 
     def __init__(self, limits: Limits, run: Run, *, prefix_caching: bool) -> None:

@@ -4,13 +4,13 @@ from itertools import cycle, islice
 
 from engine.common.speculative import MAX_DRAFTS, MAX_LOOKUP
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.speculation import Source
+from engine.scheduling.speculation import DraftSource
 
 # That a repeat goes on, by its length so far.
 _CHANCES = [0, 0.3, *[0.45] * 2, *[0.65] * 4, *[0.8] * 8, *[0.9] * (MAX_LOOKUP + MAX_DRAFTS)]
 
 
-class Repeats(Source):
+class Repeats(DraftSource):
     """Tokens are held as characters, since a search of a string is fast and needs no index."""
 
     def __init__(self, shortest: int, longest: int) -> None:

@@ -22,7 +22,7 @@ _HORIZON = 24
 _TRIAL, _TRIAL_BACKLOG = 8, 64
 
 
-class Source(ABC):
+class DraftSource(ABC):
     """Guesses how sequences go on. A wrong guess costs time, and changes no token."""
 
     costs = Costs()
@@ -80,7 +80,7 @@ class Speculation:
     A GPU idles while it does, hence the plain loops.
     """
 
-    def __init__(self, source: Source, most: int, limits: Limits) -> None:
+    def __init__(self, source: DraftSource, most: int, limits: Limits) -> None:
         self.source, self._most, self._limits, self._costs = source, most, limits, limits.costs
         self._records: dict[Sequence, _Record] = {}
         self._offers: list[_Offer] = []

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from build_tools.automation.ci.changes import Changes
-from build_tools.automation.ci.table import Step, Table
+from build_tools.automation.ci.table import Step, StepTable
 from build_tools.support.errors import UsageError
 
 
-def select(table: Table, changes: Changes) -> list[Step]:
+def select(table: StepTable, changes: Changes) -> list[Step]:
     """Return the steps that these changes call for, in the table's order."""
     files = [file for file in changes.files if not _matches(file, table.run_nothing)]
     everything = changes.summary if changes.everything else _reason_for_everything(table, changes.files, files)
@@ -31,7 +31,7 @@ def select(table: Table, changes: Changes) -> list[Step]:
     return _with_inputs(table, reasons)
 
 
-def select_by_key(table: Table, keys: Sequence[str]) -> list[Step]:
+def select_by_key(table: StepTable, keys: Sequence[str]) -> list[Step]:
     """Return the named steps and those whose artifacts they use. A heading names its step for every model."""
     known = dict.fromkeys(name for step in table.steps for name in (step.group, step.key))
     if unknown := [key for key in keys if key not in known]:
@@ -41,7 +41,7 @@ def select_by_key(table: Table, keys: Sequence[str]) -> list[Step]:
     )
 
 
-def _reason_for_everything(table: Table, all_files: Sequence[str], files: Sequence[str]) -> str | None:
+def _reason_for_everything(table: StepTable, all_files: Sequence[str], files: Sequence[str]) -> str | None:
     if hits := [file for file in all_files if _matches(file, table.run_everything)]:
         return f"{_name(hits)} changed, which affects every step"
     # A step that takes any file says nothing of which others that file needs.
@@ -51,7 +51,7 @@ def _reason_for_everything(table: Table, all_files: Sequence[str], files: Sequen
     return None
 
 
-def _with_inputs(table: Table, chosen: Mapping[str, str]) -> list[Step]:
+def _with_inputs(table: StepTable, chosen: Mapping[str, str]) -> list[Step]:
     reasons = dict(chosen)
     for step in reversed(table.steps):
         if step.key in reasons:

@@ -89,20 +89,20 @@ class Step(_Written, frozen=True, kw_only=True):
         return list(dict.fromkeys(_FOLDER.findall(" ".join([self.run, *self.options.values()]))))
 
 
-class Table(Struct, frozen=True):
+class StepTable(Struct, frozen=True):
     steps: Sequence[Step]
     run_everything: Sequence[str]
     run_nothing: Sequence[str]
 
 
-def read_table(path: Path, models: Sequence[Model]) -> Table:
+def read_table(path: Path, models: Sequence[Model]) -> StepTable:
     cure = f"Correct it, or bring it back with `git restore {TABLE}`."
     document = read_toml(path, dict[str, Any], cure)
     try:
         if document.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"it must set format_version = {FORMAT_VERSION}. A newer table needs newer build tools.")
         file = convert(_with_new_names(document), _File, path, cure)
-        return Table(_steps(file, models), file.run_everything, file.run_nothing)
+        return StepTable(_steps(file, models), file.run_everything, file.run_nothing)
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 

@@ -29,7 +29,7 @@ class Demands:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostPython:
     """A Python that has the wheel and pytest installed, and the environment variables to run it with."""
 
     python: Path

@@ -14,7 +14,7 @@ from packaging.version import Version
 from build_tools.arguments.checkout import checkout, chosen_wheel, reports_option, wheel_option
 from build_tools.arguments.parser import option
 from build_tools.arguments.values import matching, reader
-from build_tools.automation.dist_tests.host import REQUIRE_WEIGHTS, Demands, Host
+from build_tools.automation.dist_tests.host import REQUIRE_WEIGHTS, Demands, HostPython
 from build_tools.automation.dist_tests.models import Model, chosen_models
 from build_tools.automation.newest import newest_requirement, pip_install
 from build_tools.descriptions.pins import Pins
@@ -104,7 +104,7 @@ def _run_pair(suite: Suite, pair: Pair, wheel: Path, models: Sequence[Model], de
         if suite.run(install).status.is_failure:
             suite.skip(f"{pair}: tests", "the install failed")
             return
-        host = Host(environment.python, variables, demands)
+        host = HostPython(environment.python, variables, demands)
         host.run(suite, f"{pair}: doctor", [environment.python.with_name("engine"), "doctor"])
         for model in models:
             host.test(suite, model, prefix=f"{pair}: ")

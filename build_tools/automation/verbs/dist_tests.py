@@ -13,7 +13,7 @@ from pathlib import Path
 
 from build_tools.arguments.checkout import checkout, chosen_wheel, reports_option, wheel_option
 from build_tools.arguments.parser import flag, option
-from build_tools.automation.dist_tests.host import Demands, Host
+from build_tools.automation.dist_tests.host import Demands, HostPython
 from build_tools.automation.dist_tests.models import chosen_models
 from build_tools.support.errors import UsageError
 from build_tools.support.isolation import Suite
@@ -34,7 +34,7 @@ def run(
             if absent := [name for name in ("pinion-engine", "pytest") if not any(distributions(name=name))]:
                 cure = "Install the wheel and pytest there, or leave the option out."
                 raise UsageError(f"--current-env: {sys.executable} does not have {absent[0]}. {cure}")
-            test: Callable[..., object] = Host(Path(sys.executable), os.environ, demands).test
+            test: Callable[..., object] = HostPython(Path(sys.executable), os.environ, demands).test
         elif image is not None:
             from build_tools.automation.dist_tests.container import Container
             from build_tools.support.containers.runtime import connect
@@ -44,7 +44,7 @@ def run(
             from build_tools.automation.installed import installed
 
             environment = stack.enter_context(installed(checkout().locks, chosen_wheel(wheel), "test"))
-            test = Host(environment.python, environment.variables(), demands).test
+            test = HostPython(environment.python, environment.variables(), demands).test
         for model in models:
             test(suite, model)
     return suite.exit_status

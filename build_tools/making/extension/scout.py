@@ -23,7 +23,7 @@ from build_tools.making.extension.backend import run_trial
 from build_tools.making.extension.native_text import UNITS
 from build_tools.making.extension.repack import Attempt
 from build_tools.making.extension.shim import turns
-from build_tools.making.extension.shim.files import SOURCE, Request, Settings
+from build_tools.making.extension.shim.files import SOURCE, Request, ShimSettings
 from build_tools.making.extension.workspace import prepare
 from build_tools.support.files import walk
 from build_tools.support.isolation import Job
@@ -36,7 +36,7 @@ _POLL_S, _PATIENCE_S = 0.1, 1.0
 def scouting(attempt: Attempt) -> Iterator[None]:
     """The scout, and all that it has started, ends with the block."""
     root = attempt.workspace.root
-    settings = Settings.read(root)
+    settings = ShimSettings.read(root)
     if not (settings.shortcuts and settings.ccache) or min(settings.jobs, _count_units(attempt.source)) < 2:
         yield
         return
@@ -51,7 +51,7 @@ def scouting(attempt: Attempt) -> Iterator[None]:
 def _scout(order: Path) -> None:
     recipe, amendments, source, cache = pickle.loads(order.read_bytes())
     build, root = order.parent, order.with_name("scout")
-    _wait_for_idle_cores(build, jobs := Settings.read(build).jobs, _count_units(source))
+    _wait_for_idle_cores(build, jobs := ShimSettings.read(build).jobs, _count_units(source))
     shutil.copytree(source, root / SOURCE, symlinks=True)
     workspace = prepare(recipe, Store(cache, offline=True), root, amendments, jobs)
     (root / turns.TURNS).rmdir()

@@ -9,7 +9,7 @@ from packaging.tags import Tag
 from build_tools.fetch.wheelhouse import supported_tags
 from build_tools.making.extension.loading import Loading
 from build_tools.making.extension.native_text import native_texts
-from build_tools.making.extension.shim.files import SOURCE, Compilation, Settings
+from build_tools.making.extension.shim.files import SOURCE, Compilation, ShimSettings
 from build_tools.support.process import run
 
 _PYTHON_SYMBOL = re.compile(r"\b_?Py\w+")
@@ -64,7 +64,8 @@ def _stable_symbols(root: Path, minor: int) -> set[str]:
         "-",
     )
     text = run(
-        [root / Settings.read(root).programs["gcc"], *flags], stdin="#include <Python.h>\n#include <structmember.h>\n"
+        [root / ShimSettings.read(root).programs["gcc"], *flags],
+        stdin="#include <Python.h>\n#include <structmember.h>\n",
     )
     return set(_PYTHON_SYMBOL.findall(text))
 

@@ -25,7 +25,7 @@ from build_tools.making.extension.old_runtime import LINK_FLAGS, old_runtime
 from build_tools.making.extension.outcomes import Amendments
 from build_tools.making.extension.packages import cuda_release_of
 from build_tools.making.extension.shim import run as shim
-from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, PRUNING_HOST, SOURCE, Gpus, Settings
+from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, PRUNING_HOST, SOURCE, Gpus, ShimSettings
 from build_tools.making.extension.shim.pruning import compiler as pruning_compiler
 from build_tools.making.extension.shim.turns import TURNS
 from build_tools.making.extension.source import EPOCH
@@ -91,7 +91,7 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments,
 
     jobs, texts = jobs or machine.job_count(_MEMORY_PER_JOB), native_text.native_texts(root / SOURCE)
     variables.check_abi(choices.variables, abi := _abi_of(torch))
-    Settings(
+    ShimSettings(
         programs=programs,
         links={str(torch): "torch", str(python): "python"},
         standard=_standard_of(torch),

@@ -5,7 +5,7 @@ from pathlib import Path
 from build_tools.fetch.store import Store
 from build_tools.making.extension.build import check_tools
 from build_tools.making.matrix.cells import read_cells, refuse, shard
-from build_tools.making.matrix.planning import Plan
+from build_tools.making.matrix.planning import MatrixPlan
 from build_tools.making.matrix.run import Outcome, Run
 from build_tools.support.console import log
 from build_tools.support.errors import ToolError
@@ -27,7 +27,7 @@ def build_matrix(
     only_writes_lock = lock_only and not locked
     mine = cells if only_writes_lock else shard(cells, *part)
     with scratch_folder() as folder:
-        plan = Plan(file, cells, locked, store, folder)
+        plan = MatrixPlan(file, cells, locked, store, folder)
         plan.settle(mine)
         run = Run(plan, cells, mine, out, store)
         work = [f"  {step} {cell.name}" for cell in run.order if (step := run.work_for(cell))]

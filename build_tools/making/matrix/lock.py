@@ -44,7 +44,7 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LockedCell:
     asked: Asked
     specs: list[str]  # the build requirements, as written
     requirements: list[LockedFile]
@@ -58,7 +58,7 @@ class Lock:
     sources: dict[str, Origin] = field(default_factory=dict)
     pythons: dict[str, list[LockedFile]] = field(default_factory=dict)
     torches: dict[str, list[LockedFile]] = field(default_factory=dict)
-    cells: dict[str, Entry] = field(default_factory=dict)
+    cells: dict[str, LockedCell] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
     @classmethod

@@ -16,7 +16,7 @@ from build_tools.making.extension.patches import apply_patches
 from build_tools.making.extension.shim.files import SOURCE
 from build_tools.making.extension.source import fetch_again, fetch_source
 from build_tools.making.matrix.cells import Cell, refuse
-from build_tools.making.matrix.lock import RELOCK, Asked, Entry, Lock, torch_key
+from build_tools.making.matrix.lock import RELOCK, Asked, Lock, LockedCell, torch_key
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.files import fingerprint
 
@@ -24,7 +24,7 @@ from build_tools.support.files import fingerprint
 _NAME = re.compile(r"""(?m)^Name: (\S+)|^name *= *["']?([\w.-]+)|setup\(\s*name *= *["']([\w.-]+)""")
 
 
-class Plan:
+class MatrixPlan:
     """The lock, and a copy of each source in `folder`. With `locked`, the lock is never changed."""
 
     def __init__(self, file: Path, cells: Sequence[Cell], locked: bool, store: Store, folder: Path) -> None:
@@ -122,4 +122,4 @@ class Plan:
         origin = self.lock.sources[cell.source]
         recipe, specs = plan(origin, torch, cell.choices, cell.package.requires, self._store, source)
         others = sorted(each for each in specs if Requirement(each).name.lower() != "torch")  # which may be an address
-        self.lock.cells[cell.name] = Entry(Asked.of(cell), others, recipe.requirements, recipe.changes)
+        self.lock.cells[cell.name] = LockedCell(Asked.of(cell), others, recipe.requirements, recipe.changes)

@@ -23,7 +23,7 @@ from build_tools.making.extension.build import cached_build
 from build_tools.making.extension.outcomes import CurableError
 from build_tools.making.matrix import space
 from build_tools.making.matrix.cells import Cell
-from build_tools.making.matrix.planning import Plan
+from build_tools.making.matrix.planning import MatrixPlan
 from build_tools.making.matrix.trial import UncheckedError, requirements_of, try_wheel
 from build_tools.making.wheel.build import deliver
 from build_tools.support import machine
@@ -64,7 +64,7 @@ class _Receipt:
 
 
 class Run:
-    def __init__(self, plan: Plan, cells: Sequence[Cell], mine: Sequence[Cell], out: Path, store: Store) -> None:
+    def __init__(self, plan: MatrixPlan, cells: Sequence[Cell], mine: Sequence[Cell], out: Path, store: Store) -> None:
         self._plan, self._all, self._out, self._store = plan, cells, out, store
         self.outcomes = {cell: Outcome(cell) for cell in mine}
         self._recipes = {cell: plan.lock.recipe(cell) for cell in mine if cell not in plan.failures}

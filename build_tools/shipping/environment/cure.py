@@ -26,7 +26,7 @@ _NAME_IT = "Give `install` its source as a folder, an sdist or a git address, or
 
 
 @dataclass(frozen=True)
-class Request:
+class InstallRequest:
     """What `install` was asked for, in words that hold in any folder."""
 
     arguments: list[str]
@@ -41,7 +41,7 @@ class Cure:
 
 def cure_for(package: Distribution) -> Cure:
     with suppress(UsageError):
-        return Cure(parse_json(package.read_text(REQUEST_FILE) or "", Request, REQUEST_FILE, "", 1).arguments)
+        return Cure(parse_json(package.read_text(REQUEST_FILE) or "", InstallRequest, REQUEST_FILE, "", 1).arguments)
     if (package.read_text("INSTALLER") or "").strip() == "conda":
         return Cure(advice="conda installed it, so have conda install its build for this torch.")
     extension = None

@@ -18,7 +18,7 @@ from build_tools.descriptions.locks import Locks
 from build_tools.fetch.environments import run_uv
 from build_tools.fetch.store import Store
 from build_tools.shipping.environment.check import Checker
-from build_tools.shipping.environment.cure import REQUEST_FILE, Request
+from build_tools.shipping.environment.cure import REQUEST_FILE, InstallRequest
 from build_tools.shipping.environment.offers import Index
 from build_tools.shipping.environment.packages import channel_of, files_of
 from build_tools.shipping.environment.transaction import Transaction
@@ -112,7 +112,7 @@ def _stage(wheels: Mapping[str, Wheel], others: Sequence[Requirement], transacti
     return _Staged(folders, {name: package.version for name, package in Installed(folders).packages.items()})
 
 
-def _record_request(dist_info: Path, request: Request) -> None:
+def _record_request(dist_info: Path, request: InstallRequest) -> None:
     """In place of uv's note of the wheel's path, which is gone soon and would mislead `pip freeze`."""
     content, record = to_json(asdict(request)).encode(), dist_info / "RECORD"
     (dist_info / "direct_url.json").unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from build_tools.audit.archive import open_wheel
 from build_tools.audit.installed import Installed, Torch
 from build_tools.descriptions.host import Host
 from build_tools.fetch.http import redacted
-from build_tools.shipping.environment.cure import Request, git_spec
+from build_tools.shipping.environment.cure import InstallRequest, git_spec
 from build_tools.shipping.environment.dependencies import is_met, resolve
 from build_tools.shipping.environment.offers import Index
 from build_tools.shipping.environment.packages import applicable
@@ -36,7 +36,7 @@ class Builder:
 class Wheel:
     path: Path
     extras: Sequence[str]
-    request: Request | None  # unless it has no source to go back to
+    request: InstallRequest | None  # unless it has no source to go back to
 
     @property
     def name(self) -> str:
@@ -61,7 +61,7 @@ def requirement(spec: str) -> Requirement:
 
 def taken(wanted: Requirement, index: Index) -> Wheel:
     # The index may hold the wheel for another torch under another version.
-    request = Request([re.sub(r"\+[\w.]+", "", str(wanted)), "--index", index.address])
+    request = InstallRequest([re.sub(r"\+[\w.]+", "", str(wanted)), "--index", index.address])
     return Wheel(index.wheel(wanted), sorted(wanted.extras), request)
 
 
@@ -81,7 +81,7 @@ def built(spec: str, builder: Builder) -> Wheel:
     again = str(path) if path.exists() else _exact_source(wheel)
     # The GPUs go with the machine and its torch, so they are chosen anew each time.
     options = (each for each in builder.options if not each.startswith("--cuda-archs"))
-    return Wheel(wheel, names, Request([again, *options]))
+    return Wheel(wheel, names, InstallRequest([again, *options]))
 
 
 def _exact_source(wheel: Path) -> str:

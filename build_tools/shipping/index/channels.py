@@ -36,7 +36,7 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Needs:
+class TorchNeeds:
     """What a wheel needs of torch. Of two wheels with equal needs, the newer can take the other's place."""
 
     releases: SpecifierSet
@@ -61,14 +61,14 @@ def torch_requirement(requirements: Iterable[str]) -> str:
     return str(allowed)
 
 
-def needs_of(version: Version, requirement: str) -> Needs:
+def needs_of(version: Version, requirement: str) -> TorchNeeds:
     local = version.local or ""
     ours = _OURS.search(local)
     return _needs(tuple(_LABELS.findall(local)), bool(ours and ours[2]), requirement)
 
 
 @functools.cache
-def _needs(labels: tuple[str, ...], is_ours: bool, requirement: str) -> Needs:
+def _needs(labels: tuple[str, ...], is_ours: bool, requirement: str) -> TorchNeeds:
     label, allowed = " ".join(labels), SpecifierSet(re.sub(r"\+[\w.-]+", "", requirement))
     build = _BUILD.search(f"{label} {requirement}")  # as in torch==2.13.0+cu130
     named = _TORCH.search(label)
@@ -84,7 +84,7 @@ def _needs(labels: tuple[str, ...], is_ours: bool, requirement: str) -> Needs:
         allowed &= SpecifierSet(f"=={release}{'.*' if _is_series(release) else ''}")
     kind = "" if not build else f"cu{build[1]}" if build[1] else build[0]
     home = Channel(Version(f"{release}{'.0' * _is_series(release)}"), kind) if release else None
-    return Needs(allowed, kind, home, is_tied, labels)
+    return TorchNeeds(allowed, kind, home, is_tied, labels)
 
 
 def _is_series(release: str | None) -> bool:

@@ -14,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from build_tools.shipping.index.channels import Needs, needs_of, torch_requirement
+from build_tools.shipping.index.channels import TorchNeeds, needs_of, torch_requirement
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.typed import NewerFormatError, read_json
 
@@ -49,7 +49,7 @@ class Entry(Struct, frozen=True, rename="kebab"):
         return _version(self.filename.split("-")[1])
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> TorchNeeds:
         return needs_of(self.version, self.requires_torch)
 
 

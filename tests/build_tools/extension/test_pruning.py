@@ -9,7 +9,7 @@ from sample_wheels import pinned_compiler
 
 from build_tools.making.extension.shim.files import MARK
 from build_tools.making.extension.shim.pruning.declarations import UnprunableError
-from build_tools.making.extension.shim.pruning.unit import Origin, pruned
+from build_tools.making.extension.shim.pruning.unit import TextOrigin, pruned
 
 SYSTEM = """\
 namespace sys {
@@ -112,7 +112,7 @@ typedef struct _object {{ {fields} long ob_refcnt; }} PyObject;
 typedef int digit;
 extern "C" {{ int PyThing{version}(); }}
 """
-ORIGINS = {"system.h": Origin.SYSTEM, "library.h": Origin.LIBRARY, "Python.h": Origin.PYTHON}
+ORIGINS = {"system.h": TextOrigin.SYSTEM, "library.h": TextOrigin.LIBRARY, "Python.h": TextOrigin.PYTHON}
 
 
 def preprocessed(folder, source, library, python="", flags=()):
@@ -122,7 +122,7 @@ def preprocessed(folder, source, library, python="", flags=()):
 
 
 def origin_of(path):
-    return ORIGINS.get(path, Origin.OWN)
+    return ORIGINS.get(path, TextOrigin.OWN)
 
 
 def prune(folder, source, library=LIBRARY, python=""):

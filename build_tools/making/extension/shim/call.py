@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_tools.making.extension.shim.files import SOURCE, Settings
+from build_tools.making.extension.shim.files import SOURCE, ShimSettings
 
 UNDER_NVCC = "PINION_UNDER_NVCC"  # is set for what nvcc starts
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -15,7 +15,7 @@ _STOPS_EARLY = {"-c", "-E", "-S", "-M", "-MM", "-fsyntax-only", "-dc", "-dw", "-
 @dataclass(frozen=True)
 class Call:
     workspace: Path
-    settings: Settings
+    settings: ShimSettings
     program: str  # gcc, g++ or nvcc
     words: list[str]
     sources: list[str]

@@ -47,7 +47,7 @@ def _year(name: str) -> int:
 
 
 @dataclass(frozen=True)
-class Cure:
+class CompilerCure:
     """Tried on a C++ or CUDA file that failed with an error which matches `sign`."""
 
     sign: str
@@ -63,21 +63,21 @@ class Cure:
 
 
 CURES = (
-    Cure(
+    CompilerCure(
         r"error.*\b(u?int(\d+|ptr|max|_\w+)_t|U?INT\w+_(MAX|MIN|C)|SIZE_MAX)\b|header .<cstdint>",
         "Included <cstdint>, which older compilers brought in unasked",
         headers="cstdint",
     ),
-    Cure(
+    CompilerCure(
         r"not a member of .std|namespace .std. (has no member|does not name)|is defined in header|incomplete type",
         "Included common standard headers, which older compilers brought in unasked",
         headers=_COMMON_HEADERS,
     ),
-    Cure(r"error.*char8_t", "Kept u8 strings as char, as before C++20", host_flag="-fno-char8_t"),
-    Cure(
+    CompilerCure(r"error.*char8_t", "Kept u8 strings as char, as before C++20", host_flag="-fno-char8_t"),
+    CompilerCure(
         r"\[-Werror", "Let a newer compiler's warnings pass", host_flag="-Wno-error", drops=r"(-Xcompiler=)?-Werror=.*"
     ),
 )
 # These two are not flags to add: the shim leaves out one of its own corrections.
-OWN_STANDARD = Cure(r"error", "")
-OWN_GPUS = Cure(r"error|fatal", "")
+OWN_STANDARD = CompilerCure(r"error", "")
+OWN_GPUS = CompilerCure(r"error|fatal", "")

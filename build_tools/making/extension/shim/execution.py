@@ -32,13 +32,13 @@ _STOPPED = {128 + each for each in (signal.SIGINT, signal.SIGKILL, signal.SIGTER
 
 
 @dataclass(frozen=True)
-class Result:
+class CompilerResult:
     status: int  # as a shell gives it
     errors: str = ""  # all that was said on standard error
     route: str = ""
 
 
-def execute(call: Call, words: Sequence[str]) -> Result:
+def execute(call: Call, words: Sequence[str]) -> CompilerResult:
     if not (call.settings.shortcuts and call.compiles and call.output) or UNDER_NVCC in os.environ:
         return _execute(call, words)
     with turns.turn(call.workspace, call.output, call.settings.jobs):
@@ -48,7 +48,7 @@ def execute(call: Call, words: Sequence[str]) -> Result:
         return replace(result, route=result.route.replace(_CACHED, ", ahead of its turn")) if note.exists() else result
 
 
-def _execute(call: Call, words: Sequence[str]) -> Result:
+def _execute(call: Call, words: Sequence[str]) -> CompilerResult:
     with tempfile.TemporaryDirectory(dir=call.workspace / "tmp") as name:
         folder = Path(name)
         variables = {name: value for name, value in os.environ.items() if name not in NVCC_VARIABLES}
@@ -78,7 +78,7 @@ def _can_be_pruned(call: Call, words: Sequence[str]) -> bool:
     return is_known and not any(map(_NEEDS_ALL.search, words))
 
 
-def _pruned(call: Call, words: Sequence[str], variables: Mapping[str, str], folder: Path) -> Result:
+def _pruned(call: Call, words: Sequence[str], variables: Mapping[str, str], folder: Path) -> CompilerResult:
     """ccache knows the file by its pruned text, which is often the same for every Python.
 
     It learns that text only if the sources and all that is installed are new to it.
@@ -89,10 +89,10 @@ def _pruned(call: Call, words: Sequence[str], variables: Mapping[str, str], fold
     ours = {Order.VARIABLE: str(folder), "CCACHE_COMPILERCHECK": f"string:pruned {call.program} {settings.compilers}"}
     result = _run(call, command, {"CCACHE_COMPILERTYPE": "gcc", **variables, **ours}, "")
     route = "pruned" if WAS_PRUNED in result.errors else "whole"
-    return Result(result.status, result.errors.replace(WAS_PRUNED, ""), route + result.route)
+    return CompilerResult(result.status, result.errors.replace(WAS_PRUNED, ""), route + result.route)
 
 
-def _as_written(call: Call, words: Sequence[str], variables: Mapping[str, str], route: str) -> Result:
+def _as_written(call: Call, words: Sequence[str], variables: Mapping[str, str], route: str) -> CompilerResult:
     settings, root = call.settings, call.root
     command, check, temporary = [f"{root}/{settings.programs[call.program]}", *words], settings.identity, ""
     if call.is_nvcc:
@@ -109,11 +109,11 @@ def _as_written(call: Call, words: Sequence[str], variables: Mapping[str, str], 
     return result
 
 
-def _run(call: Call, command: Sequence[str], variables: Mapping[str, str], route: str) -> Result:
+def _run(call: Call, command: Sequence[str], variables: Mapping[str, str], route: str) -> CompilerResult:
     ccache = [call.settings.ccache] if call.settings.ccache and call.compiles and UNDER_NVCC not in os.environ else []
     (statistics := Path(variables["CCACHE_STATSLOG"])).write_bytes(b"")
     ended = subprocess.run([*ccache, *command], env=variables, stderr=subprocess.PIPE)
     if ccache and 0 < ended.returncode < 128 and not ended.stderr:  # On a full disk, ccache loses what was said.
         ended = subprocess.run(command, env=variables, stderr=subprocess.PIPE)
-    result = Result(shell_status(ended.returncode), os.fsdecode(ended.stderr))
+    result = CompilerResult(shell_status(ended.returncode), os.fsdecode(ended.stderr))
     return replace(result, route=route + _CACHED * (b"_cache_hit" in statistics.read_bytes()))

@@ -26,7 +26,7 @@ class Gpus:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShimSettings:
     programs: dict[str, str]  # from the workspace
     links: dict[str, str]  # folders of the cache, and the workspace's names for them
     standard: int  # the C++ that torch's headers need, such as 20
@@ -48,7 +48,7 @@ class Settings:
     variables: dict[str, str]
 
     @classmethod
-    def read(cls, workspace: Path) -> "Settings":
+    def read(cls, workspace: Path) -> "ShimSettings":
         fields = json.loads((workspace / SETTINGS).read_bytes())
         return cls(**fields | {"gpus": Gpus(**fields["gpus"])})
 

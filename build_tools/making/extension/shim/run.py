@@ -15,9 +15,9 @@ from pathlib import Path
 
 from build_tools.making.extension.shim import corrections
 from build_tools.making.extension.shim.call import NVCC_VARIABLES, UNDER_NVCC, Call
-from build_tools.making.extension.shim.corrections import CURES, OWN_GPUS, OWN_STANDARD, Cure
-from build_tools.making.extension.shim.execution import Result, execute, sha256_of
-from build_tools.making.extension.shim.files import SOURCE, TRIAL, Compilation, Request, Settings, read_journal
+from build_tools.making.extension.shim.corrections import CURES, OWN_GPUS, OWN_STANDARD, CompilerCure
+from build_tools.making.extension.shim.execution import CompilerResult, execute, sha256_of
+from build_tools.making.extension.shim.files import SOURCE, TRIAL, Compilation, Request, ShimSettings, read_journal
 from build_tools.making.extension.shim.gpus import with_gpus
 from build_tools.making.extension.shim.words import normalised, relative, sources, without_search_paths
 
@@ -28,7 +28,7 @@ _ERRORS_KEPT = 20_000  # characters
 
 
 @dataclass
-class Command:
+class CompilerCommand:
     words: list[str]
     gpus: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Command:
 
 
 def main(workspace: str, program: str, *given: str) -> int:
-    settings, words = Settings.read(Path(workspace)), list(normalised(given, program == "nvcc"))
+    settings, words = ShimSettings.read(Path(workspace)), list(normalised(given, program == "nvcc"))
     output = words[words.index("-o") + 1] if "-o" in words[:-1] else ""
     call = Call(Path(workspace), settings, program, words, sources(words), output)
     if program == "nvcc" and words in (["--version"], ["-V"]) and CMAKE_VARIABLE not in os.environ:
@@ -58,9 +58,9 @@ def main(workspace: str, program: str, *given: str) -> int:
     return result.status
 
 
-def _cured(call: Call, command: Command, result: Result) -> tuple[Command, Result]:
+def _cured(call: Call, command: CompilerCommand, result: CompilerResult) -> tuple[CompilerCommand, CompilerResult]:
     """A cure stays if the file then compiles, or if it mends some of the errors."""
-    cures: list[Cure] = []
+    cures: list[CompilerCure] = []
     for cure in (*CURES, OWN_GPUS, OWN_STANDARD):
         if not 0 < result.status < 128 or not re.search(cure.sign, result.errors):
             continue
@@ -75,9 +75,9 @@ def _error_lines(errors: str) -> set[str]:
     return set(re.findall(r".*: (?:fatal )?error\b.*", errors))
 
 
-def _command(call: Call, cures: Sequence[Cure]) -> Command:
+def _command(call: Call, cures: Sequence[CompilerCure]) -> CompilerCommand:
     settings, root = call.settings, call.root
-    command = Command(call.words if UNDER_NVCC in os.environ and call.sources else _with_user_flags(call))
+    command = CompilerCommand(call.words if UNDER_NVCC in os.environ and call.sources else _with_user_flags(call))
     command.change(
         corrections.for_any_processor(command.words), "Compiled for any processor, in place of -march=native"
     )
@@ -122,7 +122,7 @@ def _with_user_flags(call: Call) -> list[str]:
     return words
 
 
-def _correct_cxx(call: Call, command: Command, cures: Sequence[Cure]) -> None:
+def _correct_cxx(call: Call, command: CompilerCommand, cures: Sequence[CompilerCure]) -> None:
     settings = call.settings
     command.change(
         corrections.with_abi(command.words, settings.abi), f"Used torch's _GLIBCXX_USE_CXX11_ABI={settings.abi}"
@@ -137,7 +137,7 @@ def _correct_cxx(call: Call, command: Command, cures: Sequence[Cure]) -> None:
         command.change(cure.applied(command.words, call.is_nvcc), cure.change)
 
 
-def _correct_nvcc(call: Call, command: Command, cures: Sequence[Cure]) -> None:
+def _correct_nvcc(call: Call, command: CompilerCommand, cures: Sequence[CompilerCure]) -> None:
     inputs = set() if call.sources else {str(Path(word).resolve()) for word in command.words if word.endswith(".o")}
     linked = [
         gpu for each in (read_journal(call.workspace) if inputs else ()) if each.output in inputs for gpu in each.gpus
@@ -162,7 +162,7 @@ def _nvcc_flags(call: Call, source: str | None) -> list[str]:
     return flags
 
 
-def _note(call: Call, command: Command, result: Result) -> None:
+def _note(call: Call, command: CompilerCommand, result: CompilerResult) -> None:
     output, kept = str(Path(call.output).resolve()), result.errors[:_ERRORS_KEPT] * bool(result.status)
     for source in call.sources or [""]:
         name = source and os.path.relpath(source, call.workspace)
@@ -179,13 +179,17 @@ def _show_version(call: Call) -> int:
     shown = re.sub(r"(release |, V|cuda_)\d+\.\d+", rf"\g<1>{release}", real.stdout)
     print(shown, end="")
     if shown != real.stdout:
-        _note(call, Command(call.words, changes=[f"Had `nvcc --version` name torch's release, {release}"]), Result(0))
+        _note(
+            call,
+            CompilerCommand(call.words, changes=[f"Had `nvcc --version` name torch's release, {release}"]),
+            CompilerResult(0),
+        )
     return real.returncode
 
 
 def _pretend(call: Call) -> int:
     """In a trial, every file of the project compiles to an empty object."""
-    _note(call, Command(call.words), Result(0))
+    _note(call, CompilerCommand(call.words), CompilerResult(0))
     shim = call.workspace / ("cuda/bin" if call.is_nvcc else "bin") / call.program
     size = sum(Path(each).stat().st_size for each in call.sources if Path(each).is_file())
     facts = (str(Path.cwd()), dict(os.environ), call.output, call.is_nvcc, size)

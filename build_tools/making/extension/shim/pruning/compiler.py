@@ -15,7 +15,7 @@ from pathlib import Path
 
 from build_tools.making.extension.shim.files import PRUNING_HOST, WAS_PRUNED, Order, shell_status
 from build_tools.making.extension.shim.pruning.declarations import UnprunableError
-from build_tools.making.extension.shim.pruning.unit import Origin, pruned
+from build_tools.making.extension.shim.pruning.unit import TextOrigin, pruned
 from build_tools.making.extension.shim.words import sources
 
 # gcc spends a fifth of its time on collecting garbage, which never changes an object. With this it starts at 2 GiB.
@@ -27,9 +27,9 @@ for last; do :; done
 exec "$PINION_HOST" {_COLLECT_LATE} "$@\""""
 
 _ORIGINS = {
-    r"torch/torch/include/|environment/.*/pybind11/include/|toolchain/.*intrin\.h$": Origin.LIBRARY,
-    r"python/include/": Origin.PYTHON,
-    r"toolchain/|cuda/": Origin.SYSTEM,
+    r"torch/torch/include/|environment/.*/pybind11/include/|toolchain/.*intrin\.h$": TextOrigin.LIBRARY,
+    r"python/include/": TextOrigin.PYTHON,
+    r"toolchain/|cuda/": TextOrigin.SYSTEM,
 }
 _INCLUDED = re.compile(r'\n# 1 "(.*)" 1')
 _PASS = re.compile(r'(?m)^#\$ (.* -E .* -o) ".*(\.o\.[\w.]+\.ii)" *$')
@@ -55,9 +55,9 @@ def _prepare(order: Order, folder: Path, key: Path) -> int:
     """Prune what each pass of the preprocessor gives. `key` gets all that, and the names of the project's headers."""
 
     @cache
-    def origin_of(path: str) -> Origin:
+    def origin_of(path: str) -> TextOrigin:
         inside = os.path.relpath(path, order.root)
-        return next((origin for pattern, origin in _ORIGINS.items() if re.match(pattern, inside)), Origin.OWN)
+        return next((origin for pattern, origin in _ORIGINS.items() if re.match(pattern, inside)), TextOrigin.OWN)
 
     texts, warnings = dict[Path, str](), dict[bytes, None]()
     for ending, command in _passes(order).items():
@@ -67,14 +67,14 @@ def _prepare(order: Order, folder: Path, key: Path) -> int:
             return shell_status(ended.returncode)
         texts[file], warnings[ended.stderr] = file.read_bytes().decode(_ENCODING), None
     origins = {path: origin_of(path) for text in texts.values() for path in dict.fromkeys(_INCLUDED.findall(text))}
-    if sum(origin in (Origin.LIBRARY, Origin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:
+    if sum(origin in (TextOrigin.LIBRARY, TextOrigin.PYTHON) for origin in origins.values()) >= _WORTH_PRUNING:
         with suppress(UnprunableError):
             texts = dict(zip(texts, pruned(list(texts.values()), origin_of, order.is_nvcc), strict=True))
             for file, text in texts.items():
                 file.write_bytes(text.encode(_ENCODING))
             warnings[WAS_PRUNED.encode()] = None
     (folder / "warnings").write_bytes(b"".join(warnings))
-    headers = (f'# 1 "{path}"\n' for path, origin in origins.items() if origin is Origin.OWN)
+    headers = (f'# 1 "{path}"\n' for path, origin in origins.items() if origin is TextOrigin.OWN)
     key.write_bytes("".join([*texts.values(), *headers]).encode(_ENCODING))
     return 0 if texts else 1
 

@@ -39,7 +39,7 @@ _OPENS_A_SCOPE = re.compile(r'(?:\bnamespace\b[^;{}]*|\bextern\s*"\s*)\Z')
 _Cut = tuple[int, int, str]  # what goes, and what takes its place
 
 
-class Origin(Enum):
+class TextOrigin(Enum):
     OWN = auto()
     SYSTEM = auto()  # the compilers' headers, and CUDA's
     LIBRARY = auto()
@@ -54,14 +54,14 @@ class _Run:
     end: int
     line: int
     place: str  # as in a line marker: the file in quotes, and whether it is a system header
-    origin: Origin
+    origin: TextOrigin
 
     @property
     def is_library(self) -> bool:
-        return self.origin in (Origin.LIBRARY, Origin.PYTHON)
+        return self.origin in (TextOrigin.LIBRARY, TextOrigin.PYTHON)
 
 
-def pruned(texts: Sequence[str], origin_of: Callable[[str], Origin], is_cuda: bool = False) -> list[str]:
+def pruned(texts: Sequence[str], origin_of: Callable[[str], TextOrigin], is_cuda: bool = False) -> list[str]:
     """Each pass of the preprocessor over one file. `origin_of` is asked of each path. Raises UnprunableError.
 
     The host's pass comes first, and the others keep all that it does: a kernel is compiled only where its launch is.
@@ -78,7 +78,7 @@ def pruned(texts: Sequence[str], origin_of: Callable[[str], Origin], is_cuda: bo
 
 
 class _Unit:
-    def __init__(self, text: str, origin_of: Callable[[str], Origin], earlier: Needs | None) -> None:
+    def __init__(self, text: str, origin_of: Callable[[str], TextOrigin], earlier: Needs | None) -> None:
         markers, self._directives = [], list[tuple[int, str]]()
 
         def blank(match: re.Match[str]) -> str:
@@ -92,11 +92,11 @@ class _Unit:
         for marker, end in zip(markers, [*(marker.start() for marker in markers[1:]), len(text)], strict=True):
             origin = origin_of(marker[2])
             # A library's text counts as a system header's, or the compiler would warn of what now lies unused in it.
-            flags = marker[3] or " 3" * (origin in (Origin.LIBRARY, Origin.PYTHON))
+            flags = marker[3] or " 3" * (origin in (TextOrigin.LIBRARY, TextOrigin.PYTHON))
             self._runs.append(_Run(marker.end(), end, int(marker[1]) - 1, f'"{marker[2]}"{flags}', origin))
-        self.has_python = any(run.origin is Origin.PYTHON for run in self._runs)
+        self.has_python = any(run.origin is TextOrigin.PYTHON for run in self._runs)
 
-        theirs, others = [], {Origin.OWN: list[str](), Origin.SYSTEM: list[str]()}
+        theirs, others = [], {TextOrigin.OWN: list[str](), TextOrigin.SYSTEM: list[str]()}
         self._foreign, end = list[int](), 0  # where text starts that is no library's
         for run in (run for run in self._runs if not run.is_library):
             if (piece := self._code[run.start : run.end]).strip():
@@ -107,9 +107,9 @@ class _Unit:
         starts = [run.start for run in self._runs]
         self.needs = Needs(
             "".join([*theirs, self._code[end:]]),
-            own=" ".join(others[Origin.OWN]),
-            system=" ".join(others[Origin.SYSTEM]),
-            is_python=lambda each: self._runs[bisect(starts, each.start) - 1].origin is Origin.PYTHON,
+            own=" ".join(others[TextOrigin.OWN]),
+            system=" ".join(others[TextOrigin.SYSTEM]),
+            is_python=lambda each: self._runs[bisect(starts, each.start) - 1].origin is TextOrigin.PYTHON,
             earlier=earlier,
         )
         if self._is_included_midway() or any(map(self._holds_foreign_text, self.needs.declarations)):
@@ -136,7 +136,9 @@ class _Unit:
                     ahead.pop()
                 start, end, stand_in = ahead[-1] if run.is_library else (run.end, run.end, "")
                 piece = text[place : (stop := min(end if start <= place else start, run.end))]
-                if start > place and (self._code[place:stop].strip() or (run.origin is Origin.OWN and piece.strip())):
+                if start > place and (
+                    self._code[place:stop].strip() or (run.origin is TextOrigin.OWN and piece.strip())
+                ):
                     first = piece.rfind("\n", 0, len(piece) - len(piece.lstrip())) + 1
                     number = line + piece.count("\n", 0, first)
                     yield False, f"\n# {number} {run.place}\n{piece[first:].rstrip()}\n"

@@ -35,6 +35,7 @@ def build(
 
     def finish(attempt: Attempt, backend: Backend) -> Path:
         with scouting(attempt):
+            _ask_for_requirements(attempt, backend, may_ask=specs is not None)
             built = backend.build()
         return repack(built, attempt, out)
 
@@ -44,7 +45,8 @@ def build(
 def completed(recipe: Extension, specs: Sequence[str], source: Path, store: Store, log_file: Path) -> Extension:
     """With the requirements that only its backend can name. It builds nothing."""
 
-    def finish(attempt: Attempt, _: Backend) -> Extension:
+    def finish(attempt: Attempt, backend: Backend) -> Extension:
+        _ask_for_requirements(attempt, backend, may_ask=True)
         return replace(attempt.recipe, changes=[*attempt.recipe.changes, *attempt.amendments.changes])
 
     return _persist(recipe, specs, source, store, log_file, finish)
@@ -83,10 +85,6 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
     recipe, workspace, asked = attempt.recipe, attempt.workspace, attempt.amendments.requirements
     backend = Backend(workspace, recipe.choices.config_settings, log_file)
     try:
-        # It is asked in every build, since that may leave files which the build then reads.
-        wanted = backend.further_requirements().difference(asked)
-        if may_ask and not all(_is_met(Requirement(each), recipe) for each in wanted):
-            raise BuildAgainError(Amendments(requirements=tuple(sorted(wanted))))
         return finish(attempt, backend)
     except StoppedShortError as error:
         message = str(error)
@@ -102,6 +100,13 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
     if may_ask and (cure := _supply(module, package, attempt) if module else _switch(attempt)):
         raise CurableError(message, cure)
     raise ToolError(message)
+
+
+def _ask_for_requirements(attempt: Attempt, backend: Backend, may_ask: bool) -> None:
+    """Every build asks, since that may leave files which the build then reads."""
+    wanted = backend.further_requirements().difference(attempt.amendments.requirements)
+    if may_ask and not all(_is_met(Requirement(each), attempt.recipe) for each in wanted):
+        raise BuildAgainError(Amendments(requirements=tuple(sorted(wanted))))
 
 
 def _supply(module: str, package: str, attempt: Attempt) -> Option | None:

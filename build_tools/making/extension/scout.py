@@ -1,8 +1,8 @@
 """Keeping every core busy under a backend that compiles one file, or one module, at a time.
 
-Once a build leaves cores idle, a scout runs the backend on another copy of the source, where each file compiles to an
-empty object at once. It then compiles those files into ccache, the longest first, and the build finds them there. So
-nothing that a scout does or fails to do can reach the wheel.
+While the backend starts, which takes one core, a scout runs it on another copy of the source, where each file compiles
+to an empty object at once. If the build then leaves cores idle, the scout compiles those files into ccache, the longest
+first, and the build finds them there. So nothing that a scout does or fails to do can reach the wheel.
 """
 
 import math
@@ -51,14 +51,16 @@ def scouting(attempt: Attempt) -> Iterator[None]:
 def _scout(order: Path) -> None:
     recipe, amendments, source, cache = pickle.loads(order.read_bytes())
     build, root = order.parent, order.with_name("scout")
-    _wait_for_idle_cores(build, jobs := ShimSettings.read(build).jobs, _count_units(source))
+    jobs = ShimSettings.read(build).jobs
     shutil.copytree(source, root / SOURCE, symlinks=True)
     workspace = prepare(recipe, Store(cache, offline=True), root, amendments, jobs)
     (root / turns.TURNS).rmdir()
     (root / turns.TURNS).symlink_to(build / turns.TURNS)
     run_trial(workspace, recipe.choices.config_settings)  # If it fails, what it asked for until then still counts.
+    requests = sorted(Request.read_all(root), key=lambda each: (each.is_cuda, each.size), reverse=True)
+    _wait_for_idle_cores(build, jobs, _count_units(source))
     with ThreadPoolExecutor(jobs) as pool:
-        pool.map(_compile, sorted(Request.read_all(root), key=lambda each: (each.is_cuda, each.size), reverse=True))
+        pool.map(_compile, requests)
 
 
 def _wait_for_idle_cores(build: Path, jobs: int, units: int) -> None:

@@ -177,7 +177,9 @@ def test_drafts_work_with_adapters_on_any_number_of_ranks(checkpoint, load, eage
 @pytest.mark.parametrize("source", ["repeats", "model"])
 def test_a_real_model_in_int8_gives_the_same_bits_as_without_drafts(smollm2, load, eager, source):
     options = {"skip_tokenizer_init": False, "quantization": "int8", "dtype": "auto", "batch_invariant": True}
-    texts = ["The three primary colours are red, yellow and blue. The three", "def add(a, b):\n    return a + b\n\ndef"]
+    # A step tries drafts only if both texts are in a repeat, whichever tokens this device draws.
+    lines = "".join(f"Line {number} is red, yellow and blue.\n" for number in range(1, 6))
+    texts = [f"{lines}Line", "def add(a, b):\n    return a + b\n\ndef"]
     request = texts, [SamplingParams(**SAMPLED | {"temperature": heat}, seed=0) for heat in (0.7, 0)]
     config = NGRAM if source == "repeats" else {"model": smollm2, "quantization": "int4", "num_speculative_tokens": 4}
     llm = eager(smollm2, config, **options)

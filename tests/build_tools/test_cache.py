@@ -81,6 +81,7 @@ def test_the_verb_shows_entries_and_prunes_the_unused(cache):
         os.utime(path, (1e9, 1e9), follow_symlinks=False)
     cache.find("tools", recent.name)
     assert unused.name in verb("prune", "--days", "7")
+    cache.folder("logs").mkdir(parents=True, exist_ok=True)
     for number in range(3):
         (cache.folder("logs") / f"{number}.log").touch()
     assert recent.name in verb("show")

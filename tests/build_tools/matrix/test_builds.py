@@ -31,6 +31,11 @@ LIMITED = """\
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
 PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&module); }
 """
+# As torch does when two libraries register one operator.
+ONE_OF_TWO = """\
+#include <cstdlib>
+static int registered = getenv("REGISTERED") ? (abort(), 0) : setenv("REGISTERED", "1", 1);
+"""
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
@@ -140,6 +145,19 @@ def test_a_failure_stops_no_other_cell_and_the_next_run_does_only_what_is_missin
     assert "./broken has other patches" in team.verb("build_matrix", "--locked", status=2).stderr
     (team.folder / "wheels.lock").write_text(json.dumps(team.lock() | {"tool": "0.0.1"}))
     assert "it is of pinion-build 0.0.1" in team.verb("build_matrix", "--locked", status=2).stderr
+
+
+def test_a_package_may_choose_one_of_two_libraries_but_none_may_crash_by_itself(team):
+    for name, code in (("twins", ONE_OF_TWO), ("crashing", ONE_OF_TWO.replace('getenv("REGISTERED")', "true"))):
+        team.project(name, code)
+        setup = team.folder / name / "setup.py"
+        setup.write_text(setup.read_text().replace("[Extension(", f'[Extension("{name}._D", ["op.cpp"]), Extension('))
+    chooses = "import ctypes, glob; ctypes.CDLL(glob.glob(__path__[0] + '/_D*.so')[0])"
+    (team.folder / "twins/twins/__init__.py").write_text(chooses)
+    team.write(team.torches[:1], twins="", crashing="")
+    twins, crashing = team.cells(status=1)
+    assert twins["passed"]
+    assert "ends the process that loads it: Aborted" in crashing["error"]
 
 
 def test_the_cure_of_a_failed_cell_is_a_line_for_the_file(team):

@@ -165,7 +165,9 @@ class Connection(asyncio.Protocol):
 
 
 def _refusal(limit: int) -> bytes:
+    """In both makers' shapes at once, since no request has said whose client this is."""
     error = ApiError(503, f"The server has its limit of {limit} connections. Try again.", code="too_many_connections")
-    body = json.dumps(error.body())
+    anthropic = error.anthropic_body()
+    body = json.dumps(anthropic | {"error": error.body()["error"] | anthropic["error"]})
     headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nretry-after: 1\r\nconnection: close"
     return f"HTTP/1.1 503 Service Unavailable\r\n{headers}\r\n\r\n{body}".encode()

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 import openai
 import pytest
+from openai.types import ErrorObject
 from server_process import ENDLESS, NAME, PATIENCE, Server, wait_until
 
 HALF_A_HEADER = b"GET /health HTTP/1.1\r\nHost: te"
@@ -69,7 +70,9 @@ def test_more_idle_connections_than_files_lock_nobody_out_and_fill_no_log(crampe
         assert cramped.connect().completions.create(model=NAME, prompt="a", max_tokens=1).choices
         head, _, body = read_to_the_end(idle[0]).partition(b"\r\n\r\n")
         assert head.startswith(b"HTTP/1.1 503")
-        assert json.loads(body)["error"]["code"] == "too_many_connections"
+        error = ErrorObject.model_validate((refusal := json.loads(body))["error"])
+        assert error.code == "too_many_connections"
+        assert (refusal["type"], error.type) == ("error", "overloaded_error")  # as Anthropic's clients expect
         busy.sendall(b"{")
         assert busy.recv(12) == b"HTTP/1.1 400"
     assert "`ulimit -n` is 1024" in cramped.log

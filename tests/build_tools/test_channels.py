@@ -113,6 +113,11 @@ def test_the_first_page_has_a_column_a_python_and_keeps_metadata_as_text(site):
     assert ("<b>" in page, html.escape("<b>") in page) == (False, True)
 
 
+def test_the_first_page_leaves_out_limits_on_torch_that_others_imply(site):
+    add(site, "p", "1", "torch>=2.10,<4", "torch>=2.14,<3", "torch!=2.14.0")
+    assert '<a href="simple/p/index.html">!=2.14.0,&lt;3,&gt;=2.14</a>' in (site / "index.html").read_text()
+
+
 def test_a_first_page_of_the_users_own_stays(site):
     (site / "index.html").write_text("Ours")
     add(site, "p", "1")

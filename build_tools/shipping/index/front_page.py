@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
@@ -55,7 +56,7 @@ def front_page(path: Path, offers: Offers) -> dict[Path, str]:
         lines.append("<tbody>")
         for number, (channel, entries, cells) in enumerate(found):
             page = f"{channel}/simple/{name}/index.html" if channel else f"simple/{name}/index.html"
-            torch = f"{channel.torch} {channel.build}" if channel else entries[-1].requires_torch or "any"
+            torch = f"{channel.torch} {channel.build}" if channel else _shortest(entries[-1].requires_torch)
             command = f"pip install --no-index --find-links '<span class=address>ADDRESS/</span>{page}' {name}"
             row = [f'<a href="{page}">{escape(torch)}</a>', *(cells.get(python, "") for python in pythons)]
             row.append(f"<code>{command}{' --pre' * entries[-1].version.is_prerelease}</code>")
@@ -69,6 +70,16 @@ def _rows(name: str, offers: Offers) -> list[tuple[Channel | None, Sequence[Entr
     """A channel that only repeats DIR/simple/ gets none."""
     found = [(channel, each[name]) for channel, each in offers.items() if each.get(name)]
     return [(channel, own, _cells(own)) for channel, own in found if not channel or own != offers[None][name]]
+
+
+def _shortest(requirement: str) -> str:
+    """Without the clauses that others imply, as a build's >=2.14 does its project's >=2.10."""
+    kept = sorted(SpecifierSet(requirement), key=str)
+    for clause in kept.copy():
+        others = SpecifierSet(each for each in kept if each is not clause)
+        if others.to_range().is_subset(SpecifierSet([clause]).to_range()):
+            kept.remove(clause)
+    return ",".join(map(str, kept)) or "any"
 
 
 def _cells(entries: Sequence[Entry]) -> dict[str, str]:

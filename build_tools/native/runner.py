@@ -14,6 +14,7 @@ from build_tools.fetch.store import Store
 from build_tools.fetch.torch_headers import torch_headers
 from build_tools.native import system, torch_stubs
 from build_tools.native.diagnosis import explain_failure
+from build_tools.native.jobs import MEMORY_PER_LIBRARY_JOB, fewer_jobs, ran_out_of_memory
 from build_tools.native.plan import (
     FORWARDERS_SOURCE,
     REMOTE_CACHE,
@@ -30,7 +31,6 @@ from build_tools.support.machine import job_count
 from build_tools.support.process import run
 from build_tools.support.timing import Timings
 
-_MEMORY_PER_JOB = 2 << 30
 # Each nvcc compiles two architectures at once, which keeps the cores busy while the last files finish.
 _NVCC_THREADS = 2
 _NEARLY_FULL = 32 << 20
@@ -49,7 +49,7 @@ def compile_libraries(plan: Plan, store: Store, timings: Timings) -> list[Path]:
                 toolchain.provide(store, folder, plan.project.pins.settings.oldest_cuda_architecture)
                 _write_sources(plan, torch_headers(store, plan.torch.version, plan.torch.headers_sha256), folder)
             with timings.phase("compile"):
-                _run_ninja(plan, folder, store.cache.folder("ccache"))
+                _run_ninja(plan, folder, store.cache.folder("ccache"), job_count(MEMORY_PER_LIBRARY_JOB))
             timings.compiled = _report(plan, folder / _STATISTICS)
             for name in (*names, *(name + SYMBOLS_SUFFIX for name in names)):
                 move(folder / name, entry / name)
@@ -72,12 +72,12 @@ def _write_sources(plan: Plan, include: Path, folder: Path) -> None:
         os.utime(folder / name, (0, 0))  # CUDA's line information holds the date of each file.
 
 
-def _run_ninja(plan: Plan, folder: Path, ccache_dir: Path) -> None:
+def _run_ninja(plan: Plan, folder: Path, ccache_dir: Path, jobs: int) -> None:
     """Show what the compilers say. ninja's own lines, and the command of a step that failed, go to the log."""
-    jobs, count, said = job_count(_MEMORY_PER_JOB), sum(map(len, plan.libraries.values())), [""]
+    count, said = sum(map(len, plan.libraries.values())), [""]
     log.info("Compiling %d files with %s, %d at a time", count, plan.toolchain.record["compiler"], jobs)
     write_text(folder / "build.ninja", _ninja_file(plan, jobs))
-    (folder / "tmp").mkdir()
+    (folder / "tmp").mkdir(exist_ok=True)
     variables = {**plan.toolchain.variables, **ccache_variables(ccache_dir, folder / "tmp")}
     variables |= {"TMPDIR": "tmp", "PWD": WORKING_FOLDER, "CCACHE_STATSLOG": str(folder / _STATISTICS)}
     if plan.remote_storage:
@@ -96,8 +96,10 @@ def _run_ninja(plan: Plan, folder: Path, ccache_dir: Path) -> None:
     except ToolError:
         if shutil.disk_usage(folder).free < _NEARLY_FULL:  # Not every tool in the chain says so.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
-        left_out_cuda = any(each.cuda and not plan.uses_nvcc(each) for each in plan.libraries)
-        raise ToolError(explain_failure("\n".join(said), plan.files, left_out_cuda=left_out_cuda)) from None
+        if not ran_out_of_memory(output := "\n".join(said)):
+            left_out_cuda = any(each.cuda and not plan.uses_nvcc(each) for each in plan.libraries)
+            raise ToolError(explain_failure(output, plan.files, left_out_cuda=left_out_cuda)) from None
+        _run_ninja(plan, folder, ccache_dir, fewer_jobs(jobs))
 
 
 def ccache_variables(ccache_dir: Path, temporary: Path) -> dict[str, str]:
@@ -120,7 +122,7 @@ def ninja_program() -> str:
 
 
 def _ninja_file(plan: Plan, jobs: int) -> str:
-    # It runs once, in a new folder, so it needs no header dependencies. ccache follows those, by content.
+    # No source changes in its new folder, so it needs no header dependencies. ccache follows those, by content.
     lines, toolchain = ["rule run", "  command = $words", "  description = $title"], plan.toolchain
     for step in plan.steps:
         command = list(step.command)

@@ -147,3 +147,9 @@ def call(wheel, function="answer"):
     if not library.exists():  # Writing over a loaded library would crash pytest.
         library.write_bytes(member(wheel, "libpinion_cpu.so"))
     return getattr(ctypes.CDLL(str(library)), function)()
+
+
+def short_of_memory(script, when):
+    """A script for gcc's -wrapper: the compiler proper is killed, as by the kernel, if that shell command succeeds."""
+    script.write_text(f'case "$*" in *" -E "*) ;; *) {when} && kill -KILL $$ ;; esac\nexec "$@"\n')
+    return script

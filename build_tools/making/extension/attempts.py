@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +19,9 @@ from build_tools.making.extension.gpu_code import kernel_files
 from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, Option, StoppedShortError
 from build_tools.making.extension.repack import Attempt, repack
 from build_tools.making.extension.scout import scouting
-from build_tools.making.extension.shim.files import SOURCE, read_journal
+from build_tools.making.extension.shim.files import SOURCE, ShimSettings, read_journal
 from build_tools.making.extension.workspace import prepare
+from build_tools.native.jobs import fewer_jobs, ran_out_of_memory
 from build_tools.support import disk
 from build_tools.support.errors import ToolError
 
@@ -37,6 +39,7 @@ def build(
         with scouting(attempt):
             _ask_for_requirements(attempt, backend, may_ask=specs is not None)
             built = backend.build()
+        _check_memory(attempt.workspace.root, log_file)  # A project may go on without an optional module.
         return repack(built, attempt, out)
 
     return _persist(recipe, specs, source, store, log_file, finish)
@@ -92,6 +95,7 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
         text = log_file.read_text(errors="replace")
         disk.raise_if_full(workspace.root, log_file.parent, attempt.store.cache.outputs)
         disk.raise_if_said_full(text, workspace.root)
+        _check_memory(workspace.root, log_file)
         message = f"the project's build failed.\n{diagnosis.explain(text, read_journal(workspace.root))}"
     module, package = diagnosis.missing_module(message)
     message += f"\nThe full log is {log_file}"
@@ -100,6 +104,13 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
     if may_ask and (cure := _supply(module, package, attempt) if module else _switch(attempt)):
         raise CurableError(message, cure)
     raise ToolError(message)
+
+
+def _check_memory(root: Path, log_file: Path) -> None:
+    """Both the journal and the log, since a project may hide what its compilers say, or a shim be killed itself."""
+    was_killed = (each.status == 128 + signal.SIGKILL or ran_out_of_memory(each.errors) for each in read_journal(root))
+    if any(was_killed) or ran_out_of_memory(log_file.read_text(errors="replace")):
+        raise BuildAgainError(Amendments(jobs=fewer_jobs(ShimSettings.read(root).jobs)))
 
 
 def _ask_for_requirements(attempt: Attempt, backend: Backend, may_ask: bool) -> None:

@@ -1,7 +1,6 @@
 """Saying why a project's build failed, from its log and the shims' journal."""
 
 import re
-import signal
 from collections.abc import Sequence
 
 from build_tools.audit.report import printable
@@ -39,8 +38,6 @@ _PACKAGES = {
     "tvm_ffi": "apache-tvm-ffi",
     "yaml": "pyyaml",
 }
-_OUT_OF_MEMORY = r"(?m)Killed signal terminated|out of memory|virtual memory exhausted|died due to signal 9|^Killed"
-_MEMORY = "The compiler was killed, most likely for want of memory. Set MAX_JOBS=1, or ask for fewer architectures."
 _CAUSES = {
     _MISSING_MODULE.pattern: "The project does not declare that its build imports {0}.",
     r"URLError|ConnectionError|Network is unreachable|name resolution|Could(n't| not) resolve host": (
@@ -83,9 +80,7 @@ def explain(log: str, compiled: Sequence[Compilation]) -> str:
     errors = first_error(log, compiled)
     text = "\n".join(errors)
     causes = (cause.format(*match.groups()) for sign, cause in _CAUSES.items() if (match := re.search(sign, text)))
-    killed = any(each.status == 128 + signal.SIGKILL for each in compiled) or re.search(_OUT_OF_MEMORY, log)
-    cause = _MEMORY if killed else next(causes, "")
-    return "\n".join(filter(None, [*(f"  {printable(line[:_LINE_WIDTH])}" for line in errors), cause]))
+    return "\n".join(filter(None, [*(f"  {printable(line[:_LINE_WIDTH])}" for line in errors), next(causes, "")]))
 
 
 def missing_module(explanation: str) -> tuple[str, str]:

@@ -15,11 +15,11 @@ class Amendments:
     link_flags: tuple[str, ...] = ()
     every_gpu: bool = False  # for each file, whatever its project names
     changes: tuple[str, ...] = ()  # for the record
+    jobs: int = 0  # by default, as many as the machine seems to allow
 
     def __str__(self) -> str:
-        return ", ".join(
-            [*self.requirements, *self.link_flags, *["every file compiled for every GPU"] * self.every_gpu]
-        )
+        others = {"every file compiled for every GPU": self.every_gpu, f"MAX_JOBS={self.jobs}": self.jobs}
+        return ", ".join([*self.requirements, *self.link_flags, *filter(others.get, others)])
 
     def __or__(self, other: "Amendments") -> "Amendments":
         return Amendments(
@@ -27,6 +27,7 @@ class Amendments:
             (*self.link_flags, *other.link_flags),
             self.every_gpu or other.every_gpu,
             (*self.changes, *other.changes),
+            other.jobs or self.jobs,
         )
 
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import build_tools
@@ -53,7 +54,7 @@ def _scout(order: Path) -> None:
     build, root = order.parent, order.with_name("scout")
     jobs = ShimSettings.read(build).jobs
     shutil.copytree(source, root / SOURCE, symlinks=True)
-    workspace = prepare(recipe, Store(cache, offline=True), root, amendments, jobs)
+    workspace = prepare(recipe, Store(cache, offline=True), root, replace(amendments, jobs=jobs))
     (root / turns.TURNS).rmdir()
     (root / turns.TURNS).symlink_to(build / turns.TURNS)
     run_trial(workspace, recipe.choices.config_settings)  # If it fails, what it asked for until then still counts.

@@ -29,6 +29,7 @@ from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, P
 from build_tools.making.extension.shim.pruning import compiler as pruning_compiler
 from build_tools.making.extension.shim.turns import TURNS
 from build_tools.making.extension.source import EPOCH
+from build_tools.native.jobs import MEMORY_PER_EXTENSION_JOB
 from build_tools.native.plan import WORKING_FOLDER
 from build_tools.native.runner import ccache_variables, ninja_program
 from build_tools.native.toolchain import Toolchain, pinned_toolchain
@@ -37,8 +38,6 @@ from build_tools.support.console import log
 from build_tools.support.files import content_digest, fingerprint, walk, write_text
 from build_tools.support.process import run
 
-# nvcc takes this much over torch's headers.
-_MEMORY_PER_JOB = 4 << 30
 _COMPILERS = {"cc": "gcc", "gcc": "gcc", "c++": "g++", "g++": "g++"}
 _BINUTILS = ("ar", "as", "c++filt", "ld", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip")
 _START = "import sys; sys.path.append(sys.argv[1]); from {} import main; sys.exit(main(*sys.argv[2:]))"
@@ -59,8 +58,8 @@ def toolchain_for(cuda: str | None, architectures: tuple[Architecture, ...]) -> 
     return pinned_toolchain(Locks.own().inputs(), machine.processor(), machine.processor(), cuda, architectures)
 
 
-def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments, jobs: int = 0) -> Workspace:
-    """Fetch all that the recipe names, and lay it out around the source in `root`. `jobs` is by default what fits."""
+def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments) -> Workspace:
+    """Fetch all that the recipe names, and lay it out around the source in `root`."""
     choices, tools = recipe.choices, root / "toolchain"
     toolchain = toolchain_for(recipe.cuda, recipe.architectures).with_packages(recipe.compilers)
     for name in ("toolchain", "bin", "home", "tmp", TURNS):
@@ -89,7 +88,8 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments,
         known = run([root / REAL_NVCC, "--list-gpu-code"]).split()
         link_flags += [f"-L{root}/cuda/lib64", f"-L{root}/cuda/lib64/stubs"]
 
-    jobs, texts = jobs or machine.job_count(_MEMORY_PER_JOB), native_text.native_texts(root / SOURCE)
+    jobs = amendments.jobs or machine.job_count(MEMORY_PER_EXTENSION_JOB)
+    texts = native_text.native_texts(root / SOURCE)
     variables.check_abi(choices.variables, abi := _abi_of(torch))
     ShimSettings(
         programs=programs,

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from build_tools.native.jobs import MEMORY_PER_LIBRARY_JOB
 from build_tools.support.errors import UsageError
-from build_tools.support.machine import find_python, requested_jobs
+from build_tools.support.machine import find_python, job_count
 
 _UID = 4321
 _PYTHON_MINORS = range(10, 14)
@@ -32,7 +33,7 @@ class Conditions:
 
     def __init__(self, home: Path) -> None:
         # Not fewer jobs, which would only be slower; one more is enough to finish them in another order.
-        jobs = (requested_jobs() or len(os.sched_getaffinity(0))) + 1
+        jobs = job_count(MEMORY_PER_LIBRARY_JOB) + 1
         self.variables = {
             **_STRAY_FLAGS,
             "HOME": str(home),

@@ -14,7 +14,7 @@ import torch
 from checkout import PROJECT
 from prerequisites import in_namespace
 from process_checks import all_gone, descendants
-from tiny_project import finish, member, names
+from tiny_project import finish, member, names, short_of_memory
 
 from build_tools.audit.declared import record_of
 from build_tools.making.extension import offline
@@ -204,6 +204,25 @@ def test_a_killed_build_keeps_its_finished_compilations_and_nothing_else(extensi
     assert answer(built(extension.start_build())) == 42
     statistics = (path.read_text().split() for path in (extension.root.parent / "outputs/ccache").rglob("stats"))
     assert sum(int(counters[DIRECT_HITS]) + int(counters[OTHER_HITS]) for counters in statistics) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optional", [False, True])
+def test_a_build_that_runs_out_of_memory_goes_on_with_fewer_jobs_and_leaves_nothing_out(extension, optional, tmp_path):
+    script = short_of_memory(tmp_path / "kill.sh", f'[ "$MAX_JOBS" -gt "$(cat {tmp_path}/fit)" ]')
+    flags = ["-wrapper", f"sh,{script}"]
+    large = f"Extension('tiny_op._large', ['large.cpp'], extra_compile_args={flags}, optional={optional})"
+    extension.write("large.cpp", "int large;\n")
+    extension.edit("setup.py", "ext_modules=[", f"ext_modules=[{large}, ")
+    (tmp_path / "fit").write_text("0")
+    assert "killed even with one job" in extension.failure(MAX_JOBS=1)
+    (tmp_path / "fit").write_text("2")
+    result = finish(extension.start_build(MAX_JOBS=5))
+    assert result.stderr.count("Starting again") == result.stderr.count("with MAX_JOBS=2") == 1
+    wheel = Path(result.stdout.strip())
+    assert any(name.startswith("tiny_op/_large.") for name in names(wheel))
+    easy = extension.build("--out=easy", MAX_JOBS=1, ENGINE_COMPILE_CACHE=tmp_path / "empty")
+    assert easy.read_bytes() == wheel.read_bytes()
 
 
 @pytest.mark.slow

@@ -97,7 +97,6 @@ def test_the_first_real_error_is_shown(error):
 @pytest.mark.parametrize(
     ("log", "words"),
     [
-        ("g++: fatal error: Killed signal terminated program cc1plus", "MAX_JOBS=1"),
         ("ninja: error: '/a/b.cpp', needed by '/a/b.o', missing and no known rule", "sources are missing"),
         ("CMake Error at CMakeLists.txt:3 (find_package):\n  No Marmalade\n\n\n-- second", "No Marmalade"),
         ("probe.c:1:1: fatal error: second\nRuntimeError: needs a newer torch", "needs a newer torch"),

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from checkout import LOCKS
 from loopback_mirror import Mirror
 from prerequisites import in_namespace
 from process_checks import all_gone
-from tiny_project import CPU_ONLY, finish
+from tiny_project import CPU_ONLY, finish, short_of_memory
 
 from build_tools.support.cache import Cache
 from build_tools.support.errors import ToolError
@@ -73,6 +74,17 @@ def test_killing_the_driver_alone_stops_its_compilers(project, tmp_path):
     build.communicate(timeout=60)  # They hold its pipes.
     _, alive = psutil.wait_procs(compilers, timeout=10)
     assert all_gone(alive)
+
+
+def test_a_build_that_runs_out_of_memory_goes_on_with_fewer_jobs(project, clean_build, tmp_path):
+    short_of_memory(project.root / "csrc/kill.sh", f"rm {tmp_path}/once 2>/dev/null")
+    project.edit("pyproject.toml", 'flags = ["-Wall"]', 'flags = ["-wrapper", "sh,csrc/kill.sh"]')
+    (tmp_path / "once").touch()
+    assert "killed even with one job" in project.run("build_wheel", *CPU_ONLY, MAX_JOBS=1, status=1).stderr
+    (tmp_path / "once").touch()
+    result = project.run("build_wheel", *CPU_ONLY, MAX_JOBS=5)
+    assert re.findall(r", (\d) at a time", result.stderr) == ["5", "2"]
+    assert Path(result.stdout.strip()).read_bytes() == clean_build(project)
 
 
 def test_two_builds_share_one_cache_and_one_output_folder(project, clean_build, tmp_path):

@@ -39,7 +39,7 @@ class CompilerResult:
 
 
 def execute(call: Call, words: Sequence[str]) -> CompilerResult:
-    if not (call.settings.shortcuts and call.compiles and call.output) or UNDER_NVCC in os.environ:
+    if not (call.compiles and call.output) or UNDER_NVCC in os.environ:
         return _execute(call, words)
     with turns.turn(call.workspace, call.output, call.settings.jobs):
         result, note = _execute(call, words), turns.file_for(call.workspace, " ".join(words), ".compiled")

@@ -154,7 +154,7 @@ def _report(plan: Plan, statistics: Path) -> list[str]:
     if failed := len(counted("remote_storage_error", "remote_storage_timeout")):
         log.warning("Warning: the remote cache failed for %d files. Check %s and its server.", failed, REMOTE_CACHE)
     sources = {step.source for step in plan.steps if step.source}
-    compiled = sorted(sources - counted("direct_cache_hit", "preprocessed_cache_hit"))
+    compiled = sorted(sources - (counted("direct_cache_hit", "preprocessed_cache_hit") - counted("cache_miss")))
     level = logging.INFO if len(compiled) <= _FEW_FILES else logging.DEBUG
     log.log(level, "Compiled: %s", ", ".join(compiled) or "nothing, as every object was in the cache")
     return compiled

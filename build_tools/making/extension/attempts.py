@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from build_tools.audit.report import printable
 from build_tools.descriptions.extension import Extension
 from build_tools.fetch.store import Store
 from build_tools.making.extension import diagnosis, packages, switches
@@ -19,9 +19,9 @@ from build_tools.making.extension.gpu_code import kernel_files
 from build_tools.making.extension.outcomes import Amendments, BuildAgainError, CurableError, Option, StoppedShortError
 from build_tools.making.extension.repack import Attempt, repack
 from build_tools.making.extension.scout import scouting
-from build_tools.making.extension.shim.files import SOURCE, ShimSettings, read_journal
+from build_tools.making.extension.shim.files import KILLED, SOURCE, ShimSettings, read_journal
 from build_tools.making.extension.workspace import prepare
-from build_tools.native.jobs import fewer_jobs, ran_out_of_memory
+from build_tools.native.jobs import fewer_jobs
 from build_tools.support import disk
 from build_tools.support.errors import ToolError
 
@@ -107,10 +107,10 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
 
 
 def _check_memory(root: Path, log_file: Path) -> None:
-    """Both the journal and the log, since a project may hide what its compilers say, or a shim be killed itself."""
-    was_killed = (each.status == 128 + signal.SIGKILL or ran_out_of_memory(each.errors) for each in read_journal(root))
-    if any(was_killed) or ran_out_of_memory(log_file.read_text(errors="replace")):
-        raise BuildAgainError(Amendments(jobs=fewer_jobs(ShimSettings.read(root).jobs)))
+    if (root / KILLED).exists():
+        file = Path((root / KILLED).read_text(errors="replace")).name
+        details = f"\nIt was working on {printable(file)}.\nThe full log is {log_file}"
+        raise BuildAgainError(Amendments(jobs=fewer_jobs(ShimSettings.read(root).jobs, details)))
 
 
 def _ask_for_requirements(attempt: Attempt, backend: Backend, may_ask: bool) -> None:

@@ -18,8 +18,8 @@ class Amendments:
     jobs: int = 0  # by default, as many as the machine seems to allow
 
     def __str__(self) -> str:
-        others = {"every file compiled for every GPU": self.every_gpu, f"MAX_JOBS={self.jobs}": self.jobs}
-        return ", ".join([*self.requirements, *self.link_flags, *filter(others.get, others)])
+        gpus, jobs = ["every file compiled for every GPU"] * self.every_gpu, [f"MAX_JOBS={self.jobs}"] * bool(self.jobs)
+        return ", ".join([*self.requirements, *self.link_flags, *gpus, *jobs])
 
     def __or__(self, other: "Amendments") -> "Amendments":
         return Amendments(

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -30,6 +31,15 @@ class Stalls(build_ext):
         super().run()
         time.sleep(600)
 """
+# Lists of modules, each with a file whose compiler the script KILL may kill.
+LARGE = {
+    "required": "[Extension('tiny_op._large', ['large.cpp'], extra_compile_args=['-wrapper', 'KILL'])]",
+    "optional": "[Extension('tiny_op._large', ['large.cpp'], extra_compile_args=['-wrapper', 'KILL'], optional=True)]",
+    "after a silent trial": (
+        "[Extension('tiny_op._large', ['large.cpp'])] "
+        "* (not os.system('mkdir -p CMakeFiles; cd CMakeFiles; g++ -wrapper KILL -c ../large.cpp 2>/dev/null'))"
+    ),
+}
 # Places in ccache's files of counters.
 DIRECT_HITS, OTHER_HITS = 22, 8
 
@@ -207,15 +217,13 @@ def test_a_killed_build_keeps_its_finished_compilations_and_nothing_else(extensi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optional", [False, True])
-def test_a_build_that_runs_out_of_memory_goes_on_with_fewer_jobs_and_leaves_nothing_out(extension, optional, tmp_path):
+@pytest.mark.parametrize("large", LARGE.values(), ids=LARGE)
+def test_a_build_that_runs_out_of_memory_goes_on_with_fewer_jobs_and_leaves_nothing_out(extension, large, tmp_path):
     script = short_of_memory(tmp_path / "kill.sh", f'[ "$MAX_JOBS" -gt "$(cat {tmp_path}/fit)" ]')
-    flags = ["-wrapper", f"sh,{script}"]
-    large = f"Extension('tiny_op._large', ['large.cpp'], extra_compile_args={flags}, optional={optional})"
     extension.write("large.cpp", "int large;\n")
-    extension.edit("setup.py", "ext_modules=[", f"ext_modules=[{large}, ")
+    extension.edit("setup.py", "ext_modules=[", f"ext_modules={large.replace('KILL', f'sh,{script}')} + [")
     (tmp_path / "fit").write_text("0")
-    assert "killed even with one job" in extension.failure(MAX_JOBS=1)
+    assert re.search(r"even with one job.*\nIt was working on large.cpp.\nThe full log", extension.failure(MAX_JOBS=1))
     (tmp_path / "fit").write_text("2")
     result = finish(extension.start_build(MAX_JOBS=5))
     assert result.stderr.count("Starting again") == result.stderr.count("with MAX_JOBS=2") == 1

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from build_tools.making.extension.shim import turns
 from build_tools.making.extension.shim.call import NVCC_VARIABLES, UNDER_NVCC, Call
-from build_tools.making.extension.shim.files import MARK, PRUNING_COMPILER, WAS_PRUNED, Order, shell_status
+from build_tools.making.extension.shim.files import KILLED, MARK, PRUNING_COMPILER, WAS_PRUNED, Order, shell_status
+from build_tools.native.jobs import ran_out_of_memory
 
 _WORKING_FOLDER = "/proc/self/cwd"
 _CACHED = ", from the cache"
@@ -24,10 +25,7 @@ _NEEDS_ALL = re.compile(
     r"|(?:[EPS]|CC?|MM?|fsyntax-only)$)"
 )
 # A failure of the machine says nothing about the file, and must not decide how it is compiled.
-_MISHAP = re.compile(
-    r"(?m)^(?! ).*(?:Killed|Terminated|due to signal (?:9|15)|out of memory|memory exhausted|MemoryError|No space left"
-    r"|quota exceeded|instance of 'std::bad_alloc)"
-)
+_MISHAP = re.compile(r"(?m)^(?! ).*(?:Terminated|due to signal 15|No space left|quota exceeded)")
 _STOPPED = {128 + each for each in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 
 
@@ -37,13 +35,17 @@ class CompilerResult:
     errors: str = ""  # all that was said on standard error
     route: str = ""
 
+    @property
+    def was_killed(self) -> bool:
+        return self.status == 128 + signal.SIGKILL or (self.status != 0 and ran_out_of_memory(self.errors))
+
 
 def execute(call: Call, words: Sequence[str]) -> CompilerResult:
     if not (call.compiles and call.output) or UNDER_NVCC in os.environ:
         return _execute(call, words)
     with turns.turn(call.workspace, call.output, call.settings.jobs):
         result, note = _execute(call, words), turns.file_for(call.workspace, " ".join(words), ".compiled")
-        if _CACHED not in result.route:
+        if _CACHED not in result.route and turns.is_a_scouts(call.workspace):
             note.touch()
         return replace(result, route=result.route.replace(_CACHED, ", ahead of its turn")) if note.exists() else result
 
@@ -60,7 +62,7 @@ def _execute(call: Call, words: Sequence[str]) -> CompilerResult:
         result = _pruned(call, words, variables, folder)
         if result.status == 0 and MARK.encode() in Path(call.output).read_bytes():
             return _as_written(call, words, variables, "as written, since it calls a function that was pruned")
-        if result.status not in (0, *_STOPPED) and not _MISHAP.search(result.errors):
+        if result.status not in (0, *_STOPPED) and not (result.was_killed or _MISHAP.search(result.errors)):
             return _as_written(call, words, variables, "as written, since it does not compile when pruned")
         return result
 
@@ -113,7 +115,10 @@ def _run(call: Call, command: Sequence[str], variables: Mapping[str, str], route
     ccache = [call.settings.ccache] if call.settings.ccache and call.compiles and UNDER_NVCC not in os.environ else []
     (statistics := Path(variables["CCACHE_STATSLOG"])).write_bytes(b"")
     ended = subprocess.run([*ccache, *command], env=variables, stderr=subprocess.PIPE)
-    if ccache and 0 < ended.returncode < 128 and not ended.stderr:  # On a full disk, ccache loses what was said.
+    # On a full disk, ccache loses what was said. Nor does it tell of a signal that ended the compiler.
+    if ccache and ended.returncode > 0 and ended.returncode not in _STOPPED and not ended.stderr:
         ended = subprocess.run(command, env=variables, stderr=subprocess.PIPE)
     result = CompilerResult(shell_status(ended.returncode), os.fsdecode(ended.stderr))
+    if result.was_killed:
+        (call.workspace / KILLED).write_bytes(os.fsencode(next(iter(call.sources), call.output)))
     return replace(result, route=route + _CACHED * (b"_cache_hit" in statistics.read_bytes()))

@@ -10,6 +10,8 @@ SOURCE = "source"  # the workspace's folder for the project
 SETTINGS, JOURNAL = "shim.json", "journal.jsonl"
 # While this file is there, a build only shows what it would compile.
 TRIAL = "trial"
+# Names a file whose compiler ran out of memory. The project may have hidden that, and gone on without the file.
+KILLED = "killed"
 # What ccache takes for the compiler of a pruned file, and what nvcc then takes for the host's.
 PRUNING_COMPILER, PRUNING_HOST = "pruning/compiler", "pruning/g++"
 # All that is left of a pruned function's body is a call of this. An object that names it needed that body after all.

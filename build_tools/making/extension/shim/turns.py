@@ -1,4 +1,4 @@
-"""How a build and its scout share the machine: as many compilers at once as there are jobs, and no file twice."""
+"""As many compilers at once as there are jobs, and no file twice. A build shares these turns with its scout."""
 
 import fcntl
 import hashlib
@@ -25,6 +25,10 @@ def turn(workspace: Path, output: str, jobs: int) -> Iterator[None]:
                 time.sleep(_POLL_S)
         with seat:
             yield
+
+
+def is_a_scouts(workspace: Path) -> bool:
+    return (workspace / TURNS).is_symlink()
 
 
 def busy_seats(workspace: Path, jobs: int) -> int:

@@ -122,6 +122,7 @@ def test_a_debug_wheel_has_symbols_and_says_so(project, architectures):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_clangd_reads_the_real_kernels_without_an_error(project):
     clangd = pinned_program("clangd")
     real_sources(project)

@@ -109,7 +109,7 @@ def _run(attempt: Attempt, finish: Callable[[Attempt, Backend], _T], log_file: P
 def _check_memory(root: Path, log_file: Path) -> None:
     if (root / KILLED).exists():
         file = Path((root / KILLED).read_text(errors="replace")).name
-        details = f"\nIt was working on {printable(file)}.\nThe full log is {log_file}"
+        details = f"\nIt was working on {printable(file)}." * bool(file) + f"\nThe full log is {log_file}"
         raise BuildAgainError(Amendments(jobs=fewer_jobs(ShimSettings.read(root).jobs, details)))
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +26,15 @@ from build_tools.making.extension.old_runtime import LINK_FLAGS, old_runtime
 from build_tools.making.extension.outcomes import Amendments
 from build_tools.making.extension.packages import cuda_release_of
 from build_tools.making.extension.shim import run as shim
-from build_tools.making.extension.shim.files import JOURNAL, PRUNING_COMPILER, PRUNING_HOST, SOURCE, Gpus, ShimSettings
+from build_tools.making.extension.shim.files import (
+    JOURNAL,
+    KILLED,
+    PRUNING_COMPILER,
+    PRUNING_HOST,
+    SOURCE,
+    Gpus,
+    ShimSettings,
+)
 from build_tools.making.extension.shim.pruning import compiler as pruning_compiler
 from build_tools.making.extension.shim.turns import TURNS
 from build_tools.making.extension.source import EPOCH
@@ -77,14 +86,14 @@ def prepare(recipe: Extension, store: Store, root: Path, amendments: Amendments)
         (root / "bin" / name).symlink_to(root / programs[name])
     (root / "bin/ninja").symlink_to(ninja_program())
     for alias, name in _COMPILERS.items():
-        _write_script(root / "bin" / alias, _starting(shim, str(root), name))
-    _write_script(root / PRUNING_COMPILER, _starting(pruning_compiler))
+        _write_shim(root / "bin" / alias, root, name)
+    _write_script(root / PRUNING_COMPILER, f"exec {_starting(pruning_compiler)}")
     _write_script(root / PRUNING_HOST, pruning_compiler.HOST_SCRIPT)
     release, known, link_flags = "", [], [*LINK_FLAGS, *amendments.link_flags]
     if nvcc := toolchain.nvcc:
         release, programs["nvcc"] = cuda_release_of(recipe.torch), REAL_NVCC
         make_cuda_home(root, tools / nvcc.home, release, root / programs["gcc"])
-        _write_script(root / "cuda/bin/nvcc", _starting(shim, str(root), "nvcc"))
+        _write_shim(root / "cuda/bin/nvcc", root, "nvcc")
         known = run([root / REAL_NVCC, "--list-gpu-code"]).split()
         link_flags += [f"-L{root}/cuda/lib64", f"-L{root}/cuda/lib64/stubs"]
 
@@ -201,7 +210,13 @@ def _make_environment(root: Path, python: Path, recipe: Extension, store: Store)
 def _starting(module: ModuleType, *words: str) -> str:
     """A line of sh that hands these words and its own to the module's `main`."""
     tools = str(Path(build_tools.__file__).parent.parent)
-    return f'exec {shlex.join([sys.executable, "-I", "-S", "-c", _START.format(module.__name__), tools, *words])} "$@"'
+    return f'{shlex.join([sys.executable, "-I", "-S", "-c", _START.format(module.__name__), tools, *words])} "$@"'
+
+
+def _write_shim(path: Path, root: Path, program: str) -> None:
+    """The shell stays, to tell of a shim that was killed before it could."""
+    telling = f"[ $status = {128 + signal.SIGKILL} ] && : >> {shlex.quote(str(root / KILLED))}"
+    _write_script(path, f"{_starting(shim, str(root), program)}\nstatus=$?\n{telling}\nexit $status")
 
 
 def _write_script(path: Path, text: str) -> None:

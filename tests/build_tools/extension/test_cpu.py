@@ -40,6 +40,15 @@ LARGE = {
         "* (not os.system('mkdir -p CMakeFiles; cd CMakeFiles; g++ -wrapper KILL -c ../large.cpp 2>/dev/null'))"
     ),
 }
+# For gcc's -wrapper. With more than one job, it kills the shim that it descends from, and then gives up.
+KILLS_THE_SHIM = """[ "$MAX_JOBS" = 1 ] && exec "$@"
+process=$$
+until grep -q 'shim[.]run' /proc/$process/cmdline; do
+    process=$(sed -n 's/^PPid:\\s*//p' /proc/$process/status) || exit
+done
+kill -KILL $process
+exit 1
+"""
 # Places in ccache's files of counters.
 DIRECT_HITS, OTHER_HITS = 22, 8
 
@@ -231,6 +240,17 @@ def test_a_build_that_runs_out_of_memory_goes_on_with_fewer_jobs_and_leaves_noth
     assert any(name.startswith("tiny_op/_large.") for name in names(wheel))
     easy = extension.build("--out=easy", MAX_JOBS=1, ENGINE_COMPILE_CACHE=tmp_path / "empty")
     assert easy.read_bytes() == wheel.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_module_is_not_left_out_when_the_shim_itself_is_killed(extension, tmp_path):
+    (script := tmp_path / "kill.sh").write_text(KILLS_THE_SHIM)
+    extension.write("large.cpp", "int large;\n")
+    modules = LARGE["optional"].replace("KILL", f"sh,{script}")
+    extension.edit("setup.py", "ext_modules=[", f"ext_modules={modules} + [")
+    result = finish(extension.start_build(MAX_JOBS=2))
+    assert "Starting again, with MAX_JOBS=1" in result.stderr
+    assert any(name.startswith("tiny_op/_large.") for name in names(Path(result.stdout.strip())))
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ SOURCE = "source"  # the workspace's folder for the project
 SETTINGS, JOURNAL = "shim.json", "journal.jsonl"
 # While this file is there, a build only shows what it would compile.
 TRIAL = "trial"
-# Names a file whose compiler ran out of memory. The project may have hidden that, and gone on without the file.
+# There once a compiler has run out of memory, with the name of its file if that is known. The project may have hidden
+# that, and gone on without the file.
 KILLED = "killed"
 # What ccache takes for the compiler of a pruned file, and what nvcc then takes for the host's.
 PRUNING_COMPILER, PRUNING_HOST = "pruning/compiler", "pruning/g++"

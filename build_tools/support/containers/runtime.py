@@ -4,6 +4,7 @@ import codecs
 import functools
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import threading
@@ -189,7 +190,7 @@ def _podman() -> Iterator[docker.DockerClient]:
             try:
                 # It cannot start while another podman holds the image store, as one does to commit a layer.
                 deadline = time.monotonic() + _API_TIMEOUT
-                while not Path(folder, "api").exists():
+                while not _is_listening(f"{folder}/api"):
                     if service.poll() is not None or time.monotonic() > deadline:
                         errors.seek(0)
                         raise NoRuntimeError(f"its API service did not start. {errors.read().strip()}")
@@ -198,3 +199,9 @@ def _podman() -> Iterator[docker.DockerClient]:
                     yield client
             finally:
                 service.kill()
+
+
+def _is_listening(path: str) -> bool:
+    """A socket's file is there a little sooner."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(path) == 0

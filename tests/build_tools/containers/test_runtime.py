@@ -1,13 +1,26 @@
 import http.server
+import os
+import shutil
+import sys
 import threading
 
 import pytest
 from docker.errors import APIError
+from prerequisites import missing
 
 from build_tools.support.containers import runtime
 from build_tools.support.containers.images import build_image, choose_image
 from build_tools.support.errors import ToolError, UsageError
 from build_tools.support.machine import gpu_architectures
+
+SLOW_TO_LISTEN = """
+import os, socket, sys, time
+path = sys.argv[-1].removeprefix("unix://")
+socket.socket(socket.AF_UNIX).bind(path)
+time.sleep(0.5)
+os.unlink(path)
+os.execv(PODMAN, [PODMAN, *sys.argv[1:]])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +58,17 @@ def test_engine_that_is_installed_but_broken_is_reported_in_its_own_words(tmp_pa
     reason = runtime.why_unavailable()
     assert "docker is down" in reason
     assert "podman is down" in reason
+
+
+@pytest.mark.slow
+def test_podman_is_given_time_between_making_its_socket_and_listening(tmp_path, monkeypatch):
+    monkeypatch.setenv(runtime.RUNTIME_VARIABLE, "podman")
+    if reason := runtime.why_unavailable():
+        missing(reason)
+    (tmp_path / "podman").write_text(f"#!{sys.executable}\nPODMAN = {shutil.which('podman')!r}\n{SLOW_TO_LISTEN}")
+    (tmp_path / "podman").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert runtime.why_unavailable() is None
 
 
 def test_unknown_engine_is_refused(monkeypatch):

@@ -3,6 +3,7 @@
 This file also runs as a script, in a process of its own, so it imports only from the standard library.
 """
 
+import ctypes
 import faulthandler
 import os
 import select
@@ -15,6 +16,7 @@ from typing import IO
 
 # A real-time signal, since programs and job schedulers have their own uses for SIGUSR1 and SIGUSR2.
 _LAST_SIGNAL = signal.SIGRTMAX - 4
+_TGKILL = {"x86_64": 234, "aarch64": 131}  # glibc has a function for this system call only from 2.30
 _NAP_SECONDS = 0.2
 DUMP_SECONDS = 5
 
@@ -25,9 +27,12 @@ def dump_stacks_when_ended(descriptor: int) -> None:
 
 
 def end(pid: int) -> None:
-    """In this order, a stopped process shows where it was stopped."""
+    """In this order, a stopped process shows where it was stopped.
+
+    The signal is for the main thread. If another took it, the main one would run on while its stack was being read.
+    """
+    ctypes.CDLL(None).syscall(_TGKILL[os.uname().machine], pid, pid, _LAST_SIGNAL)
     with suppress(ProcessLookupError):
-        os.kill(pid, _LAST_SIGNAL)
         os.kill(pid, signal.SIGCONT)
 
 
